@@ -1,0 +1,223 @@
+"""Warnings about rows that are not independent draws.
+
+Discrete data repeat rows by chance, so no check counts duplicates alone. Each one looks for a pattern
+that is improbable under any i.i.d. law.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+from scipy.special import bdtrc, gammaln
+
+_CHANCE = 1e-6  # a pattern is reported when independent rows would show it less often than this
+_HASHED_ROWS = 50_000
+_NEIGHBOUR_ROWS = 1_000
+_SERIAL_ROWS = 2_000
+_MAX_COLUMNS = 32
+_BLOCK_CELLS = 2**15  # temporaries of this size stay in the cache
+
+_USE_GROUPS = (
+    "The test assumes independent rows, so its p-value may be far too small. "
+    "Pass groups= to label the rows that belong together"
+)
+
+
+def dependence_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
+    """Return a message for each sign of dependence in two finite 2-D float64 samples."""
+    if min(len(x), len(y)) < 2 or x.shape[1] == 0:
+        return []
+    hashes = np.concatenate([_row_hashes(x), _row_hashes(y)])
+    first_rows, in_x, in_y = _count_distinct_rows(hashes, len(x))
+
+    messages = []
+    if _has_shared_rows(in_x, in_y, hashes, len(x)) or _has_near_copies(x, y, hashes):
+        messages.append(
+            "x and y have shared rows: many rows of one are copies or near copies of rows of the other. "
+            "The test assumes independent samples, so it may miss a difference, and accuracy may fall "
+            "below 0.5. Remove the overlap."
+        )
+
+    repeated, correlated = [], []
+    for name, sample, offset, own, other in (("x", x, 0, in_x, in_y), ("y", y, len(x), in_y, in_x)):
+        share = len(sample) / len(hashes)
+        if _has_equal_repeats(own) or _has_private_repeats(sample, first_rows - offset, own, other, share):
+            repeated.append(name)
+        elif _has_serial_correlation(sample):
+            correlated.append(name)
+    if repeated:
+        messages.append(
+            f"Rows are repeated in {' and '.join(repeated)} more than chance explains. "
+            f"{_USE_GROUPS}, or drop the duplicates."
+        )
+    if correlated:
+        messages.append(
+            f"Consecutive rows of {' and '.join(correlated)} are serially correlated, as in a chain or "
+            f"a time series. {_USE_GROUPS}, or thin the rows."
+        )
+    return messages
+
+
+@lru_cache(maxsize=8)
+def _hash_multipliers(columns: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2**64, size=columns, dtype=np.uint64) | np.uint64(1)
+
+
+def _row_hashes(sample: np.ndarray) -> np.ndarray:
+    multipliers = _hash_multipliers(sample.shape[1])
+    step = max(1, _BLOCK_CELLS // sample.shape[1])
+    hashes = np.empty(len(sample), np.uint64)
+    for start in range(0, len(sample), step):
+        bits = (sample[start : start + step] + 0.0).view(np.uint64)  # adding 0.0 turns -0.0 into 0.0
+        bits ^= bits >> np.uint64(32)  # round numbers have no low bits for the product to spread
+        hashes[start : start + step] = bits @ multipliers
+    return hashes
+
+
+def _count_distinct_rows(hashes: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each distinct row: its first pooled position, and how often x and y hold it."""
+    rows = np.arange(len(hashes))
+    if len(hashes) > _HASHED_ROWS:  # thinning by hash keeps all copies of a row together
+        rows = rows[hashes < np.uint64(2**64 * _HASHED_ROWS // len(hashes))]
+    _, first, groups = np.unique(hashes[rows], return_index=True, return_inverse=True)
+    in_x = np.bincount(groups[rows < n], minlength=len(first))
+    in_y = np.bincount(groups[rows >= n], minlength=len(first))
+    return rows[first], in_x, in_y
+
+
+def _too_many(successes: int, trials: int, probability: float) -> bool:
+    return successes > 0 and bool(bdtrc(successes - 1, trials, probability) < _CHANCE)
+
+
+def _log_choose(n: np.ndarray | int, k: np.ndarray | int) -> np.ndarray:
+    return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+
+
+def _has_shared_rows(in_x: np.ndarray, in_y: np.ndarray, hashes: np.ndarray, n: int) -> bool:
+    # Whatever the two laws, a row that occurs twice is split between the samples at most half the time.
+    twice = in_x + in_y == 2
+    if _too_many(np.count_nonzero(in_x[twice] == 1), np.count_nonzero(twice), 0.5):
+        return True
+    if not np.array_equal(in_x, in_y):
+        return False
+    # A copy of discrete data: the chance of equal counts, and then of an equal order too.
+    total = int(in_x.sum())
+    log_chance = _log_choose(2 * in_x, in_x).sum() - _log_choose(2 * total, total)
+    if np.array_equal(hashes[:n], hashes[n:]):
+        log_chance += gammaln(in_x + 1).sum() - gammaln(total + 1)
+    return bool(log_chance < np.log(_CHANCE))
+
+
+def _has_near_copies(x: np.ndarray, y: np.ndarray, hashes: np.ndarray) -> bool:
+    """Whether mutual nearest neighbours lie in different samples more than half the time."""
+    columns = _richest_columns(x, y)
+    x, y = x[:, columns], y[:, columns]
+    with np.errstate(all="ignore"):  # values near the limits of float64 only cost power
+        probe = np.concatenate([_spread_rows(x), _spread_rows(y)])
+        centre = probe[len(probe) // 4]
+        spread = np.abs(probe - centre).mean(axis=0)
+        scale = np.where(spread > 0, 1 / spread, 0.0)
+        rows = _rows_around(x, y, centre, scale)
+        # Hash order breaks ties in distance without regard to the sample.
+        _, first, counts = np.unique(hashes[rows], return_index=True, return_counts=True)
+        rows = rows[first[counts == 1]]
+        if len(rows) < 2:
+            return False
+        from_x = rows < len(x)
+        points = np.empty((len(rows), x.shape[1]))
+        points[from_x], points[~from_x] = x[rows[from_x]], y[rows[~from_x] - len(x)]
+        left, right = _mutual_neighbours((points - centre) * scale)
+    crossings = np.cumsum(from_x[left] != from_x[right])
+    # When only some rows are shared, they are the closest pairs.
+    sizes = [size for size in (24, 48, 96, 192) if size < len(left)] + [len(left)]
+    return any(_too_many(int(crossings[size - 1]), size, 0.5) for size in sizes if size)
+
+
+def _spread_rows(sample: np.ndarray) -> np.ndarray:
+    return sample[:: max(1, len(sample) // 128)]
+
+
+def _distinct_per_column(rows: np.ndarray) -> np.ndarray:
+    ordered = np.sort(rows, axis=0)
+    return 1 + np.count_nonzero(ordered[1:] != ordered[:-1], axis=0)
+
+
+def _richest_columns(*samples: np.ndarray) -> np.ndarray | slice:
+    if samples[0].shape[1] <= _MAX_COLUMNS:
+        return slice(None)
+    distinct = _distinct_per_column(np.concatenate([_spread_rows(sample) for sample in samples]))
+    return np.argsort(-distinct, kind="stable")[:_MAX_COLUMNS]
+
+
+def _rows_around(x: np.ndarray, y: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Pooled positions of the rows in a ball, which unlike a random subset keeps near copies together."""
+    if len(x) + len(y) <= _NEIGHBOUR_ROWS:
+        return np.arange(len(x) + len(y))
+    step = _BLOCK_CELLS // x.shape[1]
+    blocks = (sample[start : start + step] for sample in (x, y) for start in range(0, len(sample), step))
+    distances = np.concatenate([np.abs(block - centre) @ scale for block in blocks])
+    return np.flatnonzero(distances < np.partition(distances, _NEIGHBOUR_ROWS)[_NEIGHBOUR_ROWS])
+
+
+def _mutual_neighbours(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of points that are each other's nearest neighbour, closest pair first."""
+    queries = np.column_stack([points, np.ones(len(points))])
+    targets = np.vstack([-2 * points.T, np.square(points).sum(axis=1)])
+    nearest = np.empty(len(points), np.intp)
+    step = _BLOCK_CELLS // len(points)
+    for start in range(0, len(points), step):
+        scores = queries[start : start + step] @ targets  # squared distance, less a constant per query
+        np.fill_diagonal(scores[:, start:], np.inf)
+        nearest[start : start + step] = scores.argmin(axis=1)
+    own = np.arange(len(points))
+    left = own[(nearest[nearest] == own) & (own < nearest)]
+    left = left[np.argsort(np.square(points[left] - points[nearest[left]]).sum(axis=1), kind="stable")]
+    return left, nearest[left]
+
+
+def _has_equal_repeats(counts: np.ndarray) -> bool:
+    """Whether too many rows occur the same number of times: chance repeats vary like Poisson counts."""
+    repeats, frequencies = np.unique(counts[counts > 1], return_counts=True)
+    if not len(repeats):
+        return False
+    usual = int(repeats[frequencies.argmax()])
+    poisson_peak = np.exp(usual * np.log(usual) - usual - gammaln(usual + 1)) / -np.expm1(-usual)
+    # The margin covers the peak's offset once zero counts are hidden, and the fixed total.
+    return _too_many(int(frequencies.max()), np.count_nonzero(counts), 1.25 * poisson_peak)
+
+
+def _has_private_repeats(
+    sample: np.ndarray, first_rows: np.ndarray, own: np.ndarray, other: np.ndarray, share: float
+) -> bool:
+    """Whether rows of continuous values repeat in this sample alone, as after a bootstrap."""
+    private = (own > 1) & (other == 0)
+    if (own[private] - 1).sum() < 0.1 * own.sum():
+        return False
+    if not _too_many(np.count_nonzero(private), np.count_nonzero(own + other > 1), share**2):
+        return False
+    # Discrete rows that differ still agree in some columns; continuous ones agree in none.
+    distinct_rows = sample[first_rows[(own > 0) & (other == 0)][:_NEIGHBOUR_ROWS]]
+    continuous = _distinct_per_column(distinct_rows) >= 0.9 * len(distinct_rows)
+    return len(distinct_rows) >= 20 and np.count_nonzero(continuous) >= 2
+
+
+def _has_serial_correlation(sample: np.ndarray) -> bool:
+    """An exact runs test about each column's median, so tails and ties do not matter."""
+    window = sample[:_SERIAL_ROWS]
+    monotone = (window[1:] >= window[:-1]).all(axis=0) != (window[1:] <= window[:-1]).all(axis=0)
+    if monotone.any():
+        # Sorting by one column also orders those related to it. A row counter is no sign of sorting.
+        keys = window[:, monotone] / 2
+        if (np.diff(keys, axis=0) != keys[1] - keys[0]).any():
+            return False
+        window = window[:, ~monotone]
+    window = window[:, _richest_columns(window)]
+    n, columns = window.shape
+    median = np.partition(window, n // 2, axis=0)[n // 2]
+    above, below = window > median, window < median
+    marked = np.where(above.sum(axis=0) >= below.sum(axis=0), above, below)
+    count = marked.sum(axis=0)
+    runs = marked[0] + (marked[1:] & ~marked[:-1]).sum(axis=0)
+    clustered = runs < 0.8 * count * (n - count + 1) / n  # weaker correlation does little harm
+    count, runs = count[clustered], runs[clustered]
+    log_chance = _log_choose(count - 1, runs - 1) + _log_choose(n - count + 1, runs) - _log_choose(n, count)
+    return bool((np.exp(log_chance) * columns < _CHANCE).any())
