@@ -84,8 +84,8 @@ def _count_distinct_rows(hashes: np.ndarray, n: int) -> tuple[np.ndarray, np.nda
     return rows[first], in_x, in_y
 
 
-def _too_many(successes: int, trials: int, probability: float) -> bool:
-    return successes > 0 and bool(bdtrc(successes - 1, trials, probability) < _CHANCE)
+def _too_many(successes: int | np.integer, trials: int | np.integer, probability: float) -> bool:
+    return bool(successes > 0 and bdtrc(successes - 1, trials, probability) < _CHANCE)
 
 
 def _log_choose(n: np.ndarray | int, k: np.ndarray | int) -> np.ndarray:
@@ -197,7 +197,7 @@ def _has_private_repeats(
     # Discrete rows that differ still agree in some columns; continuous ones agree in none.
     distinct_rows = sample[first_rows[(own > 0) & (other == 0)][:_NEIGHBOUR_ROWS]]
     continuous = _distinct_per_column(distinct_rows) >= 0.9 * len(distinct_rows)
-    return len(distinct_rows) >= 20 and np.count_nonzero(continuous) >= 2
+    return len(distinct_rows) >= 20 and int(continuous.sum()) >= 2
 
 
 def _has_serial_correlation(sample: np.ndarray) -> bool:

@@ -89,7 +89,8 @@ def _known_names(choice: Any, argument: str, known: dict[Hashable, None]) -> lis
     names = list(choice) if pd.api.types.is_list_like(choice) and not is_label else [choice]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(
-            f"{argument}= names {_listing(unknown)}, which neither frame has; the columns are {_listing(known)}"
+            f"{argument}= names {_listing(unknown)}, which neither frame has; "
+            f"the columns are {_listing(known)}"
         )
     return names
 
@@ -227,7 +228,7 @@ def _numbers_resemble(name: str, sides: list[np.ndarray], centre: int) -> str | 
         ends = [side[end] + float(centre) for side in sides for end in (0, -1)]
         named = _TIME_NAME.search(name) is not None
         # Seconds to nanoseconds since 1970, from 2001 to 2039.
-        epoch = any(1e9 <= min(ends) / t and max(ends) / t < 2.2e9 for t in _TICKS_PER_SECOND.values())
+        epoch = any(min(ends) / t >= 1e9 and max(ends) / t < 2.2e9 for t in _TICKS_PER_SECOND.values())
         if (named and epoch) or ((named or epoch) and _disjoint(*sides)):
             return "a timestamp"
     if not all((side == np.rint(side)).all() and len(np.unique(side)) == len(side) for side in sides):
