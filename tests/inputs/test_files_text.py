@@ -161,7 +161,7 @@ def test_floats_round_trip(read, style):
     assert_array_equal(read(pd.DataFrame(values).to_csv(index=False, **style)), values)
 
 
-@pytest.mark.parametrize("large", [2**63 - 1, -(2**63), 2**64 - 1, 10**25 + 1])
+@pytest.mark.parametrize("large", [2**63 - 1, 1 - 2**63, 2**64 - 1, 10**25 + 1])
 @pytest.mark.parametrize("hole", ["1", ""])
 def test_large_integers_keep_their_digits(read, large, hole):
     assert str(read(f"a,b\n{large},1\n{hole},2\n")["a"][0]) == str(large)
@@ -243,6 +243,7 @@ def test_evidence_far_down_a_file_counts(read):
         ("a,b\n1,2,3,4\n5,6,7,8\n", {}, "line 1 has 2 fields"),
         ('a,b\n1,u\n2,"v\n', {}, "quote"),
         ("a,a\n1,2\n", {}, "repeats 'a'"),
+        ('a,b\n1,1\n2,1\n"u\nv",1\n', {}, "data row 3"),
         ("a,b\n", {}, "no data rows"),
         (CLEAN, {"skip_rows": 9}, "--skip-rows"),
         (CLEAN, {"encoding": "ascii"}, "--encoding"),

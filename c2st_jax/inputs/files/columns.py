@@ -1,6 +1,5 @@
 """One column of one file: what it holds, and its values once the conventions are chosen."""
 
-import shlex
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +7,7 @@ import pandas as pd
 
 from . import dates
 from .cells import BOOLEANS, DATE, DURATION, MISSING, MISSING_UNLESS_TEXT, NUMBER, tidy
-from .names import listing
+from .names import argument, listing
 from .numerals import Numerals, matching, split_numerals
 from .options import ReadOptions
 
@@ -51,8 +50,8 @@ class TextColumn:
         self.path, self.name, self._index, self._options = path, str(cells.name), cells.index, options
         self._codes, distinct = pd.factorize(cells.fillna(""))
         levels = pd.Series(distinct, dtype="string").str.strip()
-        if (unusual := ~matching(levels, "[ -~]*")).any():
-            levels[unusual] = [tidy(level) for level in levels[unusual]]
+        if not matching(levels, "[ -~]*").all():
+            levels = pd.Series([tidy(level) for level in levels.tolist()], dtype="string")
         lower = levels.str.lower()
         present = ~(lower.isin(MISSING) | levels.isin(["None", *(options.na_values or ())]))
         self._level_count = len(levels)
@@ -64,7 +63,7 @@ class TextColumn:
 
     @property
     def text_flag(self) -> str:
-        return f"--text {shlex.quote(self.name)} to read the column as categories"
+        return f"--text {argument(self.name)} to read the column as categories"
 
     @property
     def example(self) -> str:
@@ -88,7 +87,7 @@ class TextColumn:
             if kind != "booleans" and (most_rows or fits.mean() > 0.5):
                 raise self.problem(
                     f"holds mostly {kind} but has {self._locate(self.levels[~fits])}",
-                    f"correct it, pass --na {shlex.quote(self.levels[~fits].iloc[0][:40])} if it marks a "
+                    f"correct it, pass --na {argument(self.levels[~fits].iloc[0])} if it marks a "
                     f"missing value, or pass {self.text_flag}",
                 )
         if len(self.levels) > _MANY_LEVELS and matching(self.levels, _MEASUREMENT).mean() > 0.5:

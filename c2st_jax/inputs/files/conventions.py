@@ -5,7 +5,6 @@ file, the same column of the other file, the rest of the other file.
 """
 
 import re
-import shlex
 import warnings
 from collections.abc import Iterable
 from typing import TypeVar
@@ -15,7 +14,7 @@ import pandas as pd
 from . import dates
 from .cells import CURRENCY
 from .columns import TextColumn, TypedColumn
-from .names import find_label, listing
+from .names import argument, find_label, listing
 from .options import ReadOptions
 from .table import RawTable
 
@@ -135,7 +134,7 @@ def _check_agreement(a: Column, b: Column) -> None:
     if None not in kinds and len(kinds) > 1 and kinds != {"booleans", "numbers"}:
         raise ValueError(
             f"column {a.name!r} holds {a.kind} in {a.path} ({a.example[:40]!r}) but {b.kind} in {b.path} "
-            f"({b.example[:40]!r}); write it in one way, or pass --na or --text {shlex.quote(a.name)}"
+            f"({b.example[:40]!r}); write it in one way, or pass --na or --text {argument(a.name)}"
         )
     if kinds == {"text"} and isinstance(a, TextColumn) and isinstance(b, TextColumn):
         _warn_about_case(a, b)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -151,26 +152,12 @@ def _split(
     first_row = next((row for _, row in _records(_lines(body), delimiter) if row), [])
     checked = len(first_row) != layout.width
 
-    def parse() -> pd.DataFrame:
-        return pd.read_csv(
-            io.BytesIO(body),
-            sep=r"\s+" if delimiter == WHITESPACE else delimiter,
-            names=columns,
-            usecols=columns if checked else None,
-            dtype={column: "string" for column in columns if column not in numeric},
-            na_values=dict.fromkeys(numeric, _COMMON_MISSING),
-            keep_default_na=False,
-            skipinitialspace=True,
-            low_memory=False,
-            **_EXACT_FLOATS,
-        )
-
     if not body or body.isspace():
         return pd.DataFrame(columns=columns), None
     if checked:
         _check_row_lengths(body, delimiter, layout.width, lines_above)
     try:
-        frame = parse()
+        frame = _parse(body, delimiter, columns, numeric, ignore_surplus=checked)
     except (pd.errors.ParserError, OverflowError) as error:
         if "EOF inside string" in str(error):
             raise ValueError(
@@ -178,7 +165,7 @@ def _split(
             ) from None
         _check_row_lengths(body, delimiter, layout.width, lines_above)
         checked, numeric = True, set()
-        frame = parse()
+        frame = _parse(body, delimiter, columns, numeric, ignore_surplus=checked)
     # pandas pads short rows, which leaves their last cell blank.
     if not checked and blank_cells(frame[columns[-1]]).any():
         complete = body.count(delimiter.encode()) == len(frame) * (layout.width - 1)
@@ -199,8 +186,26 @@ def _split(
         settled = set()
     if settled != numeric:
         numeric = settled
-        frame = parse()
+        frame = _parse(body, delimiter, columns, numeric, ignore_surplus=checked)
     return frame, "." if pointed else None
+
+
+def _parse(
+    body: bytes, delimiter: str, columns: range, numeric: set[int], ignore_surplus: bool
+) -> pd.DataFrame:
+    # The caller reads a column of mixed types again, as text.
+    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        return pd.read_csv(
+            io.BytesIO(body),
+            sep=r"\s+" if delimiter == WHITESPACE else delimiter,
+            names=columns,
+            usecols=columns if ignore_surplus else None,
+            dtype={column: "string" for column in columns if column not in numeric},
+            na_values=dict.fromkeys(numeric, _COMMON_MISSING),
+            keep_default_na=False,
+            skipinitialspace=True,
+            **_EXACT_FLOATS,
+        )
 
 
 def _is_plain(cells: list[str]) -> bool:

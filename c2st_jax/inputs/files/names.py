@@ -1,6 +1,7 @@
 """Match column names that differ in letter case or spacing."""
 
 import re
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -15,6 +16,11 @@ def fold(name: Hashable) -> str:
 def listing(names: Iterable[Hashable], limit: int = 20) -> str:
     shown = [repr(name) for name in names]
     return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if len(shown) > limit else "")
+
+
+def argument(text: str) -> str:
+    """Text as it is typed after a flag, or a placeholder if it does not fit in a one-line message."""
+    return shlex.quote(text) if text.isprintable() and len(text) <= 60 else "..."
 
 
 def position_names(count: int) -> list[str]:
