@@ -1,0 +1,29 @@
+"""Classifier and kernel two-sample tests in JAX, with power studies in seconds."""
+
+from c2st_jax import methods, problems
+from c2st_jax.api.batch import batch_test
+from c2st_jax.api.power import power
+from c2st_jax.api.results import BatchResult, C2STResult, Result
+from c2st_jax.api.single import c2st, two_sample_test
+from c2st_jax.api.study import Study
+from c2st_jax.api.theory import c2st_power
+from c2st_jax.core import Method, Outcome, Problem
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchResult",
+    "C2STResult",
+    "Method",
+    "Outcome",
+    "Problem",
+    "Result",
+    "Study",
+    "batch_test",
+    "c2st",
+    "c2st_power",
+    "methods",
+    "power",
+    "problems",
+    "two_sample_test",
+]

@@ -1,0 +1,1 @@
+"""From what users pass, or save, to checked arrays."""

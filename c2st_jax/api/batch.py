@@ -1,0 +1,54 @@
+"""One test on many pairs of samples."""
+
+from typing import Any
+
+import numpy as np
+
+from c2st_jax.api.choice import as_method
+from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
+from c2st_jax.api.results import BatchResult
+from c2st_jax.engine.collect import Execution, run_pairs
+from c2st_jax.engine.keys import as_seed
+from c2st_jax.inputs.arrays import as_batches
+from c2st_jax.methods.names import name_of
+
+
+def batch_test(
+    xs: Any,
+    ys: Any,
+    method: Any = "c2st_score",
+    *,
+    rng: Any = None,
+    nan_policy: str = "raise",
+    progress: bool = False,
+    workers: int | None = None,
+    chunk_size: int | None = None,
+    memory_limit: float | None = None,
+    **fields: Any,
+) -> BatchResult:
+    """Test xs[i] against ys[i] for every i, on every core or device.
+
+    `xs` is (pairs, n, d) and `ys` is (pairs, m, d); 2-D arrays have one feature. A pair's result does not
+    depend on the other pairs. With `nan_policy="propagate"`, a pair with NaN or infinity is not `ok`.
+    The other arguments are those of `two_sample_test` and `power`.
+
+    >>> xs, ys = np.random.default_rng(0).normal(size=(2, 50, 30))
+    >>> batch_test(xs, ys, "ks").pvalue.shape
+    (50,)
+    """
+    chosen, seed = as_method(method, fields), as_seed(rng)
+    xs, ys = as_batches(xs, ys, nan_policy)
+    results = run_pairs(chosen, xs, ys, 1, seed, Execution(workers, chunk_size, memory_limit, progress))
+    label, failed = name_of(chosen), np.flatnonzero(np.isnan(results.pvalue))
+    unexplained = sum(bool(np.isfinite(xs[i]).all() and np.isfinite(ys[i]).all()) for i in failed)
+    if unexplained:
+        warn(f"{label} failed on {unexplained} of {len(xs)} pairs. {FAILURE_CAUSES}", RuntimeWarning)
+    warn_of_few_permutations(label, int(results.resamples.max()))
+    return BatchResult(
+        method=label,
+        statistic=results.statistic,
+        pvalue=results.pvalue,
+        log_pvalue=results.log_pvalue,
+        seed=seed,
+        details=results.details,
+    )

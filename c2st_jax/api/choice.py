@@ -1,0 +1,61 @@
+"""From the names and objects that users give to method objects and their labels."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from c2st_jax.core import field_values, with_fields
+from c2st_jax.inputs.samples import Samples
+from c2st_jax.methods.names import NAMES, by_name, name_of
+
+
+def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
+    if isinstance(method, str):
+        method = by_name(method)
+    elif isinstance(method, type):
+        raise TypeError(
+            f"method must be an instance. Write {method.__name__}() in place of {method.__name__}."
+        )
+    elif not callable(method):
+        raise TypeError(f"method must be a method object or one of {', '.join(NAMES)}; got {method!r}.")
+    return with_fields(method, fields or {})
+
+
+def suited_to(method: Any, samples: Samples) -> Any:
+    """A kernel cannot weigh a salary against a 0/1 category, so encoded frames are standardised."""
+    if samples.mixed and getattr(method, "invariance", None) == "monotone" and samples.x.shape[1] > 1:
+        raise ValueError(
+            f"A rank test needs one numeric column with no missing values; these frames give {samples.features[:4]}. "
+            "Choose one with columns=, and drop its missing values with nan_policy='omit'."
+        )
+    undecided = field_values(method).get("standardize", False) is None
+    return with_fields(method, {"standardize": True}) if undecided and samples.mixed else method
+
+
+def as_labelled(methods: Any) -> dict[str, Any]:
+    """{label: method}. Two objects of one kind are told apart by the fields in which they differ."""
+    if isinstance(methods, Mapping):
+        labelled = {str(label): as_method(method) for label, method in methods.items()}
+    else:
+        given = list(methods) if isinstance(methods, list | tuple) else [methods]
+        objects = [as_method(method) for method in given]
+        names = [method if isinstance(method, str) else name_of(method) for method in given]
+        counts = Counter(names)
+        labels = [
+            name if counts[name] == 1 else _spelled_out(name, obj)
+            for name, obj in zip(names, objects, strict=True)
+        ]
+        if len(set(labels)) < len(labels):
+            raise ValueError(
+                f"Two methods have the same label in {labels}. Name them with a dict {{label: method}}."
+            )
+        labelled = dict(zip(labels, objects, strict=True))
+    if not labelled:
+        raise ValueError("methods is empty. Give at least one name or method object.")
+    return labelled
+
+
+def _spelled_out(name: str, method: Any) -> str:
+    defaults = field_values(by_name(name)) if name in NAMES else {}
+    changed = [f"{k}={v!r}" for k, v in field_values(method).items() if repr(v) != repr(defaults.get(k))]
+    return f"{name}({', '.join(changed)})" if changed else name

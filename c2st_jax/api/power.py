@@ -1,0 +1,117 @@
+"""Power studies."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax.api.choice import as_labelled, suited_to
+from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
+from c2st_jax.api.study import Study
+from c2st_jax.engine.collect import Execution, run_settings
+from c2st_jax.engine.grid import Setting, check_kept, expand
+from c2st_jax.engine.keys import as_seed
+from c2st_jax.inputs.samples import as_samples
+from c2st_jax.numerics.rules import FRACTION, at_least
+from c2st_jax.problems import Resample
+
+_TABLE_COLUMNS = {"method", "n", "m", "trials", "failed", "rejections", "power", "ci_low", "ci_high"}
+
+
+def power(
+    problem: Any,
+    methods: Any = "c2st_score",
+    *,
+    n: Any,
+    m: Any = None,
+    sweep: Mapping[str, Any] | None = None,
+    trials: int = 500,
+    alpha: float = 0.05,
+    rng: Any = None,
+    progress: bool = True,
+    keep: Sequence[str] | str = (),
+    workers: int | None = None,
+    chunk_size: int | None = None,
+    memory_limit: float | None = None,
+) -> Study:
+    """Estimate how often each method rejects on a problem: its power, or its level on a null problem.
+
+    Args:
+        problem: one of `c2st_jax.problems`, or any object with `sample(key, n, m)`.
+        methods: a name, a method object, a list of them, or {label: method}.
+        n, m: rows of x and of y before any split. Lists are paired; m defaults to n.
+        sweep: {field: values}, crossed with each other and with the sizes. "df" is a field of the problem
+            or of every method that has it; "c2st_nn.learning_rate" is a field of the method with that label.
+        trials: draws at each setting. A trial's draws depend on the seed and its number alone.
+        alpha: the level. A trial rejects when its p-value is at most this.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the study.
+        progress: whether to show a progress bar.
+        keep: names of details to keep for each trial, such as "locations".
+        workers: how many chunks run at once; by default one for each core or device.
+        chunk_size: trials in a chunk; by default what suits the cache or the accelerator's memory.
+        memory_limit: the bytes that the run may use; by default the device's.
+
+    >>> from c2st_jax.problems import MeanShift
+    >>> power(MeanShift(shift=2.0), "ks", n=50, trials=20, rng=0, progress=False).table.power.item()
+    1.0
+    """
+    at_least(1).check("trials", trials)
+    FRACTION.check("alpha", alpha)
+    execution, seed = Execution(workers, chunk_size, memory_limit, progress), as_seed(rng)
+    sweep, keep = dict(sweep or {}), (keep,) if isinstance(keep, str) else tuple(keep)
+    problem, labelled = _with_checked_data(problem, as_labelled(methods))
+    settings = expand(problem, labelled, _sizes(n, m), sweep)
+    check_kept(settings, keep)
+    table = _describe(settings, sweep)
+    results = run_settings(settings, trials, seed, keep, execution)
+    for label in labelled:
+        rows = (table.method == label).to_numpy()
+        failed, resamples = np.isnan(results.pvalues[rows]), results.resamples[rows]
+        if failed.any():
+            counts = f"{failed.sum():,} of {failed.size:,} trials of {label} failed"
+            warn(f"{counts}, and are left out of its power. {FAILURE_CAUSES}", RuntimeWarning)
+        if resamples.any():
+            warn_of_few_permutations(label, int(resamples[resamples > 0].min()), alpha)
+    return Study(
+        settings=table,
+        pvalues=results.pvalues,
+        statistics=results.statistics,
+        details=results.details,
+        alpha=float(alpha),
+        seed=seed,
+    )
+
+
+def _sizes(n: Any, m: Any) -> list[tuple[int, int]]:
+    ns, ms = (np.ravel(np.asarray(sizes, object)).tolist() for sizes in (n, n if m is None else m))
+    for name, sizes in (("n", ns), ("m", ms)):
+        for size in sizes or [sizes]:
+            at_least(1).check(name, size)
+    if len(ns) != len(ms) and 1 not in (len(ns), len(ms)):
+        raise ValueError(f"n has {len(ns)} sizes and m has {len(ms)}. Give one m, or one for each n.")
+    return [(int(a), int(b)) for a, b in np.broadcast(ns, ms)]
+
+
+def _with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A `Resample` may hold anything that `two_sample_test` takes."""
+    if isinstance(problem, type):
+        raise TypeError(
+            f"problem must be an instance. Write {problem.__name__}() in place of {problem.__name__}."
+        )
+    if not isinstance(problem, Resample):
+        return problem, methods
+    samples = as_samples(problem.x, problem.x if problem.y is None else problem.y)
+    checked = dataclasses.replace(problem, x=samples.x, y=None if problem.y is None else samples.y)
+    return checked, {label: suited_to(method, samples) for label, method in methods.items()}
+
+
+def _describe(settings: list[Setting], sweep: Mapping[str, Any]) -> pd.DataFrame:
+    if clashes := _TABLE_COLUMNS & sweep.keys():
+        name = clashes.pop()
+        raise ValueError(
+            f"The sweep's {name!r} is also a column of the table. Write 'problem.{name}' or 'LABEL.{name}'."
+        )
+    rows = [{"method": s.label, "n": s.shape.n, "m": s.shape.m} | s.swept for s in settings]
+    return pd.DataFrame(rows, columns=["method", "n", "m", *sweep])

@@ -1,0 +1,95 @@
+"""What a test returns."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+
+def describe_pvalue(pvalue: float, log_pvalue: float, resamples: int = 0) -> str:
+    if resamples and pvalue * (resamples + 1) < 1.5:
+        return f"p = {pvalue:.3g}, the smallest that {resamples:,} permutations can give"
+    if pvalue < 1e-300 and math.isfinite(log_pvalue):
+        return f"p = 1e{log_pvalue / math.log(10):.0f}"
+    return f"p = {pvalue:.3g}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Result:
+    """The result of one test. It rejects at level alpha when `pvalue <= alpha`.
+
+    `pvalue` is NaN and `ok` false when the test failed. `permutations` is the number behind the p-value,
+    or 0 when it comes from a formula. Passing `seed` as `rng` repeats the test.
+    """
+
+    method: str
+    statistic: float
+    pvalue: float
+    log_pvalue: float
+    permutations: int
+    n: int
+    m: int
+    seed: int
+    details: dict[str, Any]
+    _title: str
+
+    @property
+    def ok(self) -> bool:
+        return not math.isnan(self.pvalue)
+
+    def _measure(self) -> str:
+        return f"statistic {self.statistic:.4g}"
+
+    def __repr__(self) -> str:
+        heading = f"{self._title[0].upper()}{self._title[1:]} on {self.n:,} and {self.m:,} rows"
+        if not self.ok:
+            return f"{heading} failed, and has no p-value."
+        verdict = "The samples differ" if self.pvalue <= 0.05 else "No difference was found"
+        pvalue = describe_pvalue(self.pvalue, self.log_pvalue, self.permutations)
+        left_out = [
+            f"{sum(counts):,} rows {fate}"
+            for counts, fate in (
+                (self.details["rows_omitted"], "with missing values were dropped"),
+                (self.details["rows_unused"], "were not used"),
+            )
+            if sum(counts)
+        ]
+        note = f" ({'; '.join(left_out)})" if left_out else ""
+        return f"{heading}: {self._measure()}, {pvalue}. {verdict} at the 5% level{note}."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class C2STResult(Result):
+    """Adds the balanced accuracy on the held-out rows, and its 95% interval for the classifier trained."""
+
+    accuracy: float
+    accuracy_interval: tuple[float, float]
+
+    def _measure(self) -> str:
+        low, high = self.accuracy_interval
+        accuracy = f"accuracy {self.accuracy:.3f} (95% interval {low:.3f} to {high:.3f})"
+        return accuracy if self.statistic == self.accuracy else f"score {self.statistic:.3g}, {accuracy}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class BatchResult:
+    """The results of many pairs. Each array has one entry a pair, and NaN where `ok` is false."""
+
+    method: str
+    statistic: np.ndarray
+    pvalue: np.ndarray
+    log_pvalue: np.ndarray
+    seed: int
+    details: dict[str, np.ndarray]
+
+    @property
+    def ok(self) -> np.ndarray:
+        return ~np.isnan(self.pvalue)
+
+    def __repr__(self) -> str:
+        failed = int((~self.ok).sum())
+        return (
+            f"{self.method} on {len(self.pvalue):,} pairs: {int((self.pvalue <= 0.05).sum()):,} differ at the 5% "
+            f"level, with no correction for multiple tests.{f' {failed:,} failed.' if failed else ''}"
+        )

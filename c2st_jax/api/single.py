@@ -1,0 +1,121 @@
+"""One test on one pair of samples."""
+
+from typing import Any
+
+import numpy as np
+
+from c2st_jax.api.choice import as_method, suited_to
+from c2st_jax.api.intervals import balanced_accuracy_interval
+from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
+from c2st_jax.api.results import C2STResult, Result
+from c2st_jax.engine.collect import run_one
+from c2st_jax.engine.jobs import Results
+from c2st_jax.engine.keys import as_seed
+from c2st_jax.inputs.dependence import dependence_warnings
+from c2st_jax.inputs.samples import Samples, as_samples
+from c2st_jax.methods import KnnC2ST, NeuralC2ST
+from c2st_jax.methods.names import name_of
+
+
+def two_sample_test(
+    x: Any,
+    y: Any,
+    method: Any = "c2st_score",
+    *,
+    rng: Any = None,
+    nan_policy: str = "raise",
+    columns: Any = None,
+    exclude: Any = None,
+    groups: Any = None,
+    memory_limit: float | None = None,
+    **fields: Any,
+) -> Result:
+    """Test whether the rows of x and the rows of y come from one distribution.
+
+    Args:
+        x, y: (n, d) and (m, d) arrays, or two DataFrames. A 1-D array is one feature.
+        method: a name from `c2st_jax.methods.NAMES`, or a method object.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        nan_policy: "raise", "omit" (drop the rows) or "propagate" (a NaN p-value). In a DataFrame,
+            missingness is a feature unless this is "omit".
+        columns, exclude: the columns to use, or to leave out.
+        groups: (labels of x's rows, labels of y's rows), or a column's name, when rows are dependent.
+        memory_limit: the bytes that the test may need before it is refused; by default the device's.
+        **fields: fields of the method, such as `permutations=9999`.
+
+    >>> x, y = np.random.default_rng(0).normal([0, 1], size=(200, 2)).T
+    >>> two_sample_test(x, y, "ks").pvalue < 1e-6
+    True
+    """
+    chosen, seed = as_method(method, fields), as_seed(rng)
+    samples = as_samples(
+        x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed
+    )
+    chosen = suited_to(chosen, samples)
+    results = run_one(chosen, samples.x, samples.y, samples.group, seed, memory_limit)
+    label = name_of(chosen)
+    if np.isfinite(samples.x).all() and np.isfinite(samples.y).all():
+        if np.isnan(results.pvalue):
+            warn(f"{label} failed, and its p-value is NaN. {FAILURE_CAUSES}", RuntimeWarning)
+        if groups is None:
+            for message in dependence_warnings(np.asarray(samples.x, float), np.asarray(samples.y, float)):
+                warn(message)
+    warn_of_few_permutations(label, int(results.resamples))
+    return _as_result(label, getattr(chosen, "title", label), results, samples, seed)
+
+
+def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: Any) -> C2STResult:
+    """The classifier two-sample test: train on half of the rows, and test the accuracy on the rest.
+
+    `classifier` is "nn" or "knn". The options are those of `two_sample_test`, and the fields of
+    `methods.NeuralC2ST` or `methods.KnnC2ST`.
+    """
+    if classifier not in ("nn", "knn"):
+        raise ValueError(f"classifier must be 'nn' or 'knn'; got {classifier!r}.")
+    result = two_sample_test(x, y, NeuralC2ST() if classifier == "nn" else KnnC2ST(), rng=rng, **options)
+    assert isinstance(result, C2STResult)
+    return result
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return (
+        value.item()
+        if value.ndim == 0
+        else value.astype(np.float64 if value.dtype.kind == "f" else value.dtype)
+    )
+
+
+def _as_result(label: str, title: str, results: Results, samples: Samples, seed: int) -> Result:
+    details = {name: _plain(value) for name, value in results.details.items() if name != "model"}
+    n, m = samples.given
+    used = details.get("rows_used", (len(samples.x), len(samples.y)))
+    details |= {
+        "rows_used": used,
+        "rows_omitted": samples.omitted,
+        "rows_unused": np.subtract((n, m), used) - samples.omitted,
+    }
+    details |= {name: tuple(map(int, counts)) for name, counts in details.items() if name.startswith("rows_")}
+    common: dict[str, Any] = {
+        "method": label,
+        "statistic": float(results.statistic),
+        "pvalue": float(results.pvalue),
+        "log_pvalue": float(results.log_pvalue),
+        "permutations": int(results.resamples),
+        "n": n,
+        "m": m,
+        "seed": seed,
+        "details": details,
+        "_title": title,
+    }
+    if not {"accuracy", "recall", "rows_tested"} <= details.keys():
+        return Result(**common)
+    # The device's float32 shares are whole counts, which give the accuracy to the last digit.
+    tested = np.array(details["rows_tested"])
+    recall = np.rint(details["recall"] * tested) / tested + (np.nan if np.isnan(results.pvalue) else 0)
+    if common["statistic"] == details["accuracy"]:
+        common["statistic"] = float(recall.mean())
+    details |= {"recall": recall, "accuracy": float(recall.mean())}
+    interval = balanced_accuracy_interval(recall, tested / samples.group)
+    return C2STResult(**common, accuracy=details["accuracy"], accuracy_interval=interval)

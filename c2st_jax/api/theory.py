@@ -1,0 +1,26 @@
+"""The power of a classifier test in closed form."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+
+def c2st_power(effect: Any, n_test: Any, alpha: Any = 0.05) -> Any:
+    """Theorem 1 of Lopez-Paz and Oquab: the power of a C2ST whose classifier has accuracy 1/2 + `effect`.
+
+    `n_test` counts the held-out rows of both samples. Arrays broadcast; scalars give a float.
+
+    >>> round(c2st_power(effect=0.05, n_test=400), 3)
+    0.639
+    """
+    effect, n_test, alpha = (np.asarray(value, np.float64) for value in (effect, n_test, alpha))
+    if not ((effect >= 0) & (effect <= 0.5)).all():
+        raise ValueError(f"effect is the accuracy minus 1/2, so it must be from 0 to 0.5; got {effect}.")
+    if not (np.isfinite(n_test) & (n_test >= 1)).all():
+        raise ValueError(f"n_test must be at least 1; got {n_test}.")
+    if not ((alpha > 0) & (alpha < 1)).all():
+        raise ValueError(f"alpha must be between 0 and 1; got {alpha}.")
+    with np.errstate(divide="ignore"):
+        power = ndtr((effect * np.sqrt(n_test) + ndtri(alpha) / 2) / np.sqrt(0.25 - effect**2))
+    return power if power.ndim else float(power)

@@ -1,0 +1,123 @@
+"""A job is the rows that share one compilation. Its chunks are independent tasks."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from c2st_jax.core import Outcome, Shape
+from c2st_jax.engine import stacking
+from c2st_jax.engine.keys import trial_keys
+from c2st_jax.engine.programs import Program, method_function, shared
+from c2st_jax.engine.resources import Chunking
+from c2st_jax.engine.sources import Rows, Source, padded
+from c2st_jax.numerics.units import Units
+
+
+class Results(NamedTuple):
+    """The outcomes of some rows, on the host and in the user's units. A failed row holds NaN."""
+
+    statistic: np.ndarray
+    pvalue: np.ndarray
+    log_pvalue: np.ndarray
+    resamples: np.ndarray
+    details: dict[str, Any]
+    units: Sequence[Units] | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """`methods` has one entry a setting, all of one structure. `todo[trial, setting]` marks the rows to run."""
+
+    methods: Sequence[Any]
+    source: Source
+    shape: Shape
+    seed: int
+    todo: np.ndarray
+    chunking: Chunking
+    keep: tuple[str, ...] | None = ()
+
+    def __post_init__(self) -> None:
+        self._structure = stacking.flatten(self.methods[0])[1]
+        self._leaves = stacking.stack(self.methods)
+
+    def chunks(self) -> Iterator[Rows]:
+        rows, size = np.flatnonzero(self.todo), self.chunking.size
+        for first in range(0, len(rows), size):
+            trials, settings = np.divmod(rows[first : first + size], len(self.methods))
+            yield Rows(settings, trials)
+
+    def _program(self, chunking: Chunking, device: Any) -> Program:
+        (size, width), (n, m, d, group) = chunking, self.shape
+        leaves = [jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype) for leaf in self._leaves]
+
+        def make() -> Program:
+            data = [jax.ShapeDtypeStruct((size, rows, d), np.float32) for rows in (n, m)]
+            keys, count = jax.ShapeDtypeStruct((size, 2), np.uint32), jax.ShapeDtypeStruct((), np.int32)
+            function = method_function(self._structure, width, group, self.keep)
+            return Program(function, (leaves, keys, *data, count), device, alone=self.keep is None)
+
+        # The problem is no part of the key, so every problem of one shape shares the program.
+        return shared((self._structure, self.shape, chunking, self.keep, device, *leaves), make)
+
+    def compile(self, device: Any) -> None:
+        self._program(self.chunking, device).compile()
+        self.source.compile(self.chunking.size, device)
+
+    def run(self, rows: Rows, device: Any) -> Results:
+        chunking, count = self.chunking, len(rows.trials)
+        if count > chunking.size:
+            cut = range(0, count, chunking.size)
+            return join([self.run(Rows(*(a[i : i + chunking.size] for a in rows)), device) for i in cut])
+        try:
+            return self._run(rows, chunking, device)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error) or chunking.size == 1:
+                raise
+        half = min(self.chunking.size, chunking.size // 2)
+        self.chunking = Chunking(half, half if chunking.width >= half else 1)
+        return self.run(rows, device)
+
+    def _run(self, rows: Rows, chunking: Chunking, device: Any) -> Results:
+        count, size = len(rows.trials), chunking.size
+        problem_keys, method_keys = trial_keys(self.seed, rows.trials)
+        x, y, units = self.source.draw(rows, problem_keys, size, device)
+        methods = [self.methods[setting] for setting in rows.settings]
+        if units is not None and self._leaves and hasattr(methods[0], "in_units"):
+            leaves = stacking.stack(
+                [method.in_units(unit) for method, unit in zip(methods, units, strict=True)]
+            )
+            leaves = [
+                new.reshape(count, *old.shape[1:]) for new, old in zip(leaves, self._leaves, strict=True)
+            ]
+            leaves = [new.astype(old.dtype) for new, old in zip(leaves, self._leaves, strict=True)]
+        else:
+            leaves = [leaf[rows.settings] for leaf in self._leaves]
+        arguments = [padded(leaf, size) for leaf in leaves], padded(method_keys, size), x, y, np.int32(count)
+        outcome = jax.tree.map(lambda a: np.asarray(a)[:count], self._program(chunking, device)(*arguments))
+        details = outcome.details
+        if units is not None and details and hasattr(methods[0], "restore"):
+            each = (jax.tree.map(lambda a, i=i: a[i], outcome.details) for i in range(count))
+            restored = [method.restore(*row) for method, *row in zip(methods, each, units, strict=True)]
+            details = jax.tree.map(lambda *rows: np.stack(rows), *restored)
+        return _in_float64(outcome)._replace(details=details, units=units)
+
+
+def _in_float64(outcome: Outcome) -> Results:
+    ok = outcome.ok & ~np.isnan(outcome.statistic)
+    log_pvalue = np.where(ok, np.minimum(outcome.log_pvalue, 0).astype(np.float64), np.nan)
+    pvalue, resamples = np.exp(log_pvalue), np.asarray(outcome.resamples)
+    counted, steps = resamples > 0, resamples + 1.0
+    pvalue = np.where(counted, np.rint(pvalue * steps) / steps, pvalue)
+    np.log(pvalue, out=log_pvalue, where=counted)
+    return Results(
+        np.where(np.isnan(pvalue), np.nan, np.float64(outcome.statistic)), pvalue, log_pvalue, resamples, {}
+    )
+
+
+def join(parts: Sequence[Results]) -> Results:
+    return jax.tree.map(
+        lambda *arrays: np.concatenate(arrays), *(part._replace(units=None) for part in parts)
+    )

@@ -1,0 +1,126 @@
+"""Compiled programs, each made once however many threads ask for it."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from c2st_jax.core import Outcome
+from c2st_jax.engine.stacking import unflatten
+
+# Options for our own programs only; JAX's settings are left alone. Chunks already fill the cores, so
+# splitting one operation between threads only adds hand-overs.
+_WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+_ONE_THREAD: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
+
+class Program:
+    """A function that is compiled for one device when first needed."""
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: Any, device: Any, alone: bool = False
+    ) -> None:
+        self._function, self._arguments, self._device, self._alone = function, arguments, device, alone
+        self._lock = threading.Lock()
+        self._compiled: Any = None
+
+    def compile(self) -> Any:
+        with self._lock:
+            if self._compiled is None:
+                place = jax.sharding.SingleDeviceSharding(self._device)
+                arguments = jax.tree.map(
+                    lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), self._arguments
+                )
+                lowered = jax.jit(self._function, out_shardings=place).lower(*arguments)
+                self._compiled = self._with_options(lowered)
+            return self._compiled
+
+    def _with_options(self, lowered: Any) -> Any:
+        if self._device.platform != "cpu":
+            return lowered.compile()
+        try:
+            return lowered.compile(_WIDE_VECTORS if self._alone else _WIDE_VECTORS | _ONE_THREAD)
+        except jax.errors.JaxRuntimeError as error:
+            if "compile option" not in str(error):
+                raise
+            return lowered.compile()  # an XLA that has dropped an option
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.compile()(*arguments)
+
+
+_cache_lock = threading.Lock()
+
+
+@functools.lru_cache(maxsize=256)
+def _slot(key: Hashable) -> list[Program]:
+    return []
+
+
+def shared(key: Hashable, make: Callable[[], Program]) -> Program:
+    """The program made earlier under this key, if any."""
+    with _cache_lock:
+        slot = _slot((key, jax.config.jax_enable_x64))  # type: ignore[attr-defined]
+        if not slot:
+            slot.append(make())
+        return slot[0]
+
+
+def as_key(data: Array) -> Array:
+    # Threefry, whatever JAX's default is: under vmap, rbg's draws depend on the batch.
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+def method_function(
+    structure: Any, width: int, group: int, keep: tuple[str, ...] | None
+) -> Callable[..., Outcome]:
+    """(leaves, keys, x, y, count) -> the outcomes of a chunk, of which the first `count` rows are real."""
+
+    def trial(leaves: list[Array], key: Array, x: Array, y: Array) -> Outcome:
+        outcome = unflatten(structure, leaves)(as_key(key), x, y, **({"groups": group} if group > 1 else {}))
+        return _checked(outcome, keep)
+
+    def chunk(leaves: list[Array], keys: Array, x: Array, y: Array, count: Array) -> Outcome:
+        rows = leaves, keys, x, y
+        if len(keys) == 1:
+            return jax.tree.map(lambda a: a[None], trial(*jax.tree.map(lambda a: a[0], rows)))
+        if len(keys) == width:
+            return jax.vmap(trial)(*rows)
+        run = jax.jit(jax.vmap(trial) if width > 1 else trial)
+        lanes = (width,) if width > 1 else ()
+
+        def unless_padding(batch: tuple[Array, Any]) -> Outcome:
+            first, arguments = batch
+            blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), run.eval_shape(*arguments))
+            return lax.cond(first < count, lambda: run(*arguments), lambda: blank)
+
+        batches = jax.tree.map(lambda a: a.reshape(len(keys) // width, *lanes, *a.shape[1:]), rows)
+        outcomes = lax.map(unless_padding, (jnp.arange(0, len(keys), width), batches))
+        return jax.tree.map(lambda a: a.reshape(len(keys), *a.shape[1 + len(lanes) :]), outcomes)
+
+    return chunk
+
+
+def _checked(outcome: Any, keep: tuple[str, ...] | None) -> Outcome:
+    """The outcome as arrays, with only the details asked for, so that XLA can drop the work behind the rest."""
+    if not isinstance(outcome, Outcome) or jnp.ndim(outcome.statistic) or jnp.ndim(outcome.log_pvalue):
+        raise TypeError(f"A method must return a c2st_jax.Outcome of scalars; got {outcome!r}.")
+    details = outcome.details if isinstance(outcome.details, dict) else {"details": outcome.details}
+    if keep is not None:
+        wanted = details.keys() - {"model"} if keep == EVERY_DETAIL else keep
+        details = {name: value for name, value in details.items() if name in wanted}
+    return Outcome(
+        statistic=jnp.asarray(outcome.statistic, jnp.float32),
+        log_pvalue=jnp.asarray(outcome.log_pvalue, jnp.float32),
+        ok=jnp.asarray(outcome.ok, bool),
+        resamples=jnp.asarray(outcome.resamples, jnp.int32),
+        details={name: value for name, value in details.items() if value is not None},
+    )
+
+
+# As `keep`: every detail but the fitted model. None keeps that too.
+EVERY_DETAIL = ("*",)

@@ -1,0 +1,119 @@
+"""What every built-in method does around its own mathematics."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from c2st_jax.core import Outcome, Shape, check_fields, pytree, static
+from c2st_jax.numerics.permutations import PValue
+from c2st_jax.numerics.rules import NONE, at_least
+from c2st_jax.numerics.shuffles import train_rows
+from c2st_jax.numerics.units import Invariance, Units
+
+MAX_QUADRATIC_ROWS = 200_000
+MAX_ROWS = at_least(1) | NONE
+
+
+@pytree
+class BaseMethod:
+    """Checks the input, runs `_test`, and marks a trial with non-finite data or results as failed."""
+
+    title: ClassVar[str]
+    min_rows: ClassVar[int] = 4
+
+    permutations: int = static(default=999, rule=at_least(1), kw_only=True)
+
+    def __call__(self, key: Array, x: Array, y: Array, *, groups: int | None = None) -> Outcome:
+        x, y = (jnp.asarray(rows)[:, None] if jnp.ndim(rows) == 1 else jnp.asarray(rows) for rows in (x, y))
+        if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[1]:
+            raise ValueError(f"x and y must be (n, d) and (m, d); got {x.shape} and {y.shape}.")
+        if groups is not None:
+            at_least(1).check("groups, the number of consecutive rows in each group,", groups)
+        self.validate(Shape(len(x), len(y), x.shape[1], groups or 1))
+        x, y = self._cast(x, y)
+        outcome = self._test(key, x, y, groups or 1)
+        finite = jnp.isfinite(x).all() & jnp.isfinite(y).all()
+        ok = outcome.ok & finite & ~jnp.isnan(outcome.statistic) & ~jnp.isnan(outcome.log_pvalue)
+        return dataclasses.replace(
+            outcome,
+            statistic=jnp.where(ok, outcome.statistic, jnp.nan),
+            log_pvalue=jnp.where(ok, jnp.minimum(outcome.log_pvalue, 0), jnp.nan),
+            ok=ok,
+        )
+
+    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
+        raise NotImplementedError
+
+    def _cast(self, x: Array, y: Array) -> tuple[Array, Array]:
+        return x.astype(jnp.float32), y.astype(jnp.float32)
+
+    @property
+    def invariance(self) -> Invariance:
+        """Which changes of units the host may make before it casts the data to float32."""
+        return "affine"
+
+    def in_units(self, units: Units) -> Self:
+        """This method with the fields that hold lengths or places converted to the device's units."""
+        return self
+
+    def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
+        """Details with lengths and places converted back to the user's units."""
+        return details
+
+    def memory(self, shape: Shape) -> int:
+        """A rough bound on the bytes that one trial needs."""
+        return 4 * (shape.n + shape.m) * (6 * shape.d + 16) + 2**22
+
+    def cpu_width(self, shape: Shape) -> int:
+        """How many trials one CPU core should vectorise. Only many small steps gain from more than one."""
+        return 1
+
+    def validate(self, shape: Shape) -> None:
+        """Raise ValueError if a field is invalid, or if samples of this shape cannot be tested."""
+        check_fields(self)
+        for name, rows in (("x", shape.n), ("y", shape.m)):
+            if rows % shape.group:
+                raise ValueError(
+                    f"{name} has {rows} rows, which is not a whole number of groups of {shape.group}."
+                )
+            if rows // shape.group < self.min_rows:
+                raise ValueError(
+                    f"{name} has {rows // shape.group} {_unit(shape)}, and {self.title} needs at least "
+                    f"{self.min_rows}."
+                )
+
+
+def _unit(shape: Shape) -> str:
+    return "rows" if shape.group == 1 else "groups"
+
+
+def check_split(shape: Shape, fraction: float, *, train: int, test: int) -> None:
+    for name, rows in (("x", shape.n), ("y", shape.m)):
+        units = rows // shape.group
+        kept = train_rows(units, fraction)
+        if kept < train or units - kept < test:
+            raise ValueError(
+                f"train_fraction={fraction} splits the {units} {_unit(shape)} of {name} into {kept} to train and "
+                f"{units - kept} to test; at least {train} and {test} are needed. Give more data, or change "
+                "train_fraction."
+            )
+
+
+def check_quadratic_size(title: str, shape: Shape, max_rows: int | None) -> None:
+    if max_rows is not None and shape.n + shape.m > max_rows:
+        raise ValueError(
+            f"{title} takes time quadratic in the rows, and {shape.n + shape.m:,} is past its limit of "
+            f"{max_rows:,}. Use a linear-time method such as 'me' or 'c2st_nn', or set max_rows=None."
+        )
+
+
+def report(statistic: Array, pvalue: PValue, details: dict[str, Any], ok: Array | bool = True) -> Outcome:
+    return Outcome(
+        statistic=statistic, log_pvalue=pvalue.log, resamples=pvalue.resamples, ok=ok, details=details
+    )
+
+
+def row_counts(x: Array, y: Array) -> Array:
+    return jnp.array([len(x), len(y)], jnp.int32)

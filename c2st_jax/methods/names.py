@@ -1,0 +1,47 @@
+"""The names that stand for methods."""
+
+from typing import Any
+
+from c2st_jax.core import Method, suggest, with_fields
+from c2st_jax.methods.ecdf import KolmogorovSmirnov, Kuiper
+from c2st_jax.methods.hotelling import Hotelling
+from c2st_jax.methods.knn import KnnC2ST
+from c2st_jax.methods.linear_mmd import LinearMMD
+from c2st_jax.methods.mann_whitney import MannWhitney
+from c2st_jax.methods.mean_embedding import MeanEmbedding
+from c2st_jax.methods.neural import NeuralC2ST
+from c2st_jax.methods.quadratic_mmd import QuadraticMMD
+from c2st_jax.methods.smooth_cf import SmoothCF
+
+_METHODS: dict[str, Method] = {
+    "c2st_nn": NeuralC2ST(),
+    "c2st_score": NeuralC2ST(statistic="score"),
+    "c2st_knn": KnnC2ST(),
+    "mmd_linear": LinearMMD(),
+    "mmd_quadratic": QuadraticMMD(),
+    "me": MeanEmbedding(),
+    "me_grid": MeanEmbedding(steps=0),
+    "scf": SmoothCF(),
+    "scf_grid": SmoothCF(steps=0),
+    "ks": KolmogorovSmirnov(),
+    "kuiper": Kuiper(),
+    "mann_whitney": MannWhitney(),
+    "hotelling": Hotelling(),
+}
+NAMES = tuple(_METHODS)
+
+
+def by_name(name: str, **fields: Any) -> Method:
+    """The method that a name stands for, with some of its fields changed."""
+    if name not in _METHODS:
+        raise ValueError(f"Unknown method {name!r}. {suggest(name, NAMES)}")
+    return with_fields(_METHODS[name], fields)
+
+
+def name_of(method: Any) -> str:
+    """The name that comes closest to a method object, or its class's or function's own name."""
+    variants = [name for name, default in _METHODS.items() if type(default) is type(method)]
+    if not variants:
+        return getattr(method, "__name__", type(method).__name__)
+    is_second_variant = getattr(method, "steps", None) == 0 or getattr(method, "statistic", None) == "score"
+    return variants[-1 if is_second_variant else 0]

@@ -1,0 +1,45 @@
+"""The smooth characteristic function (SCF) test."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from c2st_jax.core import pytree, static
+from c2st_jax.methods.features import FeatureTest, Parameters
+from c2st_jax.methods.kernel import Coordinates, bandwidth_grid
+from c2st_jax.numerics.control import matmul
+from c2st_jax.numerics.rules import one_of
+from c2st_jax.numerics.waves import sin_cos
+
+
+@pytree
+class SmoothCF(FeatureTest):
+    """Compares smoothed characteristic functions at J learned frequencies (Jitkrittum et al., 2016).
+
+    With u the centred row over the bandwidth, the features are exp(-|u|^2 / 2) sin(u.v) and the cosine.
+    The "locations" v are frequencies and have no units. `steps=0` is the grid variant.
+    The larger sample is cut to the size of the smaller.
+
+    >>> SmoothCF(n_locations=3, steps=0).bandwidth
+    'power'
+    """
+
+    title = "SCF"
+    features_per_location = 2
+    grid = bandwidth_grid(1 / 30, 30, 40)
+
+    kernel: str = static(default="gaussian", rule=one_of("gaussian"), kw_only=True)
+
+    def _start(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> Array:
+        if self.init_locations is not None:
+            return self._given_locations()
+        return jax.random.normal(key, (self.n_locations, x.shape[1]), jnp.float32)
+
+    def _features(self, parameters: Parameters, columns: Array) -> Array:
+        inverse = jnp.exp(-parameters.log_bandwidth)
+        norms = matmul(inverse**2, columns**2) if len(inverse) > 1 else inverse[0] ** 2 * (columns**2).sum(0)
+        waves = sin_cos(matmul(parameters.locations * inverse[None], columns))
+        return jnp.concatenate(waves) * jnp.exp(-0.5 * norms)[None]
+
+    def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
+        return parameters.locations

@@ -1,0 +1,86 @@
+"""Binary classifiers behind one interface: the paper's network, or a user's Flax module."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Network(NamedTuple):
+    """`init(key, columns)` gives parameters, and `logits(params, columns)` the log odds of y.
+
+    Data come as (features, rows): with the rows last, small layers vectorise well on a CPU.
+    """
+
+    init: Callable[[Array, Array], Any]
+    logits: Callable[[Any, Array], Array]
+
+
+class ReluNetwork(nn.Module):
+    """Fully connected ReLU layers and one output. Each kernel's last column is its bias.
+
+    Under Adam, a constant factor on a layer sets how fast that layer learns. With few features, random
+    kinks already make a good basis, so the output learns fast and the kinks slowly. With many, the
+    first layer starts small and has to find the features that matter.
+    """
+
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, columns: Array) -> Array:
+        d, rows = columns.shape
+        hidden = columns * d**-0.5
+        for depth, width in enumerate(self.widths):
+            kernel = self.param(f"hidden_{depth}", _kinks_on_rows, hidden, width)
+            hidden = nn.relu(kernel @ jnp.concatenate([hidden, jnp.ones((1, rows), jnp.float32)]))
+        gain = max(16 * min(2 / d, 1) ** 3, 0.1) * 20 / len(hidden) if len(self.widths) == 1 else 1.0
+        output = self.param("output", nn.initializers.zeros, (len(hidden) + 1,), jnp.float32)
+        return (gain * output[:-1]) @ hidden + output[-1]
+
+
+def _kinks_on_rows(key: Array, inputs: Array, width: int) -> Array:
+    """Random weights, with biases that put each unit's kink on a training row, where it can be of use."""
+    fan_in, rows = inputs.shape
+    # Cubing leaves a few features in charge of each unit, which finds fine structure along one of them.
+    weights = jax.random.normal(key, (width, fan_in), jnp.float32) ** 3
+    weights *= min(fan_in, 2) ** 0.5 / (jnp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30)
+    anchors = inputs[:, jnp.arange(width) * rows // width].T
+    return jnp.concatenate([weights, -(weights * anchors).sum(1, keepdims=True)], axis=1)
+
+
+def relu_network(widths: tuple[int, ...]) -> Network:
+    module = ReluNetwork(widths)
+    return Network(module.init, module.apply)  # type: ignore[arg-type]
+
+
+def is_module(candidate: Any) -> bool:
+    from flax import nnx
+
+    return isinstance(candidate, nn.Module | nnx.Module)
+
+
+def wrap(module: Any) -> Network:
+    """A Linen or NNX module that maps (rows, features) to one logit a row, or to two."""
+    if isinstance(module, nn.Module):
+        return Network(
+            lambda key, c: module.init(key, c.T[:2]), lambda p, c: _log_odds(module.apply(p, c.T), c)
+        )
+    from flax import nnx
+
+    structure, start, state = nnx.split(module, nnx.Param, ...)
+    return Network(
+        lambda key, c: start, lambda p, c: _log_odds(nnx.merge(structure, p, state, copy=True)(c.T), c)
+    )
+
+
+def _log_odds(output: Any, columns: Array) -> Array:
+    rows = columns.shape[1]
+    if jnp.shape(output) not in ((rows,), (rows, 1), (rows, 2)):
+        raise ValueError(
+            f"The Flax module must give one or two logits a row; for {rows} rows it gave shape {jnp.shape(output)}."
+        )
+    logits = output.reshape(rows, -1).astype(jnp.float32)
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]

@@ -1,0 +1,61 @@
+"""Squared distances, their median, and scaling."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from c2st_jax.numerics.control import matmul
+
+# Up to this many features, subtracting is as fast as a matrix product and has no cancellation.
+DIRECT_FEATURES = 4
+
+
+def squared_distances(a: Array, b: Array) -> Array:
+    """(len(a), len(b)) squared distances between rows that are roughly centred."""
+    if a.shape[1] <= DIRECT_FEATURES:
+        terms = [(a[:, j, None] - b[None, :, j]) ** 2 for j in range(a.shape[1])]
+        return sum(terms[1:], terms[0])
+    norms = (a**2).sum(1)[:, None] + (b**2).sum(1)[None]
+    squared = norms - 2 * matmul(a, b.T)
+    # Equal rows must be at distance zero, not at the product's rounding error.
+    return jnp.where(squared <= 1e-6 * norms, 0, squared)
+
+
+def median_distance(rows: Array) -> Array:
+    """The median of the non-zero distances between rows, or 1 when all rows are equal."""
+    bits = lax.bitcast_convert_type(squared_distances(rows, rows), jnp.int32)
+    zeros = jnp.sum(bits == 0, dtype=jnp.int32)
+    rank = zeros + (bits.size - zeros + 1) // 2
+
+    # Positive floats are ordered as their bits are, so the median can be built bit by bit.
+    def settle_bit(i: Array, found: Array) -> Array:
+        trial = found | (jnp.int32(1 << 30) >> i.astype(jnp.int32))
+        return jnp.where(jnp.sum((bits < trial).sum(0, dtype=jnp.int32)) < rank, trial, found)
+
+    median = lax.bitcast_convert_type(lax.fori_loop(0, 31, settle_bit, jnp.int32(0)), jnp.float32)
+    return jnp.where(zeros < bits.size, jnp.sqrt(median), 1)
+
+
+class Scaler(NamedTuple):
+    """Maps rows to (rows - centre) * gain. A constant feature has gain 0."""
+
+    centre: Array
+    gain: Array
+
+    def __call__(self, rows: Array) -> Array:
+        return (rows - self.centre[None]) * self.gain[None]
+
+
+def fit_scaler(rows: Array, *, per_feature: bool) -> Scaler:
+    """Centre, and scale each feature to unit variance or all of them to a mean variance of one."""
+    offsets = rows - rows[:1]  # a constant feature becomes exactly zero
+    mean = offsets.mean(0)
+    # Dividing by the extent first keeps the squares within float32's range.
+    extent = jnp.abs(offsets).max(0 if per_feature else None)
+    extent = jnp.broadcast_to(jnp.where(extent > 0, extent, 1), mean.shape)
+    variance = (((offsets - mean[None]) / extent[None]) ** 2).mean(0)
+    if per_feature:
+        return Scaler(rows[0] + mean, jnp.where(variance > 0, lax.rsqrt(variance) / extent, 0))
+    common = variance.sum() / jnp.maximum(jnp.sum(variance > 0, dtype=jnp.float32), 1)
+    return Scaler(rows[0] + mean, jnp.where(common > 0, lax.rsqrt(common), 1) / extent)

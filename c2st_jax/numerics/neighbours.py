@@ -1,0 +1,161 @@
+"""Exact k-nearest-neighbour votes between two classes.
+
+Every kernel returns, for each query, how many of its k nearest training rows are rows of y. Rows tied at
+the k-th distance share the votes that are left, so ties favour no class and no row position.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from c2st_jax.numerics import control
+from c2st_jax.numerics.control import ceil_div, map_blocks, pad_rows
+from c2st_jax.numerics.distances import squared_distances
+
+CPU_QUERIES = 64
+ACCELERATOR_CELLS = 2**22
+# XLA's CPU reductions are slow, so slices are first combined elementwise, this many at a time.
+FOLD = 8
+FAR = 0x7F800000  # the bits of infinity
+
+
+class Ball(NamedTuple):
+    """The rows of each class within a radius of each query."""
+
+    radius: Array
+    x_rows: Array
+    y_rows: Array
+
+    @property
+    def rows(self) -> Array:
+        return self.x_rows + self.y_rows
+
+
+def _share_ties(inner: Ball, outer: Ball, k: int) -> Array:
+    """Votes for y, from a ball with fewer than k rows and the next one with at least k."""
+    shared = ((k - inner.rows) * (outer.y_rows - inner.y_rows)).astype(jnp.float32)
+    return inner.y_rows.astype(jnp.float32) + shared / (outer.rows - inner.rows).astype(jnp.float32)
+
+
+def neighbour_votes(x: Array, y: Array, queries: Array, k: int) -> Array:
+    if x.shape[1] == 1:
+        return votes_on_a_line(x, y, queries, k)
+    return control.by_platform(
+        cpu=lambda: votes_by_search(x, y, queries, k), accelerator=lambda: votes_by_top_k(x, y, queries, k)
+    )
+
+
+def votes_by_top_k(x: Array, y: Array, queries: Array, k: int) -> Array:
+    rows = jnp.concatenate([x, y])
+
+    def vote(block: Array) -> Array:
+        squared = squared_distances(block, rows)
+        radius = -lax.top_k(-squared, k)[0][:, -1:]
+
+        def ball(inside: Array) -> Ball:
+            counts = (part.sum(1, dtype=jnp.int32) for part in (inside[:, : len(x)], inside[:, len(x) :]))
+            return Ball(radius, *counts)
+
+        return _share_ties(ball(squared < radius), ball(squared <= radius), k)
+
+    return map_blocks(vote, queries, max(ACCELERATOR_CELLS // len(rows), 64))
+
+
+def votes_by_search(x: Array, y: Array, queries: Array, k: int) -> Array:
+    """Narrow a radius until it holds exactly k rows, or one tie. Counting is cheaper than sorting."""
+
+    def distance_bits(rows: Array, block: Array) -> Array:
+        padded = pad_rows(rows, ceil_div(len(rows), FOLD) * FOLD)
+        bits = lax.bitcast_convert_type(squared_distances(padded, block), jnp.int32)
+        # Clipping keeps NaN data from stalling the search.
+        bits = jnp.where((jnp.arange(len(padded)) < len(rows))[:, None], jnp.clip(bits, 0, FAR), FAR + 1)
+        return bits.reshape(FOLD, -1, len(block))
+
+    def vote(block: Array) -> Array:
+        x_bits, y_bits = lax.optimization_barrier((distance_bits(x, block), distance_bits(y, block)))
+
+        def count(bits: Array, radius: Array) -> Array:
+            inside = [(part <= radius[None]).astype(jnp.int32) for part in bits]
+            return sum(inside[1:], inside[0]).sum(0, dtype=jnp.int32)
+
+        def ball(radius: Array) -> Ball:
+            return Ball(radius, count(x_bits, radius), count(y_bits, radius))
+
+        low, high = _bracket(x_bits, y_bits, k)
+        empty = jnp.zeros_like(low)
+        return _share_ties(*_narrow(ball, Ball(low, empty, empty), ball(high), k), k)
+
+    return map_blocks(vote, queries, CPU_QUERIES)
+
+
+def _bracket(x_bits: Array, y_bits: Array, k: int) -> tuple[Array, Array]:
+    """A radius that holds no row, and one that holds at least k: the largest of k disjoint minima."""
+    minima = jnp.concatenate([x_bits.min(0), y_bits.min(0)])
+    low = minima.min(0) - 1
+    if len(minima) < k:
+        return low, jnp.full_like(low, FAR)
+    return low, jnp.minimum(minima[: len(minima) // k * k].reshape(-1, k, len(low)).min(0).max(0), FAR)
+
+
+def _narrow(ball: Callable[[Array], Ball], inner: Ball, outer: Ball, k: int) -> tuple[Ball, Ball]:
+    def is_open(inner: Ball, outer: Ball) -> Array:
+        return (outer.rows > k) & (outer.radius - inner.radius > 1)
+
+    def step(state: tuple[Array, Ball, Ball]) -> tuple[Array, Ball, Ball]:
+        rounds, inner, outer = state
+        gap = outer.radius - inner.radius
+        # Counts grow like a power of the radius, and a float's bits like its logarithm, so interpolate
+        # log counts. Ties defeat that, and later rounds halve instead.
+        low, high = (jnp.log(b.rows.astype(jnp.float32) + 0.5) for b in (inner, outer))
+        share = jnp.where(rounds < 16, (jnp.log(jnp.float32(k + 0.5)) - low) / (high - low), 0.5)
+        advance = (gap.astype(jnp.float32) * jnp.clip(share, 0.1, 0.9)).astype(jnp.int32)
+        trial = ball(inner.radius + jnp.clip(advance, 1, jnp.maximum(gap - 1, 1)))
+        active, enough = is_open(inner, outer), trial.rows >= k
+
+        def update(where: Array, old: Ball) -> Ball:
+            return jax.tree.map(lambda new, kept: jnp.where(where, new, kept), trial, old)
+
+        return rounds + 1, update(active & ~enough, inner), update(active & enough, outer)
+
+    return lax.while_loop(lambda state: is_open(*state[1:]).any(), step, (jnp.int32(0), inner, outer))[1:]
+
+
+def votes_on_a_line(x: Array, y: Array, queries: Array, k: int) -> Array:
+    """With one feature, the neighbours are a window of the sorted rows."""
+    total, query = len(x) + len(y), queries[:, 0]
+    is_y = (jnp.arange(total) >= len(x)).astype(jnp.int32)
+    line, is_y = lax.sort((jnp.concatenate([x, y])[:, 0], is_y), num_keys=1, is_stable=False)
+    y_before = jnp.pad(jnp.cumsum(is_y, dtype=jnp.int32), (1, 0))
+
+    def at(values: Array, index: Array) -> Array:
+        return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    first = _leading(lambda i: query - at(line, i) > at(line, i + k) - query, total - k, query.shape)
+    radius = jnp.maximum(query - at(line, first), at(line, first + k - 1) - query)
+
+    def before_edge(index: Array) -> Array:
+        offset = at(line, index) - query[None]
+        return jnp.stack([offset[0] <= -radius, offset[1] < radius, offset[2] < -radius, offset[3] <= radius])
+
+    edges = _leading(before_edge, total, (4, len(query)))
+
+    def ball(start: Array, end: Array) -> Ball:
+        end = jnp.maximum(start, end)
+        y_rows = at(y_before, end) - at(y_before, start)
+        return Ball(radius, end - start - y_rows, y_rows)
+
+    return _share_ties(ball(edges[0], edges[1]), ball(edges[2], edges[3]), k)
+
+
+def _leading(holds: Callable[[Array], Array], size: int, shape: tuple[int, ...]) -> Array:
+    """How many of the indices below `size` satisfy a condition that is true first and false after."""
+
+    def settle_bit(i: Array, found: Array) -> Array:
+        trial = found + (jnp.int32(1 << (size.bit_length() - 1)) >> i.astype(jnp.int32))
+        return jnp.where((trial <= size) & holds(jnp.minimum(trial, size) - 1), trial, found)
+
+    start = jnp.zeros(shape, jnp.int32)
+    return lax.fori_loop(0, size.bit_length(), settle_bit, start) if size else start

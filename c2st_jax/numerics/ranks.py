@@ -1,0 +1,51 @@
+"""The pooled order of two one-dimensional samples, with ties."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Pooled(NamedTuple):
+    """The pooled rows in sorted order. Everything but `x_count` ignores the labels."""
+
+    keys: Array  # sorted
+    tie_start: Array  # the first position of each row's tie
+    tie_end: Array  # one past its last position
+    x_count: Array  # rows of x in the tie that starts at each position; 0 elsewhere
+
+    @property
+    def ends_tie(self) -> Array:
+        """The only positions where the two distribution functions can be compared."""
+        return self.tie_end == jnp.arange(1, len(self.keys) + 1)
+
+    @property
+    def centred_ranks(self) -> Array:
+        """Twice each midrank's distance from the middle rank, which is an integer."""
+        return self.tie_start + self.tie_end - len(self.keys)
+
+    @property
+    def tied_share(self) -> Array:
+        return jnp.mean(self.tie_end - self.tie_start > 1, dtype=jnp.float32)
+
+
+def sort_keys(values: Array) -> Array:
+    """Integers in the order of the values. XLA sorts integers several times faster than floats."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values.astype(jnp.int32) if values.dtype == bool else values
+    wide = values.dtype.itemsize == 8
+    bits = lax.bitcast_convert_type(
+        values if wide else values.astype(jnp.float32), jnp.int64 if wide else jnp.int32
+    )
+    return jnp.where(bits < 0, -(bits & jnp.iinfo(bits.dtype).max), bits)  # -0.0 equals 0.0
+
+
+def pool(x_keys: Array, y_keys: Array) -> Pooled:
+    # A sort that carries the labels along is five times slower than finding x's rows afterwards.
+    keys = lax.sort(jnp.concatenate([x_keys, y_keys]), is_stable=False)
+    total = len(keys)
+    position, changes = jnp.arange(total, dtype=jnp.int32), keys[1:] != keys[:-1]
+    tie_start = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), position, 0))
+    tie_end = lax.cummin(jnp.where(jnp.pad(changes, (0, 1)), position + 1, total), reverse=True)
+    x_count = jnp.zeros(total, jnp.int32).at[jnp.searchsorted(keys, x_keys)].add(1, mode="promise_in_bounds")
+    return Pooled(keys, tie_start, tie_end, x_count)

@@ -1,0 +1,82 @@
+"""Logarithms of upper tails, accurate in float32 however far out.
+
+The usual routes fail there: tails underflow at 1e-38, and differences of `gammaln` lose every digit.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import erfc, logsumexp
+
+_NODES, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.legendre.leggauss(96))
+
+
+def log_normal_tail(z: Array) -> Array:
+    far = jnp.maximum(z, 8.0)
+    series = -(far**2) / 2 - jnp.log(far * float(np.sqrt(2 * np.pi))) + jnp.log1p(-(far**-2) + 3 * far**-4)
+    return jnp.where(z > 8, series, jnp.log(erfc(z * float(np.sqrt(0.5))) / 2))
+
+
+def _log_discrete_tail(up: Array, down: Array, k: Array) -> Array:
+    """log P(K >= k) for a unimodal law on 0, 1, ... with pmf(i + 1) / pmf(i) = up[i] / down[i]."""
+    log_ratio = jnp.log(jnp.maximum(up, 0) / jnp.maximum(down, 0))
+    # Summing outward from the mode keeps the terms that matter small.
+    falling = jnp.pad(jnp.cumsum(jnp.minimum(log_ratio, 0)), (1, 0))
+    rising = jnp.pad(lax.cumsum(jnp.maximum(log_ratio, 0), reverse=True), (0, 1))
+    log_pmf = falling - rising
+    tail = jnp.where(jnp.arange(len(log_pmf)) >= k, log_pmf, -jnp.inf)
+    log_tail, log_total = logsumexp(jnp.stack([tail, log_pmf]), axis=1)
+    return log_tail - log_total
+
+
+def log_hypergeometric_tail(k: Array, total: int, marked: Array, drawn: int) -> Array:
+    """log P(at least k of the rows drawn are marked)."""
+    i = jnp.arange(drawn, dtype=jnp.float32)
+    marked = marked.astype(jnp.float32)
+    return _log_discrete_tail((marked - i) * (drawn - i), (i + 1) * (total - drawn - marked + i + 1), k)
+
+
+def log_fair_binomial_tail(k: Array, tosses: int) -> Array:
+    i = jnp.arange(tosses, dtype=jnp.float32)
+    return _log_discrete_tail(tosses - i, i + 1, k)
+
+
+def _log_gamma_like_tail(
+    log_density: Callable[[Array], Array], start: Array, mode: Array, reach: Array
+) -> Array:
+    """log P(U >= start) by quadrature, for a density that is negligible beyond `reach` of its largest value."""
+    starts = jnp.stack([start, jnp.zeros_like(start)])[:, None]
+    low = jnp.maximum(starts, mode - reach)
+    high = jnp.maximum(starts, mode) + reach
+    # Integrating over the square root removes the pole at zero of one degree of freedom.
+    half_width = (high - low) / (jnp.sqrt(high) + jnp.sqrt(low)) / 2
+    half_width = jnp.maximum(half_width, 1e-30)
+    root = jnp.sqrt(low) + half_width * (_NODES[None] + 1)
+    log_tail, log_total = logsumexp(
+        log_density(root**2) + jnp.log(root * half_width * _WEIGHTS[None]), axis=1
+    )
+    return jnp.minimum(log_tail - log_total, 0)
+
+
+def log_chi2_tail(statistic: Array, dof: int) -> Array:
+    shape = jnp.float32(dof / 2)
+    return _log_gamma_like_tail(
+        lambda u: (shape - 1) * jnp.log(u / shape) - (u - shape),
+        statistic / 2,
+        shape,
+        20 + 8 * jnp.sqrt(shape),
+    )
+
+
+def log_f_tail(ratio: Array, dof: Array, residual_dof: Array) -> Array:
+    """The tail of F at `ratio` = explained / residual sum of squares, integrated over u = log(1 + ratio)."""
+    a, b = dof / 2, residual_dof / 2
+    mode = jnp.log1p(a / b)
+    return _log_gamma_like_tail(
+        lambda u: (a - 1) * jnp.log(jnp.expm1(-u) / jnp.expm1(-mode)) - b * (u - mode),
+        jnp.log1p(ratio),
+        mode,
+        (20 + 8 * jnp.sqrt(jnp.minimum(a, b))) / b,
+    )

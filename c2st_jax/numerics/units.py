@@ -1,0 +1,92 @@
+"""The step from a user's 64-bit data to float32, taken on the host so that it loses nothing a test needs."""
+
+import warnings
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+# The changes of the data that leave a method's result alone, and so may be applied before the cast:
+# any increasing map; a shift and scale of each feature; a shift and one common scale; none.
+Invariance = Literal["monotone", "affine", "similarity"] | None
+
+_SAFE_EXPONENT = 20
+
+
+class Units(NamedTuple):
+    """The device sees (data - origin) / scale. The scale is a power of two, and 1 for ordinary data."""
+
+    origin: np.ndarray
+    scale: np.ndarray
+
+    def to_device(self, rows: Any) -> np.ndarray:
+        return ((np.asarray(rows, np.float64) - self.origin) / self.scale).astype(np.float32)
+
+    def to_user(self, rows: Any) -> np.ndarray:
+        return np.asarray(rows, np.float64) * self.scale + self.origin
+
+
+def to_float32(x: np.ndarray, y: np.ndarray, invariance: Invariance) -> tuple[np.ndarray, np.ndarray, Units]:
+    """Cast (..., n, d) and (..., m, d) arrays. Each leading index is a separate pair, with its own units."""
+    pooled = np.concatenate([x, y], axis=-2, dtype=_common_dtype(x, y))
+    origin = np.zeros((*x.shape[:-2], x.shape[-1]))
+    units = Units(origin, origin + 1)
+    if invariance == "monotone":
+        cast = pooled if pooled.dtype == np.float32 else _dense_ranks(pooled)
+    elif invariance is None:
+        cast = _plain_cast(pooled)
+    else:
+        cast, units = _centre(pooled, per_feature=invariance == "affine")
+    return cast[..., : x.shape[-2], :], cast[..., x.shape[-2] :, :], units
+
+
+def _common_dtype(x: np.ndarray, y: np.ndarray) -> np.dtype:
+    if {x.dtype.kind, y.dtype.kind} == {"i", "u"} and max(x.max(), y.max()) < 2**63:
+        return np.dtype(np.int64)  # NumPy would choose float64, and round
+    common = np.result_type(x, y)
+    return np.promote_types(common, np.float32) if common.itemsize < 4 else common
+
+
+def _dense_ranks(pooled: np.ndarray) -> np.ndarray:
+    columns = np.swapaxes(pooled, -1, -2)
+    order = np.argsort(columns, axis=-1)
+    ordered = np.take_along_axis(columns, order, axis=-1)
+    ranks = np.zeros(columns.shape, np.int32)
+    np.cumsum(ordered[..., 1:] != ordered[..., :-1], axis=-1, out=ranks[..., 1:])
+    # Consecutive bit patterns from 1.0 up are distinct floats, far beyond the 2**24 whole numbers.
+    ranks += np.float32(1).view(np.int32)
+    unsorted = np.empty_like(ranks)
+    np.put_along_axis(unsorted, order, ranks, axis=-1)
+    return np.swapaxes(np.where(np.isfinite(columns), unsorted.view(np.float32), np.float32("nan")), -1, -2)
+
+
+def _centre(pooled: np.ndarray, per_feature: bool) -> tuple[np.ndarray, Units]:
+    # A median of a few rows is a value of the data, so integers stay exact, and outliers do not move it.
+    probe = np.sort(pooled[..., :: max(pooled.shape[-2] // 16, 1), :], axis=-2)
+    origin = probe[..., probe.shape[-2] // 2, None, :]
+    with np.errstate(invalid="ignore", over="ignore"):
+        if pooled.dtype.kind in "iu":
+            high, low = np.maximum(pooled, origin), np.minimum(pooled, origin)
+            gap = high.astype(np.uint64) - low.astype(np.uint64)
+            offsets = np.where(pooled < origin, -1.0, 1.0) * gap
+        else:
+            offsets = np.subtract(pooled, origin, out=pooled)
+        extent = np.abs(np.ascontiguousarray(np.swapaxes(offsets, -1, -2))).max(-1)
+        if not per_feature:
+            extent = np.broadcast_to(extent.max(-1, keepdims=True), extent.shape)
+        exponent = np.frexp(extent)[1]
+        scale = np.ldexp(1.0, np.where(np.abs(exponent) > _SAFE_EXPONENT, exponent - 1, 0))
+        if (scale != 1).any():
+            offsets = offsets / scale[..., None, :]
+        return offsets.astype(np.float32, copy=False), Units(origin[..., 0, :].astype(np.float64), scale)
+
+
+def _plain_cast(pooled: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = pooled.astype(np.float32)
+        if (np.abs(cast - pooled).max(-2) > 1e-3 * pooled.std(-2))[np.ptp(pooled, axis=-2) > 0].any():
+            warnings.warn(
+                "A column loses detail in float32, because its values are large for their spread. This method "
+                "sees the data as given, so subtract a common offset from both samples, or rescale them.",
+                stacklevel=2,
+            )
+    return cast

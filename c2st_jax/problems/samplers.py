@@ -1,0 +1,61 @@
+"""Problems made from a user's own sampling function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from c2st_jax.core import Rule, pytree, static, traced
+from c2st_jax.numerics.rules import CALLABLE, NONE
+from c2st_jax.problems.base import BaseProblem
+
+_PARAMS = NONE | Rule(lambda v: isinstance(v, dict), "a dict of the function's keyword arguments")
+
+
+@pytree
+class JaxSampler(BaseProblem):
+    """`function(key, n, m, **params)` returns the two samples, and must work under `jit` and `vmap`.
+
+    The `params` are traced, so `sweep=` can vary them by name within one compilation.
+    """
+
+    function: Callable[..., tuple[Array, Array]] = static(rule=CALLABLE)
+    params: dict[str, Any] | None = traced(default=None, rule=_PARAMS)
+
+    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+        x, y = map(jnp.asarray, _pair(self.function(key, n, m, **(self.params or {})), n, m))
+        return x, y
+
+
+@pytree
+class NumpySampler(BaseProblem):
+    """`function(rng, n, m, **params)` returns the two samples, from a `numpy.random.Generator`.
+
+    It runs on the host, once a trial and from several threads. It must take all its randomness from `rng`.
+    """
+
+    function: Callable[..., tuple[Any, Any]] = static(rule=CALLABLE)
+    params: dict[str, Any] | None = traced(default=None, rule=_PARAMS)
+
+    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+        raise TypeError(
+            "A NumpySampler cannot draw from a JAX key. Call sample_on_host(rng, n, m), or use power()."
+        )
+
+    def sample_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+        x, y = map(np.asarray, _pair(self.function(rng, n, m, **(self.params or {})), n, m))
+        if not self.pooled:
+            return x, y
+        rows = rng.permutation(np.concatenate([x, y]))
+        return rows[:n], rows[n:]
+
+
+def _pair(drawn: Any, n: int, m: int) -> tuple[Any, Any]:
+    shapes = [np.shape(rows) for rows in drawn] if isinstance(drawn, tuple | list) else [np.shape(drawn)]
+    if [shape[:1] for shape in shapes] != [(n,), (m,)]:
+        raise ValueError(
+            f"A sampler must return (x, y) with {n} and {m} rows; it returned shapes {shapes[:3]}."
+        )
+    return drawn[0], drawn[1]
