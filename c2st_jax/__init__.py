@@ -2,8 +2,11 @@
 
 from c2st_jax import methods, problems
 from c2st_jax.api.batch import batch_test
+from c2st_jax.api.explanation import Explanation
+from c2st_jax.api.per_feature import feature_tests
 from c2st_jax.api.power import power
 from c2st_jax.api.results import BatchResult, C2STResult, Result
+from c2st_jax.api.sbibm import CrossValidatedAccuracy, sbibm_c2st
 from c2st_jax.api.single import c2st, two_sample_test
 from c2st_jax.api.study import Study
 from c2st_jax.api.theory import c2st_power
@@ -14,6 +17,8 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchResult",
     "C2STResult",
+    "CrossValidatedAccuracy",
+    "Explanation",
     "Method",
     "Outcome",
     "Problem",
@@ -22,8 +27,10 @@ __all__ = [
     "batch_test",
     "c2st",
     "c2st_power",
+    "feature_tests",
     "methods",
     "power",
     "problems",
+    "sbibm_c2st",
     "two_sample_test",
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from c2st_jax.api.choice import as_method
+from c2st_jax.api.choice import DEFAULT_METHOD, as_method
 from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
 from c2st_jax.api.results import BatchResult
 from c2st_jax.engine.collect import Execution, run_pairs
@@ -16,7 +16,7 @@ from c2st_jax.methods.names import name_of
 def batch_test(
     xs: Any,
     ys: Any,
-    method: Any = "c2st_score",
+    method: Any = DEFAULT_METHOD,
     *,
     rng: Any = None,
     nan_policy: str = "raise",

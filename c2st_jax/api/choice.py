@@ -4,9 +4,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from c2st_jax.api.estimators import EstimatorTest
 from c2st_jax.core import field_values, with_fields
 from c2st_jax.inputs.samples import Samples
+from c2st_jax.methods import KnnC2ST, NeuralC2ST, SelectedC2ST
+from c2st_jax.methods.classifier import ClassifierTest
 from c2st_jax.methods.names import NAMES, by_name, name_of
+from c2st_jax.numerics.rules import one_of
+
+DEFAULT_METHOD = "c2st_score"
 
 
 def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
@@ -19,6 +25,25 @@ def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
     elif not callable(method):
         raise TypeError(f"method must be a method object or one of {', '.join(NAMES)}; got {method!r}.")
     return with_fields(method, fields or {})
+
+
+def as_classifier_test(classifier: Any) -> Any:
+    if isinstance(classifier, list | tuple):
+        return SelectedC2ST(candidates=tuple(map(as_classifier_test, classifier)))
+    if isinstance(classifier, str):
+        one_of("nn", "knn").check("A classifier's name", classifier)
+        return NeuralC2ST() if classifier == "nn" else KnnC2ST()
+    if isinstance(classifier, ClassifierTest):
+        return classifier
+    if hasattr(classifier, "fit") and not isinstance(classifier, type):
+        return EstimatorTest(classifier)
+    from c2st_jax.nets.classifier import is_module  # Flax is slow to import
+
+    if is_module(classifier):
+        return NeuralC2ST(module=classifier)
+    raise TypeError(
+        f"classifier must be 'nn', 'knn', or an instance of a Flax module or a scikit-learn estimator; got {classifier!r}."
+    )
 
 
 def suited_to(method: Any, samples: Samples) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from c2st_jax.api.choice import as_labelled, suited_to
+from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled, suited_to
 from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
 from c2st_jax.api.study import Study
 from c2st_jax.engine.collect import Execution, run_settings
@@ -22,7 +22,7 @@ _TABLE_COLUMNS = {"method", "n", "m", "trials", "failed", "rejections", "power",
 
 def power(
     problem: Any,
-    methods: Any = "c2st_score",
+    methods: Any = DEFAULT_METHOD,
     *,
     n: Any,
     m: Any = None,

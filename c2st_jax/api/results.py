@@ -1,10 +1,15 @@
 """What a test returns."""
 
 import dataclasses
+import html
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from c2st_jax.api.explanation import Explanation
 
 
 def describe_pvalue(pvalue: float, log_pvalue: float, resamples: int = 0) -> str:
@@ -33,10 +38,20 @@ class Result:
     seed: int
     details: dict[str, Any]
     _title: str
+    _explain: Callable[[int], "Explanation"]
 
     @property
     def ok(self) -> bool:
         return not math.isnan(self.pvalue)
+
+    def explain(self, folds: int = 5) -> "Explanation":
+        """Find where the samples differ. This fits the method again on each of `folds` parts of the rows."""
+        if not self.ok:
+            raise ValueError("The test failed, so there is nothing to explain.")
+        return self._explain(folds)
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(repr(self))}</p>"
 
     def _measure(self) -> str:
         return f"statistic {self.statistic:.4g}"

@@ -1,26 +1,26 @@
 """One test on one pair of samples."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from c2st_jax.api.choice import as_method, suited_to
+from c2st_jax.api.choice import DEFAULT_METHOD, as_classifier_test, as_method, suited_to
+from c2st_jax.api.estimators import EstimatorTest
+from c2st_jax.api.explanation import explain
 from c2st_jax.api.intervals import balanced_accuracy_interval
-from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
+from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_dependence, warn_of_few_permutations
 from c2st_jax.api.results import C2STResult, Result
-from c2st_jax.engine.collect import run_one
-from c2st_jax.engine.jobs import Results
+from c2st_jax.api.runners import DeviceTest, Fit, Runner
+from c2st_jax.core import with_fields
 from c2st_jax.engine.keys import as_seed
-from c2st_jax.inputs.dependence import dependence_warnings
 from c2st_jax.inputs.samples import Samples, as_samples
-from c2st_jax.methods import KnnC2ST, NeuralC2ST
-from c2st_jax.methods.names import name_of
 
 
 def two_sample_test(
     x: Any,
     y: Any,
-    method: Any = "c2st_score",
+    method: Any = DEFAULT_METHOD,
     *,
     rng: Any = None,
     nan_policy: str = "raise",
@@ -47,32 +47,31 @@ def two_sample_test(
     >>> two_sample_test(x, y, "ks").pvalue < 1e-6
     True
     """
-    chosen, seed = as_method(method, fields), as_seed(rng)
+    chosen = with_fields(method, fields) if isinstance(method, EstimatorTest) else as_method(method, fields)
+    seed = as_seed(rng)
     samples = as_samples(
         x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed
     )
-    chosen = suited_to(chosen, samples)
-    results = run_one(chosen, samples.x, samples.y, samples.group, seed, memory_limit)
-    label = name_of(chosen)
-    if np.isfinite(samples.x).all() and np.isfinite(samples.y).all():
-        if np.isnan(results.pvalue):
-            warn(f"{label} failed, and its p-value is NaN. {FAILURE_CAUSES}", RuntimeWarning)
-        if groups is None:
-            for message in dependence_warnings(np.asarray(samples.x, float), np.asarray(samples.y, float)):
-                warn(message)
+    runner = (
+        chosen if isinstance(chosen, EstimatorTest) else DeviceTest(suited_to(chosen, samples), memory_limit)
+    )
+    fit, label = runner.run(samples.x, samples.y, samples.group, seed), runner.label
+    results = fit.results
+    if np.isnan(results.pvalue) and np.isfinite(samples.x).all() and np.isfinite(samples.y).all():
+        warn(f"{label} failed, and its p-value is NaN. {FAILURE_CAUSES}", RuntimeWarning)
+    if groups is None:
+        warn_of_dependence(samples.x, samples.y)
     warn_of_few_permutations(label, int(results.resamples))
-    return _as_result(label, getattr(chosen, "title", label), results, samples, seed)
+    return _as_result(runner, fit, samples, seed)
 
 
 def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: Any) -> C2STResult:
     """The classifier two-sample test: train on half of the rows, and test the accuracy on the rest.
 
-    `classifier` is "nn" or "knn". The options are those of `two_sample_test`, and the fields of
-    `methods.NeuralC2ST` or `methods.KnnC2ST`.
+    `classifier` is "nn", "knn", a Flax module, a scikit-learn estimator, or a list of the first three to
+    choose from within the training rows. The options are those of `two_sample_test`, and the test's fields.
     """
-    if classifier not in ("nn", "knn"):
-        raise ValueError(f"classifier must be 'nn' or 'knn'; got {classifier!r}.")
-    result = two_sample_test(x, y, NeuralC2ST() if classifier == "nn" else KnnC2ST(), rng=rng, **options)
+    result = two_sample_test(x, y, as_classifier_test(classifier), rng=rng, **options)
     assert isinstance(result, C2STResult)
     return result
 
@@ -87,7 +86,8 @@ def _plain(value: Any) -> Any:
     )
 
 
-def _as_result(label: str, title: str, results: Results, samples: Samples, seed: int) -> Result:
+def _as_result(runner: Runner, fit: Fit, samples: Samples, seed: int) -> Result:
+    results = fit.results
     details = {name: _plain(value) for name, value in results.details.items() if name != "model"}
     n, m = samples.given
     used = details.get("rows_used", (len(samples.x), len(samples.y)))
@@ -98,7 +98,7 @@ def _as_result(label: str, title: str, results: Results, samples: Samples, seed:
     }
     details |= {name: tuple(map(int, counts)) for name, counts in details.items() if name.startswith("rows_")}
     common: dict[str, Any] = {
-        "method": label,
+        "method": runner.label,
         "statistic": float(results.statistic),
         "pvalue": float(results.pvalue),
         "log_pvalue": float(results.log_pvalue),
@@ -107,7 +107,8 @@ def _as_result(label: str, title: str, results: Results, samples: Samples, seed:
         "m": m,
         "seed": seed,
         "details": details,
-        "_title": title,
+        "_title": runner.title,
+        "_explain": functools.partial(explain, runner, fit, samples, seed),
     }
     if not {"accuracy", "recall", "rows_tested"} <= details.keys():
         return Result(**common)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from c2st_jax.core import Outcome
-from c2st_jax.engine.stacking import unflatten
+from c2st_jax.engine.stacking import flatten, unflatten
 
 # Options for our own programs only; JAX's settings are left alone. Chunks already fill the cores, so
 # splitting one operation between threads only adds hand-overs.
@@ -124,3 +124,14 @@ def _checked(outcome: Any, keep: tuple[str, ...] | None) -> Outcome:
 
 # As `keep`: every detail but the fitted model. None keeps that too.
 EVERY_DETAIL = ("*",)
+
+
+def call_on_method(method: Any, name: str, *arguments: Any) -> Any:
+    """`method.name(*arguments)`, compiled once for each structure and shape."""
+    leaves, structure = flatten(method)
+    return _call_on_structure(structure, name, leaves, *arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _call_on_structure(structure: Any, name: str, leaves: list[Array], *arguments: Any) -> Any:
+    return getattr(unflatten(structure, leaves), name)(*arguments)

@@ -9,6 +9,7 @@ from c2st_jax.methods.mean_embedding import MeanEmbedding
 from c2st_jax.methods.names import NAMES, by_name
 from c2st_jax.methods.neural import NeuralC2ST
 from c2st_jax.methods.quadratic_mmd import QuadraticMMD
+from c2st_jax.methods.selected import SelectedC2ST
 from c2st_jax.methods.smooth_cf import SmoothCF
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "MeanEmbedding",
     "NeuralC2ST",
     "QuadraticMMD",
+    "SelectedC2ST",
     "SmoothCF",
     "by_name",
 ]

@@ -13,6 +13,7 @@ from c2st_jax.numerics.permutations import PValue, mean_difference_pvalue
 from c2st_jax.numerics.rules import BOOLEAN, FRACTION, one_of
 from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair
 from c2st_jax.numerics.tails import log_fair_binomial_tail, log_hypergeometric_tail, log_normal_tail
+from c2st_jax.numerics.units import Invariance
 
 _NULL = one_of("exact", "gaussian", "binomial", "permutation", "asymptotic", "auto")
 _SYNONYMS = {"auto": "exact", "asymptotic": "gaussian"}
@@ -27,6 +28,10 @@ class HeldOutScores(BaseMethod):
 
     statistic: str = static(default="accuracy", rule=one_of("accuracy", "score"), kw_only=True)
     null: str = static(default="exact", rule=_NULL, kw_only=True)
+
+    @property
+    def invariance(self) -> Invariance:
+        return None
 
     @property
     def _null(self) -> str:
@@ -90,7 +95,7 @@ class ClassifierTest(HeldOutScores):
     standardize: bool = static(default=True, rule=BOOLEAN, kw_only=True)
 
     @property
-    def invariance(self) -> Any:
+    def invariance(self) -> Invariance:
         return "affine" if self.standardize else "similarity"
 
     def validate(self, shape: Shape) -> None:
@@ -105,6 +110,10 @@ class ClassifierTest(HeldOutScores):
         """log P(y) / P(x), with the classes weighted equally."""
         raise NotImplementedError
 
+    def _describe(self, classifier: Any, x: Array, y: Array) -> dict[str, Array]:
+        """Details of the fitted classifier."""
+        return {}
+
     def witness(self, details: dict[str, Any], z: Array) -> Array:
         """The log odds that each row of z came from y."""
         scaler, classifier = details["model"]
@@ -114,8 +123,10 @@ class ClassifierTest(HeldOutScores):
         shuffle_key, fit_key, null_key = jax.random.split(key, 3)
         split = split_pair(*shuffle_pair(shuffle_key, x, y, group), self.train_fraction, group)
         scaler = fit_scaler(jnp.concatenate([split.x_train, split.y_train]), per_feature=self.standardize)
-        classifier, fitted = self._fit(fit_key, scaler(split.x_train), scaler(split.y_train))
+        training = scaler(split.x_train), scaler(split.y_train)
+        classifier, fitted = self._fit(fit_key, *training)
         details = {"model": (scaler, classifier), "rows_used": row_counts(x, y)}
+        details |= self._describe(classifier, *training)
         # One call for both samples, so that equal rows get equal scores.
         log_odds = self.witness(details, jnp.concatenate([split.x_test, split.y_test]))
         scores = jnp.where(fitted, jnp.tanh(log_odds / 2), jnp.nan)

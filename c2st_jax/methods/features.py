@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 
 from c2st_jax.core import Outcome, Rule, Shape, pytree, static, traced
 from c2st_jax.methods.base import check_split, report
@@ -14,6 +13,7 @@ from c2st_jax.methods.kernel import MEDIAN_ROWS, ROUGH_MEDIAN_ROWS, Coordinates,
 from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.distances import median_distance
 from c2st_jax.numerics.fitting import minimise
+from c2st_jax.numerics.linear import whitener
 from c2st_jax.numerics.permutations import (
     PValue,
     flipped_sums,
@@ -59,8 +59,16 @@ class FeatureTest(KernelMethod):
         """The first locations."""
         raise NotImplementedError
 
-    def _features(self, parameters: Parameters, columns: Array) -> Array:
-        """(features, rows) for (d, rows) data: with the rows last, a CPU vectorises over them."""
+    def _lift(self, rows: Array) -> Array:
+        """Each row u as a column (u, its squares or their sum, 1), in which a squared distance is linear.
+
+        With the rows last, a CPU vectorises over them.
+        """
+        squares = rows**2 if self.per_feature else (rows**2).sum(1, keepdims=True)
+        return jnp.concatenate([rows, squares, jnp.ones_like(rows[:, :1])], axis=1).T
+
+    def _features(self, parameters: Parameters, lifted: Array) -> Array:
+        """(features, rows)."""
         raise NotImplementedError
 
     def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
@@ -92,12 +100,12 @@ class FeatureTest(KernelMethod):
 
     def cpu_width(self, shape: Shape) -> int:
         floats_a_step = 2 * min(shape.n, shape.m) * (self._count * self.features_per_location + shape.d)
-        return max(2**17 // floats_a_step, 1)
+        return max(2**14 // floats_a_step, 1)
 
     def witness(self, details: dict[str, Any], z: Array) -> Array:
         """The combination of the features that best separates the training rows; positive is like y."""
         scaler, parameters, direction, middle = details["model"]
-        return middle - matmul(direction, self._features(parameters, scaler(z).T))
+        return middle - matmul(direction, self._features(parameters, self._lift(scaler(z))))
 
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
         shuffle_key, start_key, null_key = jax.random.split(key, 3)
@@ -108,12 +116,13 @@ class FeatureTest(KernelMethod):
         x_train, y_train, x_test, y_test = map(coordinates.scaler, split)
         parameters, converged = self._tune(start_key, x_train, y_train, coordinates)
 
-        training = self._features(parameters, jnp.concatenate([x_train, y_train]).T)
-        direction = self._direction(_differences(training))
-        z = group_means(
-            _differences(self._features(parameters, jnp.concatenate([x_test, y_test]).T)).T, group
-        ).T
-        statistic = z.shape[1] * matmul(self._direction(z), z.mean(1))
+        training, held_out = (
+            self._features(parameters, self._lift(jnp.concatenate(pair)))
+            for pair in ((x_train, y_train), (x_test, y_test))
+        )
+        direction = self._discriminant(differences(training))[0]
+        z = group_means(differences(held_out).T, group).T
+        statistic = z.shape[1] * self._discriminant(z)[1]
         bandwidth = jnp.exp(parameters.log_bandwidth if self.per_feature else parameters.log_bandwidth[0])
         details = self._bandwidth_details(bandwidth, coordinates) | {
             "model": (coordinates.scaler, parameters, direction, matmul(direction, training.mean(1))),
@@ -123,48 +132,56 @@ class FeatureTest(KernelMethod):
         }
         return report(statistic, self._pvalue(null_key, z, statistic), details, converged)
 
-    def _cholesky(self, z: Array) -> Array:
-        """The factor of z z' / (n - 1) + ridge."""
+    def _whitener(self, z: Array) -> Array:
+        """Of z z' / (n - 1) + ridge."""
         moment = matmul(z, z.T) / (z.shape[1] - 1)
         # What float32 needs to factorise a singular matrix, as when there are fewer pairs than features.
         floor = 2e-6 * jnp.diagonal(moment) + 1e-20
-        return lax.linalg.cholesky(moment + jnp.diag(jnp.float32(self.ridge) + floor), symmetrize_input=False)
+        return whitener(moment + jnp.diag(jnp.float32(self.ridge) + floor))
 
-    def _direction(self, z: Array) -> Array:
-        """(S + ridge)^-1 m."""
+    def _discriminant(self, z: Array) -> tuple[Array, Array]:
+        """(S + ridge)^-1 m, and m' (S + ridge)^-1 m."""
         mean = z.mean(1)
-        return cho_solve((self._cholesky(z - mean[:, None]), True), mean)
+        white = self._whitener(z - mean[:, None])
+        white_mean = matmul(white, mean)
+        return matmul(white_mean, white), (white_mean**2).sum()
 
-    def _objective(self, parameters: Parameters, columns: Array) -> Array:
-        z = _differences(self._features(parameters, columns))
-        # m' S^-1 m is the maximum of 2 a'm - a'Sa, so its gradient can be taken with the best a held still.
-        direction = self._direction(lax.stop_gradient(z))
-        along = matmul(direction, z)
-        return 2 * along.mean() - along.var(ddof=1) - jnp.float32(self.ridge) * (direction**2).sum()
+    def _descent(self, parameters: Parameters, lifted: Array) -> Array:
+        """A function with the gradient of -log m' (S + ridge)^-1 m, at a third of the cost.
+
+        That objective is the maximum of 2 a'm - a'(S + ridge)a, so the best a can be held still.
+        """
+        features = self._features(parameters, lifted)
+        z = differences(lax.stop_gradient(features))
+        (direction, objective), pairs = self._discriminant(z), z.shape[1]
+        pull = 2 * (1 / pairs - (matmul(direction, z) - objective) / (pairs - 1)) / (objective + 1e-12)
+        return (features * (direction[:, None] * jnp.concatenate([-pull, pull])[None])).sum()
 
     def _tune(
         self, key: Array, x: Array, y: Array, coordinates: Coordinates
     ) -> tuple[Parameters, Array | bool]:
-        columns = jnp.concatenate([x, y]).T
+        lifted = self._lift(jnp.concatenate([x, y]))
         locations = self._start(key, x, y, coordinates)
+        bandwidths = x.shape[1] if self.per_feature else 1
+
+        def objective(log_bandwidth: Array) -> Array:
+            parameters = Parameters(locations, jnp.full(bandwidths, log_bandwidth))
+            return self._discriminant(differences(self._features(parameters, lifted)))[1]
+
         if self._tunes_bandwidth:
-            grid = jnp.log(median_distance(leading_rows(x, y, ROUGH_MEDIAN_ROWS)) * self.grid)[:, None]
-            scores = lax.map(
-                lambda log_bandwidth: self._objective(Parameters(locations, log_bandwidth), columns), grid
-            )
+            grid = jnp.log(median_distance(leading_rows(x, y, ROUGH_MEDIAN_ROWS)) * self.grid)
+            scores = lax.map(objective, grid)
             log_bandwidth = grid[jnp.argmax(jnp.nan_to_num(scores))]
         else:
-            log_bandwidth = jnp.log(self._untuned_bandwidth(leading_rows(x, y, MEDIAN_ROWS), coordinates))[
-                None
-            ]
-        start = Parameters(locations, jnp.tile(log_bandwidth, x.shape[1] if self.per_feature else 1))
+            log_bandwidth = jnp.log(self._untuned_bandwidth(leading_rows(x, y, MEDIAN_ROWS), coordinates))
+        start = Parameters(locations, jnp.full(bandwidths, log_bandwidth))
         if not self.steps:
             return start, True
 
         def loss(parameters: Parameters, step: Array) -> Array:
             if not self._tunes_bandwidth:
                 parameters = parameters._replace(log_bandwidth=start.log_bandwidth)
-            return -jnp.log(self._objective(parameters, columns) + 1e-12)
+            return self._descent(parameters, lifted)
 
         tuned = minimise(loss, start, self.steps, self.learning_rate)
         return tuned, jnp.abs(tuned.locations - start.locations).max() < _DIVERGED
@@ -174,7 +191,7 @@ class FeatureTest(KernelMethod):
         if self.null == "asymptotic":
             return PValue.from_formula(log_chi2_tail(statistic, dof))
         # Flipping signs leaves z z' alone, and the statistic grows with the length of the whitened sum.
-        white = solve_triangular(self._cholesky(z), z, lower=True).T / (pairs - 1) ** 0.5
+        white = matmul(self._whitener(z), z).T / (pairs - 1) ** 0.5
         lengths = jnp.linalg.norm(flipped_sums(key, white, self.permutations), axis=0)
         pvalue = resampled_pvalue(lengths, sum_tolerance(white))
         if self.null == "permutation":
@@ -185,7 +202,7 @@ class FeatureTest(KernelMethod):
         return jnp.asarray(self.init_locations, jnp.float32).reshape(self._count, -1)
 
 
-def _differences(features: Array) -> Array:
+def differences(features: Array) -> Array:
     """f(x) - f(y), from the features of x and y side by side."""
     pairs = features.shape[1] // 2
     return features[:, :pairs] - features[:, pairs:]

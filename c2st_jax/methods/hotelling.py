@@ -54,6 +54,7 @@ class Hotelling(BaseMethod):
         rows = scaler(rows)
         rows -= rows.mean(0, keepdims=True)
         # Whitening by the total scatter ignores the labels, so one factorisation serves every permutation.
+        # LAPACK is safe here only because a CPU runs this method one trial at a time: see numerics.linear.
         variances, axes = jnp.linalg.eigh(matmul(rows.T, rows))
         kept = variances > 16 * EPS * variances[-1]
         whitener = axes * jnp.where(kept, variances**-0.5, 0)[None]

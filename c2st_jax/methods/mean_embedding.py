@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from c2st_jax.core import Shape, pytree
-from c2st_jax.methods.features import FeatureTest, Parameters
+from c2st_jax.methods.features import FeatureTest, Parameters, differences
 from c2st_jax.methods.kernel import Coordinates, bandwidth_grid
 from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.kernels import gram, radial
@@ -52,6 +52,17 @@ class MeanEmbedding(FeatureTest):
             else details
         )
 
+    def objective(self, details: dict[str, Any], x: Array, y: Array, moved: int, places: Array) -> Array:
+        """The statistic on equally many rows of x and y, with one fitted location moved to each of `places`."""
+        scaler, (locations, log_bandwidth), *_ = details["model"]
+        lifted = self._lift(scaler(jnp.concatenate([x, y])))
+
+        def statistic(place: Array) -> Array:
+            features = self._features(Parameters(locations.at[moved].set(place), log_bandwidth), lifted)
+            return len(x) * self._discriminant(differences(features))[1]
+
+        return jax.lax.map(statistic, scaler(places))
+
     def _start(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> Array:
         if self.init_locations is not None:
             return coordinates.scaler(self._given_locations())
@@ -64,14 +75,18 @@ class MeanEmbedding(FeatureTest):
         drawn = jnp.where(jax.random.key_data(key)[0] & 1, drawn, drawn[::-1])
         return drawn.swapaxes(0, 1).reshape(-1, x.shape[1])[: self.n_locations]
 
-    def _features(self, parameters: Parameters, columns: Array) -> Array:
+    def _features(self, parameters: Parameters, lifted: Array) -> Array:
         locations, log_bandwidth = parameters
         if not isinstance(self.kernel, str):
-            return gram(self.kernel, locations, columns.T, jnp.exp(log_bandwidth[0]))
-        precision = jnp.exp(-2 * log_bandwidth)
-        weighted = locations * precision[None]
-        norms = matmul(precision, columns**2) if len(precision) > 1 else precision[0] * (columns**2).sum(0)
-        squared = (weighted * locations).sum(1)[:, None] - 2 * matmul(weighted, columns) + norms[None]
+            return gram(self.kernel, locations, lifted[: locations.shape[1]].T, jnp.exp(log_bandwidth[0]))
+        precision = jnp.exp(-2 * log_bandwidth)[None]
+        weighted = locations * precision
+        terms = (
+            -2 * weighted,
+            jnp.tile(precision, (len(locations), 1)),
+            (weighted * locations).sum(1, keepdims=True),
+        )
+        squared = matmul(jnp.concatenate(terms, axis=1), lifted)
         return radial(self.kernel, squared if self.kernel == "gaussian" else jnp.maximum(squared, 1e-12))
 
     def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:

@@ -1,5 +1,6 @@
 """C2ST-NN."""
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ class NeuralC2ST(ClassifierTest):
 
     A ReLU network learns to tell x from y on the training rows. The statistic is its balanced accuracy on
     the other rows or, with `statistic="score"`, the mean of P(y) over rows of y less its mean over rows of x.
+    `module` replaces the network with a Flax module that gives one or two logits a row.
 
     >>> NeuralC2ST(hidden=(64, 64), epochs=50, statistic="score").hidden
     (64, 64)
@@ -57,7 +59,7 @@ class NeuralC2ST(ClassifierTest):
 
     def _weights(self, d: int) -> int:
         sizes = (d, *self._widths, 1)
-        return sum(a * b for a, b in zip(sizes, sizes[1:], strict=False))
+        return sum(a * b for a, b in itertools.pairwise(sizes))
 
     def memory(self, shape: Shape) -> int:
         activations = min(shape.n + shape.m, _SCORING_ROWS) * sum(self._widths)
@@ -70,6 +72,14 @@ class NeuralC2ST(ClassifierTest):
 
     def _log_odds(self, classifier: Any, rows: Array) -> Array:
         return map_blocks(lambda block: self._network().logits(classifier, block.T), rows, _SCORING_ROWS)
+
+    def _describe(self, classifier: Any, x: Array, y: Array) -> dict[str, Array]:
+        if self.module is not None or not self._widths:
+            return {}
+        from c2st_jax.nets.classifier import discriminative_feature
+
+        columns = (rows[:_SCORING_ROWS].T for rows in (x, y))
+        return {"discriminative_feature": discriminative_feature(classifier, *columns)}
 
     def _fit(self, key: Array, x: Array, y: Array) -> tuple[Any, Array]:
         network = self._network()

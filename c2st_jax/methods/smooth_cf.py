@@ -35,11 +35,10 @@ class SmoothCF(FeatureTest):
             return self._given_locations()
         return jax.random.normal(key, (self.n_locations, x.shape[1]), jnp.float32)
 
-    def _features(self, parameters: Parameters, columns: Array) -> Array:
-        inverse = jnp.exp(-parameters.log_bandwidth)
-        norms = matmul(inverse**2, columns**2) if len(inverse) > 1 else inverse[0] ** 2 * (columns**2).sum(0)
-        waves = sin_cos(matmul(parameters.locations * inverse[None], columns))
-        return jnp.concatenate(waves) * jnp.exp(-0.5 * norms)[None]
+    def _features(self, parameters: Parameters, lifted: Array) -> Array:
+        inverse, d = jnp.exp(-parameters.log_bandwidth), parameters.locations.shape[1]
+        waves = sin_cos(matmul(parameters.locations * inverse[None], lifted[:d]))
+        return jnp.concatenate(waves) * jnp.exp(-0.5 * matmul(inverse**2, lifted[d:-1]))[None]
 
     def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
         return parameters.locations

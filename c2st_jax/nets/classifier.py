@@ -1,5 +1,6 @@
 """Binary classifiers behind one interface: the paper's network, or a user's Flax module."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,36 @@ def _kinks_on_rows(key: Array, inputs: Array, width: int) -> Array:
 
 def relu_network(widths: tuple[int, ...]) -> Network:
     module = ReluNetwork(widths)
+    return Network(module.init, module.apply)  # type: ignore[arg-type]
+
+
+def discriminative_feature(params: Any, x_columns: Array, y_columns: Array) -> Array:
+    """The first-layer weights of the unit most active on y rather than x, less those of its opposite."""
+    kernel = params["params"]["hidden_0"]
+    weights, biases = kernel[:, :-1] * len(x_columns) ** -0.5, kernel[:, -1:]
+    on_x, on_y = (nn.relu(weights @ columns + biases).mean(1) for columns in (x_columns, y_columns))
+    return weights[jnp.argmax(on_y - on_x)] - weights[jnp.argmin(on_y - on_x)]
+
+
+class ScikitNetwork(nn.Module):
+    """ReLU layers that start as those of scikit-learn's MLPClassifier do."""
+
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, columns: Array) -> Array:
+        hidden = columns
+        for depth, width in enumerate((*self.widths, 1)):
+            inputs = nn.relu(hidden) if depth else hidden
+            bound = (6 / (len(inputs) + width)) ** 0.5
+            uniform = functools.partial(jax.random.uniform, dtype=jnp.float32, minval=-bound, maxval=bound)
+            kernel = self.param(f"kernel_{depth}", uniform, (width, len(inputs)))
+            hidden = kernel @ inputs + self.param(f"bias_{depth}", uniform, (width, 1))
+        return hidden[0]
+
+
+def scikit_network(widths: tuple[int, ...]) -> Network:
+    module = ScikitNetwork(widths)
     return Network(module.init, module.apply)  # type: ignore[arg-type]
 
 

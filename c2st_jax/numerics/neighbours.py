@@ -4,6 +4,7 @@ Every kernel returns, for each query, how many of its k nearest training rows ar
 the k-th distance share the votes that are left, so ties favour no class and no row position.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from c2st_jax.numerics.distances import squared_distances
 CPU_QUERIES = 64
 ACCELERATOR_CELLS = 2**22
 # XLA's CPU reductions are slow, so slices are first combined elementwise, this many at a time.
-FOLD = 8
+FOLD = 16
 FAR = 0x7F800000  # the bits of infinity
 
 
@@ -67,19 +68,24 @@ def votes_by_top_k(x: Array, y: Array, queries: Array, k: int) -> Array:
 def votes_by_search(x: Array, y: Array, queries: Array, k: int) -> Array:
     """Narrow a radius until it holds exactly k rows, or one tie. Counting is cheaper than sorting."""
 
-    def distance_bits(rows: Array, block: Array) -> Array:
-        padded = pad_rows(rows, ceil_div(len(rows), FOLD) * FOLD)
-        bits = lax.bitcast_convert_type(squared_distances(padded, block), jnp.int32)
-        # Clipping keeps NaN data from stalling the search.
-        bits = jnp.where((jnp.arange(len(padded)) < len(rows))[:, None], jnp.clip(bits, 0, FAR), FAR + 1)
-        return bits.reshape(FOLD, -1, len(block))
+    def padded(rows: Array) -> tuple[Array, Array]:
+        """The rows, and a floor on their distances that keeps the padding out of reach."""
+        size = ceil_div(len(rows), FOLD) * FOLD
+        return pad_rows(rows, size), pad_rows(jnp.zeros((len(rows), 1), jnp.int32), size, FAR + 1)
+
+    # Without the barriers XLA fuses the padding into the distances, and those into every count.
+    classes = lax.optimization_barrier((padded(x), padded(y)))
 
     def vote(block: Array) -> Array:
-        x_bits, y_bits = lax.optimization_barrier((distance_bits(x, block), distance_bits(y, block)))
+        def distance_bits(rows: Array, floor: Array) -> Array:
+            bits = lax.bitcast_convert_type(squared_distances(rows, block), jnp.int32)
+            return jnp.maximum(jnp.minimum(bits, FAR), floor)  # NaN would stall the search
+
+        x_bits, y_bits = lax.optimization_barrier([distance_bits(*rows) for rows in classes])
 
         def count(bits: Array, radius: Array) -> Array:
-            inside = [(part <= radius[None]).astype(jnp.int32) for part in bits]
-            return sum(inside[1:], inside[0]).sum(0, dtype=jnp.int32)
+            inside = ((part <= radius[None]).astype(jnp.int32) for part in _slices(bits))
+            return functools.reduce(jnp.add, inside).sum(0, dtype=jnp.int32)
 
         def ball(radius: Array) -> Ball:
             return Ball(radius, count(x_bits, radius), count(y_bits, radius))
@@ -91,9 +97,13 @@ def votes_by_search(x: Array, y: Array, queries: Array, k: int) -> Array:
     return map_blocks(vote, queries, CPU_QUERIES)
 
 
+def _slices(bits: Array) -> list[Array]:
+    return list(bits.reshape(FOLD, -1, bits.shape[1]))
+
+
 def _bracket(x_bits: Array, y_bits: Array, k: int) -> tuple[Array, Array]:
     """A radius that holds no row, and one that holds at least k: the largest of k disjoint minima."""
-    minima = jnp.concatenate([x_bits.min(0), y_bits.min(0)])
+    minima = jnp.concatenate([functools.reduce(jnp.minimum, _slices(bits)) for bits in (x_bits, y_bits)])
     low = minima.min(0) - 1
     if len(minima) < k:
         return low, jnp.full_like(low, FAR)

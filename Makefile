@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Compiling takes most of the tests' time, and two processes fill two cores with it.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+
+.PHONY: figure1 test test-slow lint notebooks test-install bench
+
+figure1: $(VENV)/.installed
+	$(BIN)/c2st figure1 --out out
+
+test: $(VENV)/.installed-test
+	$(PYTEST) $(TESTS)
+
+test-slow: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -m slow $(TESTS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: $(VENV)/.installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb
+
+test-install: $(VENV)/.installed-dev
+	bash tests/install.sh $(abspath $(BIN))/python
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m bench.speed
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,105 @@
+"""The classifier test with a scikit-learn estimator, which trains on the host."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from c2st_jax.api.runners import Fit
+from c2st_jax.core import Shape
+from c2st_jax.engine.collect import run_one
+from c2st_jax.methods.classifier import ClassifierTest, HeldOutScores
+from c2st_jax.numerics.shuffles import train_rows
+
+
+@dataclasses.dataclass(frozen=True)
+class EstimatorTest:
+    """The fields mean what those of `NeuralC2ST` do. The estimator itself is cloned, never fitted."""
+
+    estimator: Any
+    statistic: str = "accuracy"
+    null: str = "exact"
+    permutations: int = 999
+    train_fraction: float = 0.5
+    standardize: bool = True
+
+    gives_log_odds = True
+
+    @property
+    def label(self) -> str:
+        return type(self.estimator).__name__
+
+    @property
+    def title(self) -> str:
+        return f"C2ST with {self.label}"
+
+    def for_explaining(self, shape: Shape) -> "EstimatorTest":
+        return dataclasses.replace(self, train_fraction=0.9, null="exact", permutations=1)
+
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Fit:
+        fields: dict[str, Any] = {
+            "statistic": self.statistic,
+            "null": self.null,
+            "permutations": self.permutations,
+        }
+        checker = ClassifierTest(train_fraction=self.train_fraction, standardize=self.standardize, **fields)
+        checker.validate(Shape(len(x), len(y), x.shape[1], group))
+        rng = np.random.default_rng([seed, 2])
+        (x_train, x_test), (y_train, y_test) = (self._split(rows, group, rng) for rows in (x, y))
+        training = np.concatenate([x_train, y_train])
+        centre, spread = 0.0, np.ones(x.shape[1])
+        if self.standardize:
+            centre, spread = training.mean(0), np.where(np.ptp(training, axis=0) > 0, training.std(0), np.inf)
+        finite = np.isfinite(x).all() and np.isfinite(y).all()
+        fitted = _fit(self.estimator, (training - centre) / spread, len(x_train), rng) if finite else None
+        witness = functools.partial(_log_odds, fitted, centre, spread)
+        scores = np.tanh(witness(np.concatenate([x_test, y_test])) / 2).astype(np.float32)[:, None]
+        results = run_one(
+            HeldOutScores(**fields), scores[: len(x_test)], scores[len(x_test) :], group, seed, None
+        )
+        return Fit(results._replace(details=results.details | {"estimator": fitted}), witness)
+
+    def _split(self, rows: np.ndarray, group: int, rng: np.random.Generator) -> list[np.ndarray]:
+        shuffled = rng.permutation(rows.reshape(len(rows) // group, -1)).reshape(rows.shape)
+        return np.split(shuffled.astype(np.float64), [train_rows(len(rows), self.train_fraction, group)])
+
+
+def _fit(estimator: Any, rows: np.ndarray, n: int, rng: np.random.Generator) -> Any:
+    """Fit a clone with the classes equal: by weights if it takes them, else by cutting the larger."""
+    from sklearn.base import clone
+    from sklearn.utils.validation import has_fit_parameter
+
+    estimator = clone(estimator, safe=False)
+    parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
+    unseeded = [
+        name for name, value in parameters.items() if name.split("__")[-1] == "random_state" and value is None
+    ]
+    if unseeded:
+        estimator.set_params(**dict.fromkeys(unseeded, int(rng.integers(2**31))))
+    labels = (np.arange(len(rows)) >= n).astype(int)
+    counts = np.bincount(labels)
+    balances_itself = parameters.get("class_weight") is not None
+    weighs = counts[0] != counts[1] and has_fit_parameter(estimator, "sample_weight")
+    kept = np.arange(len(rows)) if weighs else np.r_[: counts.min(), n : n + counts.min()]
+    kept = rng.permutation(kept)  # some estimators break ties by position
+    weights = (
+        {"sample_weight": (counts.mean() / counts)[labels[kept]]} if weighs and not balances_itself else {}
+    )
+    estimator.fit(rows[kept], labels[kept], **weights)
+    return estimator
+
+
+def _log_odds(estimator: Any, centre: Any, spread: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    if estimator is None:
+        return np.full(len(rows), np.nan)
+    rows = (rows - centre) / spread
+    if hasattr(estimator, "decision_function") and not hasattr(estimator, "predict_proba"):
+        return np.ravel(estimator.decision_function(rows))
+    chance = (
+        estimator.predict_proba(rows)[:, 1]
+        if hasattr(estimator, "predict_proba")
+        else estimator.predict(rows)
+    )
+    chance = np.clip(np.asarray(chance, np.float64), 1e-12, 1 - 1e-12)
+    return np.log(chance) - np.log1p(-chance)

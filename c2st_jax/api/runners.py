@@ -1,0 +1,93 @@
+"""Runs one test and keeps its fitted witness, as a function of rows in the user's units."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from c2st_jax.core import Shape, field_values, with_fields
+from c2st_jax.engine.collect import run_one
+from c2st_jax.engine.jobs import Results
+from c2st_jax.engine.programs import call_on_method
+from c2st_jax.methods.classifier import ClassifierTest
+from c2st_jax.methods.names import name_of
+
+Witness = Callable[[np.ndarray], np.ndarray]
+
+
+class Fit(NamedTuple):
+    """`witness` scores rows, higher for those more like y. `objective` is ME's, as a location moves."""
+
+    results: Results
+    witness: Witness | None
+    objective: Callable[[np.ndarray, np.ndarray, int, np.ndarray], np.ndarray] | None = None
+
+
+class Runner(Protocol):
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def gives_log_odds(self) -> bool: ...
+
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Fit: ...
+
+    def for_explaining(self, shape: Shape) -> "Runner":
+        """The same test, set to spend its rows on the witness rather than on the p-value."""
+        ...
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceTest:
+    method: Any
+    memory_limit: float | None = None
+
+    @property
+    def label(self) -> str:
+        return name_of(self.method)
+
+    @property
+    def title(self) -> str:
+        return getattr(self.method, "title", self.label)
+
+    @property
+    def gives_log_odds(self) -> bool:
+        return isinstance(self.method, ClassifierTest)
+
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Fit:
+        results = run_one(self.method, x, y, group, seed, self.memory_limit)
+        witness = functools.partial(self._witness, results) if hasattr(self.method, "witness") else None
+        objective = functools.partial(self._objective, results) if hasattr(self.method, "objective") else None
+        return Fit(results, witness, objective)
+
+    def _call(self, name: str, results: Results, *arguments: Any) -> np.ndarray:
+        assert results.units is not None
+        on_device = [results.units[0].to_device(a) if np.ndim(a) else a for a in arguments]
+        details = results.details["details"] if results.details.keys() == {"details"} else results.details
+        return np.asarray(call_on_method(self.method, name, details, *on_device), np.float64)
+
+    def _witness(self, results: Results, rows: np.ndarray) -> np.ndarray:
+        return self._call("witness", results, rows)
+
+    def _objective(
+        self, results: Results, x: np.ndarray, y: np.ndarray, moved: int, places: np.ndarray
+    ) -> np.ndarray:
+        return self._call("objective", results, x, y, moved, places)
+
+    def for_explaining(self, shape: Shape) -> "DeviceTest":
+        wanted = (
+            {"train_fraction": 0.9, "permutations": 1}
+            if self.gives_log_odds or hasattr(self.method, "steps")
+            else {"permutations": 1}
+        )
+        method = with_fields(self.method, {k: v for k, v in wanted.items() if k in field_values(self.method)})
+        with contextlib.suppress(ValueError, AttributeError):  # too few rows for that, or a user's method
+            method.validate(shape)
+            return dataclasses.replace(self, method=method)
+        return self

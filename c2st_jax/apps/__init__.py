@@ -1,0 +1,1 @@
+"""The experiments and applications of the papers."""

@@ -1,0 +1,49 @@
+"""The `c2st` command."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from c2st_jax import __version__
+from c2st_jax.cli import figure1, test
+from c2st_jax.cli.common import in_flags, use_compile_cache
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="c2st", description="Two-sample tests and power studies.")
+    parser.add_argument("--version", action="version", version=f"c2st-jax {__version__}")
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--seed", type=int, default=0, help="seed of all random draws (default: 0)")
+    shared.add_argument("--json", action="store_true", help="print one JSON object")
+    shared.add_argument("--no-cache", action="store_true", help="keep no compiled programs on disk")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for name, module in (("test", test), ("figure1", figure1)):
+        # An abbreviation that works today would stop working when a later flag shares its start.
+        command = commands.add_parser(
+            name, parents=[shared], help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _say(kind: str, message: Any) -> None:
+    print(f"c2st: {kind}: {' '.join(in_flags(str(message)).split())}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status 0 whatever the verdict, 1 when a test fails, and 2 for bad input."""
+    arguments = _parser().parse_args(argv)
+    if not arguments.no_cache:
+        use_compile_cache()
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            return arguments.run(arguments)
+        except (ValueError, TypeError, OSError) as error:
+            _say("error", error)
+            return 2
+        except KeyboardInterrupt:
+            return 130

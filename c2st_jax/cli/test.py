@@ -1,0 +1,160 @@
+"""Test whether two files, or the two parts of one, come from the same distribution."""
+
+import argparse
+import ast
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax.api.choice import DEFAULT_METHOD, as_method
+from c2st_jax.api.results import C2STResult
+from c2st_jax.api.single import two_sample_test
+from c2st_jax.cli.common import print_json
+from c2st_jax.inputs.arrays import as_matrix
+from c2st_jax.inputs.files import ReadOptions, find_column, read_pair, read_table, spreadsheet_safe
+from c2st_jax.methods import NAMES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE", help="CSV, TSV, Parquet, xlsx, .npy or .npz")
+    add(
+        "--by",
+        metavar="COLUMN",
+        help="split one file by a column with two values (0 is the first, if unnamed)",
+    )
+    add("--method", default=DEFAULT_METHOD, help=f"{', '.join(NAMES)} (default: {DEFAULT_METHOD})")
+    add("--set", action="append", default=[], metavar="FIELD=VALUE", help="set a field of the method")
+    add("--columns", action="append", metavar="NAMES", help="use only these columns, separated by commas")
+    add("--exclude", action="append", metavar="NAMES", help="leave out these columns")
+    add("--groups", metavar="COLUMN", help="a column that labels dependent rows")
+    add(
+        "--nan-policy",
+        choices=["raise", "omit"],
+        default="raise",
+        help="'omit' drops rows with missing values",
+    )
+    add("--explain", action="store_true", help="also show the features and rows that differ most")
+    add(
+        "--out",
+        type=Path,
+        metavar="FOLDER",
+        help="write the explanation there: features.csv, rows.csv and a plot",
+    )
+    add = parser.add_argument_group("reading", "Each is detected unless given.").add_argument
+    add("--encoding")
+    add("--delimiter", help="a character, 'tab' or 'space'")
+    add("--decimal", help="the decimal mark")
+    add("--thousands", help="the thousands separator")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
+    add("--skip-rows", type=int, metavar="N", help="rows above the table")
+    add("--day-first", dest="dayfirst", action="store_const", const=True, help="01/02 is 1 February")
+    add("--month-first", dest="dayfirst", action="store_const", const=False, help="01/02 is 2 January")
+    add("--sheet", help="a sheet's name, or its position from 1")
+    add("--key", help="an array's name in an .npz")
+    add(
+        "--text",
+        dest="text_columns",
+        action="append",
+        metavar="COLUMN",
+        help="read this column as categories",
+    )
+    add("--na", dest="na_values", action="append", metavar="TEXT", help="another spelling of a missing value")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    method = as_method(arguments.method, dict(map(_field, arguments.set)))
+    x, y, names = _read(arguments)
+    chosen = {option: _columns(x, y, getattr(arguments, option)) for option in ("columns", "exclude")}
+    groups = None if arguments.groups is None else find_column(x, arguments.groups)
+    result = two_sample_test(
+        x, y, method, rng=arguments.seed, nan_policy=arguments.nan_policy, groups=groups, **chosen
+    )
+    explanation = result.explain() if result.ok and (arguments.explain or arguments.out) else None
+    if arguments.json:
+        public = ["method", "statistic", "pvalue", "log_pvalue", "permutations", "n", "m", "seed", "details"]
+        public += ["accuracy", "accuracy_interval"] if isinstance(result, C2STResult) else []
+        found = {} if explanation is None else {"features": explanation.features.to_dict("records")}
+        print_json({name: getattr(result, name) for name in public} | {"x": names[0], "y": names[1]} | found)
+    else:
+        print(f"x is {names[0]}; y is {names[1]}.\n{result}")
+        if explanation is not None:
+            print(f"\n{explanation}")
+    if explanation is not None and arguments.out:
+        _save(explanation, arguments.out)
+    return 0 if result.ok else 1
+
+
+def _field(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"--set takes FIELD=VALUE, such as permutations=9999; got {text!r}.")
+    try:
+        return name, ast.literal_eval(
+            {"true": "True", "false": "False", "none": "None"}.get(value.lower(), value)
+        )
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def _as_frame(table: Any, path: Path) -> pd.DataFrame:
+    return (
+        table
+        if isinstance(table, pd.DataFrame)
+        else pd.DataFrame(as_matrix(table, str(path))).rename(columns=str)
+    )
+
+
+def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ReadOptions)}
+    options = ReadOptions(
+        **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
+    )
+    files = arguments.files
+    if len(files) != (2 if arguments.by is None else 1):
+        raise ValueError("Give two files, or one file and --by COLUMN.")
+    if arguments.by is None:
+        x, y = read_pair(files[0], files[1], options)
+        if arguments.columns or arguments.exclude or arguments.groups:
+            x, y = _as_frame(x, files[0]), _as_frame(y, files[1])
+        return x, y, list(map(str, files))
+    frame = _as_frame(read_table(files[0], options), files[0])
+    column = find_column(frame, arguments.by)
+    labels = frame.pop(column)
+    if labels.isna().any() and arguments.nan_policy != "omit":
+        raise ValueError(
+            f"Column {column!r} is empty in {labels.isna().sum()} rows. Use nan_policy='omit' to drop them."
+        )
+    codes, levels = pd.factorize(labels, sort=True)
+    if len(levels) != 2:
+        shown = ", ".join(map(str, levels[:5])) + (", ..." if len(levels) > 5 else "")
+        raise ValueError(f"--by needs a column with two values, and {column!r} has {len(levels)}: {shown}.")
+    names = [
+        f"{column} = {level:g}" if isinstance(level, float | np.floating) else f"{column} = {level}"
+        for level in levels
+    ]
+    return frame[codes == 0], frame[codes == 1], names
+
+
+def _columns(x: Any, y: Any, texts: list[str] | None) -> list[Any] | None:
+    """The labels that these texts name, in either frame. A name may itself hold a comma."""
+    if not texts:
+        return None
+    both = pd.DataFrame(columns=x.columns.union(y.columns, sort=False))
+    return [
+        find_column(both, name) for text in texts for name in ([text] if text in both else text.split(","))
+    ]
+
+
+def _save(explanation: Any, folder: Path) -> None:
+    import matplotlib
+
+    matplotlib.use("Agg")
+    folder.mkdir(parents=True, exist_ok=True)
+    spreadsheet_safe(explanation.features).to_csv(folder / "features.csv", index=False)
+    rows = explanation.rows.set_axis(explanation.rows.index.to_flat_index()).reset_index(names="row")
+    spreadsheet_safe(rows).to_csv(folder / "rows.csv", index=False)
+    explanation.plot().savefig(folder / "explanation.png", dpi=110)
