@@ -19,9 +19,7 @@ def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
     if isinstance(method, str):
         method = by_name(method)
     elif isinstance(method, type):
-        raise TypeError(
-            f"method must be an instance. Write {method.__name__}() in place of {method.__name__}."
-        )
+        raise TypeError(f"method must be an instance. Write {method.__name__}() in place of {method.__name__}.")
     elif not callable(method):
         raise TypeError(f"method must be a method object or one of {', '.join(NAMES)}; got {method!r}.")
     return with_fields(method, fields or {})
@@ -67,13 +65,10 @@ def as_labelled(methods: Any) -> dict[str, Any]:
         names = [method if isinstance(method, str) else name_of(method) for method in given]
         counts = Counter(names)
         labels = [
-            name if counts[name] == 1 else _spelled_out(name, obj)
-            for name, obj in zip(names, objects, strict=True)
+            name if counts[name] == 1 else _spelled_out(name, obj) for name, obj in zip(names, objects, strict=True)
         ]
         if len(set(labels)) < len(labels):
-            raise ValueError(
-                f"Two methods have the same label in {labels}. Name them with a dict {{label: method}}."
-            )
+            raise ValueError(f"Two methods have the same label in {labels}. Name them with a dict {{label: method}}.")
         labelled = dict(zip(labels, objects, strict=True))
     if not labelled:
         raise ValueError("methods is empty. Give at least one name or method object.")

@@ -58,15 +58,11 @@ def cross_fit(runner: Runner, samples: Samples, folds: int, seed: int) -> CrossF
             ]
             for side, count in enumerate(units)
         ]
-        importances += (
-            _auc_drops(fit.witness, rows[np.concatenate(held_out)], len(held_out[0]), columns, rng) / folds
-        )
+        importances += _auc_drops(fit.witness, rows[np.concatenate(held_out)], len(held_out[0]), columns, rng) / folds
     return CrossFit(scores, pd.Series(importances, names), witnesses)
 
 
-def _auc_drops(
-    witness: Witness, rows: np.ndarray, n: int, columns: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
+def _auc_drops(witness: Witness, rows: np.ndarray, n: int, columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """How much worse the witness separates these rows when one of the user's columns is shuffled among them."""
     count = columns.max() + 1
     repeats = int(np.clip(_SHUFFLED_ROWS // (count * len(rows)), 1, 8))

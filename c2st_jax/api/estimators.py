@@ -55,9 +55,7 @@ class EstimatorTest:
         fitted = _fit(self.estimator, (training - centre) / spread, len(x_train), rng) if finite else None
         witness = functools.partial(_log_odds, fitted, centre, spread)
         scores = np.tanh(witness(np.concatenate([x_test, y_test])) / 2).astype(np.float32)[:, None]
-        results = run_one(
-            HeldOutScores(**fields), scores[: len(x_test)], scores[len(x_test) :], group, seed, None
-        )
+        results = run_one(HeldOutScores(**fields), scores[: len(x_test)], scores[len(x_test) :], group, seed, None)
         return Fit(results._replace(details=results.details | {"estimator": fitted}), witness)
 
     def _split(self, rows: np.ndarray, group: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -72,9 +70,7 @@ def _fit(estimator: Any, rows: np.ndarray, n: int, rng: np.random.Generator) -> 
 
     estimator = clone(estimator, safe=False)
     parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
-    unseeded = [
-        name for name, value in parameters.items() if name.split("__")[-1] == "random_state" and value is None
-    ]
+    unseeded = [name for name, value in parameters.items() if name.split("__")[-1] == "random_state" and value is None]
     if unseeded:
         estimator.set_params(**dict.fromkeys(unseeded, int(rng.integers(2**31))))
     labels = (np.arange(len(rows)) >= n).astype(int)
@@ -83,9 +79,7 @@ def _fit(estimator: Any, rows: np.ndarray, n: int, rng: np.random.Generator) -> 
     weighs = counts[0] != counts[1] and has_fit_parameter(estimator, "sample_weight")
     kept = np.arange(len(rows)) if weighs else np.r_[: counts.min(), n : n + counts.min()]
     kept = rng.permutation(kept)  # some estimators break ties by position
-    weights = (
-        {"sample_weight": (counts.mean() / counts)[labels[kept]]} if weighs and not balances_itself else {}
-    )
+    weights = {"sample_weight": (counts.mean() / counts)[labels[kept]]} if weighs and not balances_itself else {}
     estimator.fit(rows[kept], labels[kept], **weights)
     return estimator
 
@@ -96,10 +90,6 @@ def _log_odds(estimator: Any, centre: Any, spread: np.ndarray, rows: np.ndarray)
     rows = (rows - centre) / spread
     if hasattr(estimator, "decision_function") and not hasattr(estimator, "predict_proba"):
         return np.ravel(estimator.decision_function(rows))
-    chance = (
-        estimator.predict_proba(rows)[:, 1]
-        if hasattr(estimator, "predict_proba")
-        else estimator.predict(rows)
-    )
+    chance = estimator.predict_proba(rows)[:, 1] if hasattr(estimator, "predict_proba") else estimator.predict(rows)
     chance = np.clip(np.asarray(chance, np.float64), 1e-12, 1 - 1e-12)
     return np.log(chance) - np.log1p(-chance)

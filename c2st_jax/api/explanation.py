@@ -125,9 +125,7 @@ class Explanation:
         samples = self._samples
         columns = [i for i, source in enumerate(samples.sources) if name in (source, samples.features[i])]
         if not columns:
-            raise ValueError(
-                f"Unknown feature {name!r}. {suggest(str(name), map(str, samples.features[:50]))}"
-            )
+            raise ValueError(f"Unknown feature {name!r}. {suggest(str(name), map(str, samples.features[:50]))}")
         x, y = np.split(pooled[:, columns], [len(samples.x)])
         return columns[int(np.argmax(np.abs(x.mean(0) - y.mean(0)) / (pooled[:, columns].std(0) + 1e-300)))]
 
@@ -144,17 +142,13 @@ class Explanation:
         )
 
     def _repr_html_(self) -> str:
-        return "".join(
-            f"<p>{title}</p>{frame.to_html(float_format='{:.3f}'.format)}" for title, frame in self._parts()
-        )
+        return "".join(f"<p>{title}</p>{frame.to_html(float_format='{:.3f}'.format)}" for title, frame in self._parts())
 
 
 def explain(runner: Runner, fit: Fit, samples: Samples, seed: int, folds: int) -> Explanation:
     at_least(2).check("folds", folds)
     if fit.witness is None:
-        raise ValueError(
-            f"{runner.label} has no witness to explain it. Use a multivariate method, such as 'c2st_nn'."
-        )
+        raise ValueError(f"{runner.label} has no witness to explain it. Use a multivariate method, such as 'c2st_nn'.")
     found = cross_fit(runner, samples, folds, seed)
     sample = np.repeat(["x", "y"], [len(samples.x), len(samples.y)])
     rows = pd.DataFrame(
@@ -170,9 +164,7 @@ def explain(runner: Runner, fit: Fit, samples: Samples, seed: int, folds: int) -
     return Explanation(
         features=features.sort_values("importance", ascending=False, kind="stable", ignore_index=True),
         rows=rows.sort_values("typicality", ascending=False, kind="stable"),
-        locations=None
-        if locations is None
-        else pd.DataFrame(locations, columns=samples.features, dtype=float),
+        locations=None if locations is None else pd.DataFrame(locations, columns=samples.features, dtype=float),
         discriminative_feature=None if weights is None else pd.Series(weights, samples.features, dtype=float),
         _samples=samples,
         _fit=fit,

@@ -8,9 +8,7 @@ import numpy as np
 
 from c2st_jax.inputs.dependence import dependence_warnings
 
-FAILURE_CAUSES = (
-    "Training may have diverged (lower learning_rate), or the data may hold NaN or overflow float32."
-)
+FAILURE_CAUSES = "Training may have diverged (lower learning_rate), or the data may hold NaN or overflow float32."
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -39,12 +39,8 @@ def feature_tests(
     one_of("holm", "bh").check("correction", correction)
     FRACTION.check("alpha", alpha)
     chosen, seed = as_method(method, fields), as_seed(rng)
-    samples = as_samples(
-        x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed
-    )
-    results = run_pairs(
-        chosen, samples.x.T[..., None], samples.y.T[..., None], samples.group, seed, Execution()
-    )
+    samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed)
+    results = run_pairs(chosen, samples.x.T[..., None], samples.y.T[..., None], samples.group, seed, Execution())
     failed = np.isnan(results.pvalue)
     if failed.any() and nan_policy != "propagate":
         warn(f"The test failed on {failed.sum()} features. {FAILURE_CAUSES}", RuntimeWarning)

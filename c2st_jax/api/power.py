@@ -97,9 +97,7 @@ def _sizes(n: Any, m: Any) -> list[tuple[int, int]]:
 def _with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A `Resample` may hold anything that `two_sample_test` takes."""
     if isinstance(problem, type):
-        raise TypeError(
-            f"problem must be an instance. Write {problem.__name__}() in place of {problem.__name__}."
-        )
+        raise TypeError(f"problem must be an instance. Write {problem.__name__}() in place of {problem.__name__}.")
     if not isinstance(problem, Resample):
         return problem, methods
     samples = as_samples(problem.x, problem.x if problem.y is None else problem.y)

@@ -75,9 +75,7 @@ class DeviceTest:
     def _witness(self, results: Results, rows: np.ndarray) -> np.ndarray:
         return self._call("witness", results, rows)
 
-    def _objective(
-        self, results: Results, x: np.ndarray, y: np.ndarray, moved: int, places: np.ndarray
-    ) -> np.ndarray:
+    def _objective(self, results: Results, x: np.ndarray, y: np.ndarray, moved: int, places: np.ndarray) -> np.ndarray:
         return self._call("objective", results, x, y, moved, places)
 
     def for_explaining(self, shape: Shape) -> "DeviceTest":

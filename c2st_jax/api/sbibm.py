@@ -36,9 +36,7 @@ class CrossValidatedAccuracy:
         )
 
 
-def sbibm_c2st(
-    x: Any, y: Any, *, folds: int = 5, rng: Any = None, nan_policy: str = "raise"
-) -> CrossValidatedAccuracy:
+def sbibm_c2st(x: Any, y: Any, *, folds: int = 5, rng: Any = None, nan_policy: str = "raise") -> CrossValidatedAccuracy:
     """The C2ST score as sbibm computes it (Lueckmann et al., 2021), with x the reference sample.
 
     Both samples are standardised by x. A network of two ReLU layers of 10 d units is trained as
@@ -51,9 +49,7 @@ def sbibm_c2st(
         raise ValueError(f"x and y need at least {folds} rows each for {folds} folds; they have {n} and {m}.")
     if not math.isclose(n, m, rel_tol=0.05):
         chance = max(n, m) / (n + m)
-        warn(
-            f"With {n} and {m} rows, equal distributions score {chance:.2f}, not 0.5. Use equal sizes, or c2st()."
-        )
+        warn(f"With {n} and {m} rows, equal distributions score {chance:.2f}, not 0.5. Use equal sizes, or c2st().")
     rows = np.concatenate([samples.x, samples.y], dtype=np.float64)
     rows -= rows[0].copy()  # a constant column becomes exactly zero
     spread = rows[:n].std(0, ddof=1)
@@ -74,6 +70,4 @@ def _run_folds(key: np.ndarray, rows: np.ndarray, n: int, folds: int) -> np.ndar
         ),
     )
     with ThreadPoolExecutor(core_count()) as pool:
-        return np.concatenate(
-            list(pool.map(lambda numbers: np.asarray(program(key, rows, numbers), float), batches))
-        )
+        return np.concatenate(list(pool.map(lambda numbers: np.asarray(program(key, rows, numbers), float), batches)))

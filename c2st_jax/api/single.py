@@ -49,12 +49,8 @@ def two_sample_test(
     """
     chosen = with_fields(method, fields) if isinstance(method, EstimatorTest) else as_method(method, fields)
     seed = as_seed(rng)
-    samples = as_samples(
-        x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed
-    )
-    runner = (
-        chosen if isinstance(chosen, EstimatorTest) else DeviceTest(suited_to(chosen, samples), memory_limit)
-    )
+    samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed)
+    runner = chosen if isinstance(chosen, EstimatorTest) else DeviceTest(suited_to(chosen, samples), memory_limit)
     fit, label = runner.run(samples.x, samples.y, samples.group, seed), runner.label
     results = fit.results
     if np.isnan(results.pvalue) and np.isfinite(samples.x).all() and np.isfinite(samples.y).all():
@@ -79,11 +75,7 @@ def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: 
 def _plain(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         return value
-    return (
-        value.item()
-        if value.ndim == 0
-        else value.astype(np.float64 if value.dtype.kind == "f" else value.dtype)
-    )
+    return value.item() if value.ndim == 0 else value.astype(np.float64 if value.dtype.kind == "f" else value.dtype)
 
 
 def _as_result(runner: Runner, fit: Fit, samples: Samples, seed: int) -> Result:

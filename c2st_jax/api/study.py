@@ -31,9 +31,7 @@ class Study:
         trials = self.pvalues.shape[1]
         failed, rejections = np.isnan(self.pvalues).sum(1), (self.pvalues <= self.alpha).sum(1)
         counted = np.where(failed < trials, trials - failed, np.nan)
-        low, high = (
-            np.where(failed < trials, end, np.nan) for end in clopper_pearson(rejections, trials - failed)
-        )
+        low, high = (np.where(failed < trials, end, np.nan) for end in clopper_pearson(rejections, trials - failed))
         return self.settings.assign(
             trials=trials,
             failed=failed,

@@ -10,9 +10,7 @@ from c2st_jax.cli.common import print_json
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trials", type=int, default=100, help="trials at each point (default: 100)")
-    parser.add_argument(
-        "--out", type=Path, default=Path("out"), help="a folder, or a .png or .csv name (default: out)"
-    )
+    parser.add_argument("--out", type=Path, default=Path("out"), help="a folder, or a .png or .csv name (default: out)")
     parser.add_argument("--workers", type=int, help="chunks to run at once (default: one a core or device)")
 
 
@@ -20,9 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     out = arguments.out if arguments.out.suffix.lower() in (".png", ".csv") else arguments.out / "figure1.png"
     png, csv = out.with_suffix(".png"), out.with_suffix(".csv")
     out.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the work
-    table = run_figure1(
-        arguments.trials, arguments.seed, workers=arguments.workers, progress=sys.stderr.isatty()
-    )
+    table = run_figure1(arguments.trials, arguments.seed, workers=arguments.workers, progress=sys.stderr.isatty())
     table.to_csv(csv, index=False, float_format="%.6g")
 
     import matplotlib

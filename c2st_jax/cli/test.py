@@ -70,9 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     x, y, names = _read(arguments)
     chosen = {option: _columns(x, y, getattr(arguments, option)) for option in ("columns", "exclude")}
     groups = None if arguments.groups is None else find_column(x, arguments.groups)
-    result = two_sample_test(
-        x, y, method, rng=arguments.seed, nan_policy=arguments.nan_policy, groups=groups, **chosen
-    )
+    result = two_sample_test(x, y, method, rng=arguments.seed, nan_policy=arguments.nan_policy, groups=groups, **chosen)
     explanation = result.explain() if result.ok and (arguments.explain or arguments.out) else None
     if arguments.json:
         public = ["method", "statistic", "pvalue", "log_pvalue", "permutations", "n", "m", "seed", "details"]
@@ -93,26 +91,18 @@ def _field(text: str) -> tuple[str, Any]:
     if not equals:
         raise ValueError(f"--set takes FIELD=VALUE, such as permutations=9999; got {text!r}.")
     try:
-        return name, ast.literal_eval(
-            {"true": "True", "false": "False", "none": "None"}.get(value.lower(), value)
-        )
+        return name, ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(value.lower(), value))
     except (ValueError, SyntaxError):
         return name, value
 
 
 def _as_frame(table: Any, path: Path) -> pd.DataFrame:
-    return (
-        table
-        if isinstance(table, pd.DataFrame)
-        else pd.DataFrame(as_matrix(table, str(path))).rename(columns=str)
-    )
+    return table if isinstance(table, pd.DataFrame) else pd.DataFrame(as_matrix(table, str(path))).rename(columns=str)
 
 
 def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ReadOptions)}
-    options = ReadOptions(
-        **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
-    )
+    options = ReadOptions(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None})
     files = arguments.files
     if len(files) != (2 if arguments.by is None else 1):
         raise ValueError("Give two files, or one file and --by COLUMN.")
@@ -133,8 +123,7 @@ def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
         shown = ", ".join(map(str, levels[:5])) + (", ..." if len(levels) > 5 else "")
         raise ValueError(f"--by needs a column with two values, and {column!r} has {len(levels)}: {shown}.")
     names = [
-        f"{column} = {level:g}" if isinstance(level, float | np.floating) else f"{column} = {level}"
-        for level in levels
+        f"{column} = {level:g}" if isinstance(level, float | np.floating) else f"{column} = {level}" for level in levels
     ]
     return frame[codes == 0], frame[codes == 1], names
 
@@ -144,9 +133,7 @@ def _columns(x: Any, y: Any, texts: list[str] | None) -> list[Any] | None:
     if not texts:
         return None
     both = pd.DataFrame(columns=x.columns.union(y.columns, sort=False))
-    return [
-        find_column(both, name) for text in texts for name in ([text] if text in both else text.split(","))
-    ]
+    return [find_column(both, name) for text in texts for name in ([text] if text in both else text.split(","))]
 
 
 def _save(explanation: Any, folder: Path) -> None:

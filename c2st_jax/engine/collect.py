@@ -91,9 +91,7 @@ def run_settings(
             sources[needs] = problem_source(problems, first.shape, _invariance(first.method))
         chunking = execution.chunking(first.method, first.shape, trials * len(group))
         todo = np.ones((trials, len(group)), bool)
-        job = Job(
-            [settings[i].method for i in group], sources[needs], first.shape, seed, todo, chunking, keep
-        )
+        job = Job([settings[i].method for i in group], sources[needs], first.shape, seed, todo, chunking, keep)
         members[job] = np.array(group)
     results = Trials(len(settings), trials)
     for job, rows, finished in execution.run(list(members)):
@@ -101,9 +99,7 @@ def run_settings(
     return results
 
 
-def _pairs_job(
-    method: Any, xs: np.ndarray, ys: np.ndarray, group: int, seed: int, execution: Execution
-) -> Job:
+def _pairs_job(method: Any, xs: np.ndarray, ys: np.ndarray, group: int, seed: int, execution: Execution) -> Job:
     shape = Shape(xs.shape[1], ys.shape[1], xs.shape[2], group)
     if hasattr(method, "validate"):
         method.validate(shape)
@@ -112,23 +108,15 @@ def _pairs_job(
     return Job([method], source, shape, seed, np.ones((len(xs), 1), bool), chunking, EVERY_DETAIL)
 
 
-def run_pairs(
-    method: Any, xs: np.ndarray, ys: np.ndarray, group: int, seed: int, execution: Execution
-) -> Results:
+def run_pairs(method: Any, xs: np.ndarray, ys: np.ndarray, group: int, seed: int, execution: Execution) -> Results:
     """Test xs[i] against ys[i], as trial i."""
-    chunks = sorted(
-        execution.run([_pairs_job(method, xs, ys, group, seed, execution)]), key=lambda c: c.rows.trials[0]
-    )
+    chunks = sorted(execution.run([_pairs_job(method, xs, ys, group, seed, execution)]), key=lambda c: c.rows.trials[0])
     return join([chunk.results for chunk in chunks])
 
 
-def run_one(
-    method: Any, x: np.ndarray, y: np.ndarray, group: int, seed: int, memory_limit: float | None
-) -> Results:
+def run_one(method: Any, x: np.ndarray, y: np.ndarray, group: int, seed: int, memory_limit: float | None) -> Results:
     """Trial 0 alone, on the calling thread, with every detail and the fitted model."""
-    job = _pairs_job(
-        method, x[None], y[None], group, seed, Execution(chunk_size=1, memory_limit=memory_limit)
-    )
+    job = _pairs_job(method, x[None], y[None], group, seed, Execution(chunk_size=1, memory_limit=memory_limit))
     job.keep = None
     results = job.run(next(job.chunks()), local_devices()[0])
     assert results.units is not None

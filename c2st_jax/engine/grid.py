@@ -83,9 +83,7 @@ def _targets(key: str, problem: Any, methods: Mapping[str, Any]) -> tuple[set[st
         raise ValueError(f"Sizes are not swept. Give a list as {key}= instead.")
     valid = [*field_values(problem)]
     valid += [f"{label}.{name}" for label, method in methods.items() for name in field_values(method)]
-    raise ValueError(
-        f"The sweep's {key!r} is no field of the problem or the methods. {suggest(str(key), valid)}"
-    )
+    raise ValueError(f"The sweep's {key!r} is no field of the problem or the methods. {suggest(str(key), valid)}")
 
 
 def _problem_kind(problem: Any) -> Hashable:

@@ -86,12 +86,8 @@ class Job:
         x, y, units = self.source.draw(rows, problem_keys, size, device)
         methods = [self.methods[setting] for setting in rows.settings]
         if units is not None and self._leaves and hasattr(methods[0], "in_units"):
-            leaves = stacking.stack(
-                [method.in_units(unit) for method, unit in zip(methods, units, strict=True)]
-            )
-            leaves = [
-                new.reshape(count, *old.shape[1:]) for new, old in zip(leaves, self._leaves, strict=True)
-            ]
+            leaves = stacking.stack([method.in_units(unit) for method, unit in zip(methods, units, strict=True)])
+            leaves = [new.reshape(count, *old.shape[1:]) for new, old in zip(leaves, self._leaves, strict=True)]
             leaves = [new.astype(old.dtype) for new, old in zip(leaves, self._leaves, strict=True)]
         else:
             leaves = [leaf[rows.settings] for leaf in self._leaves]
@@ -112,12 +108,8 @@ def _in_float64(outcome: Outcome) -> Results:
     counted, steps = resamples > 0, resamples + 1.0
     pvalue = np.where(counted, np.rint(pvalue * steps) / steps, pvalue)
     np.log(pvalue, out=log_pvalue, where=counted)
-    return Results(
-        np.where(np.isnan(pvalue), np.nan, np.float64(outcome.statistic)), pvalue, log_pvalue, resamples, {}
-    )
+    return Results(np.where(np.isnan(pvalue), np.nan, np.float64(outcome.statistic)), pvalue, log_pvalue, resamples, {})
 
 
 def join(parts: Sequence[Results]) -> Results:
-    return jax.tree.map(
-        lambda *arrays: np.concatenate(arrays), *(part._replace(units=None) for part in parts)
-    )
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(part._replace(units=None) for part in parts))

@@ -21,9 +21,7 @@ _ONE_THREAD: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assi
 class Program:
     """A function that is compiled for one device when first needed."""
 
-    def __init__(
-        self, function: Callable[..., Any], arguments: Any, device: Any, alone: bool = False
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Any, device: Any, alone: bool = False) -> None:
         self._function, self._arguments, self._device, self._alone = function, arguments, device, alone
         self._lock = threading.Lock()
         self._compiled: Any = None
@@ -75,9 +73,7 @@ def as_key(data: Array) -> Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-def method_function(
-    structure: Any, width: int, group: int, keep: tuple[str, ...] | None
-) -> Callable[..., Outcome]:
+def method_function(structure: Any, width: int, group: int, keep: tuple[str, ...] | None) -> Callable[..., Outcome]:
     """(leaves, keys, x, y, count) -> the outcomes of a chunk, of which the first `count` rows are real."""
 
     def trial(leaves: list[Array], key: Array, x: Array, y: Array) -> Outcome:

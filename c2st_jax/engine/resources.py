@@ -61,16 +61,12 @@ def _power_of_two_below(value: float) -> int:
     return 1 << max(int(value).bit_length() - 1, 0)
 
 
-def choose_chunking(
-    method: Any, shape: Shape, rows: int, platform: str, memory: float, size: int | None
-) -> Chunking:
+def choose_chunking(method: Any, shape: Shape, rows: int, platform: str, memory: float, size: int | None) -> Chunking:
     """Rounding depends on the width, so it never depends on the workers, nor on a CPU on the trials."""
     if platform != "cpu":
         fitting = min(_ACCELERATOR_SHARE * memory / trial_memory(method, shape), _ACCELERATOR_CHUNK_ROWS)
         size = size or _power_of_two_below(min(fitting, 2 * rows - 1))
         return Chunking(size, size)
-    size = size or _power_of_two_below(
-        min(_CPU_CHUNK_FLOATS / ((shape.n + shape.m) * shape.d), _CPU_CHUNK_ROWS)
-    )
+    size = size or _power_of_two_below(min(_CPU_CHUNK_FLOATS / ((shape.n + shape.m) * shape.d), _CPU_CHUNK_ROWS))
     widest = min(method.cpu_width(shape) if hasattr(method, "cpu_width") else 1, size)
     return Chunking(size, max(width for width in range(1, widest + 1) if size % width == 0))

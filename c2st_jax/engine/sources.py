@@ -44,9 +44,7 @@ def padded(values: np.ndarray, size: int) -> np.ndarray:
 def _as_matrices(pair: Sequence[Any], n: int, m: int) -> tuple[Any, Any]:
     x, y = (rows[:, None] if rows.ndim == 1 else rows for rows in pair)
     if x.ndim != 2 or (len(x), *y.shape) != (n, m, x.shape[1]):
-        raise ValueError(
-            f"A problem must draw ({n}, d) and ({m}, d) arrays; it drew {x.shape} and {y.shape}."
-        )
+        raise ValueError(f"A problem must draw ({n}, d) and ({m}, d) arrays; it drew {x.shape} and {y.shape}.")
     return x, y
 
 
@@ -73,9 +71,7 @@ class DeviceSource:
         leaves, self._structure = stacking.flatten(first)
         self._arrays = {i: stacking.on_host(leaf) for i, leaf in enumerate(leaves) if np.ndim(leaf)}
         columns = zip(*(stacking.flatten(problem)[0] for problem in problems), strict=True)
-        self._scalars = {
-            i: stacking.on_host(column) for i, column in enumerate(columns) if i not in self._arrays
-        }
+        self._scalars = {i: stacking.on_host(column) for i, column in enumerate(columns) if i not in self._arrays}
         # A user's function may read a global that has changed since, so it is never reused across calls.
         self._reusable = type(first).__module__.startswith("c2st_jax.") and not hasattr(first, "function")
         self._programs: dict[Any, Program] = {}
@@ -91,14 +87,10 @@ class DeviceSource:
             def one(row: tuple[dict[int, Array], Array]) -> Any:
                 leaves = row[0] | arrays
                 problem = stacking.unflatten(structure, [leaves[i] for i in range(len(leaves))])
-                return tuple(
-                    a.astype(jnp.float32) for a in _as_matrices(problem.sample(as_key(row[1]), n, m), n, m)
-                )
+                return tuple(a.astype(jnp.float32) for a in _as_matrices(problem.sample(as_key(row[1]), n, m), n, m))
 
             # A loop gives the same bits at every chunk size, and on a CPU it is no slower.
-            return (
-                lax.map(one, (scalars, keys)) if device.platform == "cpu" else jax.vmap(one)((scalars, keys))
-            )
+            return lax.map(one, (scalars, keys)) if device.platform == "cpu" else jax.vmap(one)((scalars, keys))
 
         if (size, device) not in self._programs:
             arguments = (
@@ -126,9 +118,7 @@ class DeviceSource:
 class HostSource:
     """`fetch(rows, keys)` gives (rows, n, d) and (rows, m, d) in any numeric dtype."""
 
-    def __init__(
-        self, fetch: Callable[[Rows, np.ndarray], Sequence[np.ndarray]], invariance: Invariance
-    ) -> None:
+    def __init__(self, fetch: Callable[[Rows, np.ndarray], Sequence[np.ndarray]], invariance: Invariance) -> None:
         self._fetch, self._invariance = fetch, invariance
 
     def compile(self, size: int, device: Any) -> None:

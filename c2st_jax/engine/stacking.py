@@ -45,9 +45,7 @@ def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
 def on_host(leaf: Any) -> np.ndarray:
     """A leaf in the dtype that JAX will give it."""
     leaf = np.asarray(leaf)
-    return leaf.astype(
-        np.float32 if leaf.dtype.kind == "f" else jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False
-    )
+    return leaf.astype(np.float32 if leaf.dtype.kind == "f" else jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
 
 
 def stack(nodes: Sequence[Any]) -> list[np.ndarray]:

@@ -24,9 +24,7 @@ def as_numeric(values: Any, name: str) -> np.ndarray:
     try:
         array = np.asarray(values)
     except ValueError as error:
-        raise ValueError(
-            f"{name} has rows of different lengths. Give every row the same features."
-        ) from error
+        raise ValueError(f"{name} has rows of different lengths. Give every row the same features.") from error
     kind = array.dtype.kind
     if kind in "fiub":
         return array
@@ -39,13 +37,9 @@ def as_numeric(values: Any, name: str) -> np.ndarray:
         except (TypeError, ValueError):
             pass
     advice = (
-        "Pass the real and imaginary parts as columns"
-        if kind == "c"
-        else "Pass text and categories in a DataFrame"
+        "Pass the real and imaginary parts as columns" if kind == "c" else "Pass text and categories in a DataFrame"
     )
-    raise TypeError(
-        f"{name} must hold real numbers; got {type(values).__name__} of dtype {array.dtype}. {advice}."
-    )
+    raise TypeError(f"{name} must hold real numbers; got {type(values).__name__} of dtype {array.dtype}. {advice}.")
 
 
 def _holds_text(array: np.ndarray) -> bool:
@@ -56,11 +50,7 @@ def as_matrix(values: Any, name: str) -> np.ndarray:
     """(rows, features). A 1-D array is one feature."""
     array = as_numeric(values, name)
     if array.ndim not in (1, 2):
-        advice = (
-            f" Flatten each row with {name}.reshape(len({name}), -1), or use batch_test."
-            if array.ndim
-            else ""
-        )
+        advice = f" Flatten each row with {name}.reshape(len({name}), -1), or use batch_test." if array.ndim else ""
         raise ValueError(f"{name} must be 1-D or 2-D (rows, features); got shape {array.shape}.{advice}")
     if array.size == 0:
         raise ValueError(f"{name} is empty (shape {array.shape}). It needs at least 4 rows and 1 feature.")
@@ -90,7 +80,5 @@ def as_batches(xs: Any, ys: Any, nan_policy: str) -> tuple[np.ndarray, np.ndarra
         batches.append(array)
     x, y = batches
     if (len(x), x.shape[2]) != (len(y), y.shape[2]):
-        raise ValueError(
-            f"xs and ys must have the same pairs and features; got shapes {x.shape} and {y.shape}."
-        )
+        raise ValueError(f"xs and ys must have the same pairs and features; got shapes {x.shape} and {y.shape}.")
     return x, y

@@ -68,9 +68,7 @@ def select_columns(
     lonely = []
     for sample, frame, other in (("x", x, y), ("y", y, x)):
         if repeated := [name for name in _repeated(frame.columns) if name in kept]:
-            raise ValueError(
-                f"{sample} has duplicate columns named {_listing(repeated)}; rename or drop them"
-            )
+            raise ValueError(f"{sample} has duplicate columns named {_listing(repeated)}; rename or drop them")
         present = set(other.columns)
         if absent := [name for name in kept if name not in present]:
             lonely.append(f"only {sample} has {_listing(absent)}")
@@ -89,8 +87,7 @@ def _known_names(choice: Any, argument: str, known: dict[Hashable, None]) -> lis
     names = list(choice) if pd.api.types.is_list_like(choice) and not is_label else [choice]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(
-            f"{argument}= names {_listing(unknown)}, which neither frame has; "
-            f"the columns are {_listing(known)}"
+            f"{argument}= names {_listing(unknown)}, which neither frame has; the columns are {_listing(known)}"
         )
     return names
 
@@ -124,9 +121,7 @@ def encode_frames(x: pd.DataFrame, y: pd.DataFrame) -> EncodedFrames:
 
 def _encode_column(label: Hashable, in_x: pd.Series, in_y: pd.Series) -> _Block:
     holes = [np.asarray(column.isna(), dtype=bool) for column in (in_x, in_y)]
-    sides = [
-        column[~hole] if hole.any() else column for column, hole in zip((in_x, in_y), holes, strict=True)
-    ]
+    sides = [column[~hole] if hole.any() else column for column, hole in zip((in_x, in_y), holes, strict=True)]
     kinds = [_kind(label, side) for side in sides]
     kind = _common_kind(label, sides, kinds)
     missing = np.concatenate(holes)

@@ -18,16 +18,12 @@ class Blocks(NamedTuple):
 
 def check_labels(groups: Any, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(groups, tuple | list) or len(groups) != 2:
-        raise ValueError(
-            "groups must be a pair (labels of x's rows, labels of y's rows), or the name of a column."
-        )
+        raise ValueError("groups must be a pair (labels of x's rows, labels of y's rows), or the name of a column.")
     labels = []
     for name, given, rows in zip("xy", groups, (n, m), strict=True):
         given = np.asarray(given)
         if given.shape != (rows,):
-            raise ValueError(
-                f"groups needs one label for each of the {rows} rows of {name}; got shape {given.shape}."
-            )
+            raise ValueError(f"groups needs one label for each of the {rows} rows of {name}; got shape {given.shape}.")
         if pd.isna(given).any():
             raise ValueError(f"groups has missing labels for {name}. Give each such row a label of its own.")
         labels.append(given)

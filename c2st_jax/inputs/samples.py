@@ -32,9 +32,7 @@ class Samples:
 
     def take(self, x_rows: np.ndarray, y_rows: np.ndarray, **changes: Any) -> "Samples":
         rows = {"x": self.x[x_rows], "y": self.y[y_rows]}
-        return dataclasses.replace(
-            self, x_index=self.x_index[x_rows], y_index=self.y_index[y_rows], **rows, **changes
-        )
+        return dataclasses.replace(self, x_index=self.x_index[x_rows], y_index=self.y_index[y_rows], **rows, **changes)
 
 
 def as_samples(
@@ -95,9 +93,7 @@ def _as_frames(x: Any, y: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 def _pop_column(x: pd.DataFrame, y: pd.DataFrame, name: Any) -> tuple[pd.DataFrame, pd.DataFrame, Any]:
     if name not in x.columns or name not in y.columns:
-        raise ValueError(
-            f"groups={name!r} is not a column of both frames. Name one, or give (x's labels, y's labels)."
-        )
+        raise ValueError(f"groups={name!r} is not a column of both frames. Name one, or give (x's labels, y's labels).")
     return x.drop(columns=name), y.drop(columns=name), (x[name], y[name])
 
 
@@ -108,11 +104,7 @@ def _complete(frame: pd.DataFrame) -> np.ndarray:
 def _check_rows_left(kept: list[np.ndarray]) -> None:
     for name, rows in zip("xy", kept, strict=True):
         if not rows.any():
-            cause = (
-                "Every row has a missing value; exclude the empty columns."
-                if len(rows)
-                else "It needs at least 4."
-            )
+            cause = "Every row has a missing value; exclude the empty columns." if len(rows) else "It needs at least 4."
             raise ValueError(f"{name} has no rows to test. {cause}")
 
 

@@ -75,13 +75,10 @@ class BaseMethod:
         check_fields(self)
         for name, rows in (("x", shape.n), ("y", shape.m)):
             if rows % shape.group:
-                raise ValueError(
-                    f"{name} has {rows} rows, which is not a whole number of groups of {shape.group}."
-                )
+                raise ValueError(f"{name} has {rows} rows, which is not a whole number of groups of {shape.group}.")
             if rows // shape.group < self.min_rows:
                 raise ValueError(
-                    f"{name} has {rows // shape.group} {_unit(shape)}, and {self.title} needs at least "
-                    f"{self.min_rows}."
+                    f"{name} has {rows // shape.group} {_unit(shape)}, and {self.title} needs at least {self.min_rows}."
                 )
 
 
@@ -110,9 +107,7 @@ def check_quadratic_size(title: str, shape: Shape, max_rows: int | None) -> None
 
 
 def report(statistic: Array, pvalue: PValue, details: dict[str, Any], ok: Array | bool = True) -> Outcome:
-    return Outcome(
-        statistic=statistic, log_pvalue=pvalue.log, resamples=pvalue.resamples, ok=ok, details=details
-    )
+    return Outcome(statistic=statistic, log_pvalue=pvalue.log, resamples=pvalue.resamples, ok=ok, details=details)
 
 
 def row_counts(x: Array, y: Array) -> Array:

@@ -48,9 +48,7 @@ class HeldOutScores(BaseMethod):
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
         return self._judge(key, x[:, 0], y[:, 0], group, {})
 
-    def _judge(
-        self, key: Array, x_scores: Array, y_scores: Array, group: int, details: dict[str, Any]
-    ) -> Outcome:
+    def _judge(self, key: Array, x_scores: Array, y_scores: Array, group: int, details: dict[str, Any]) -> Outcome:
         x_calls, y_calls = ((scores > 0).astype(jnp.float32) for scores in (x_scores, y_scores))
         recall = jnp.stack([1 - x_calls.mean(), y_calls.mean()])
         accuracy = recall.mean()

@@ -34,9 +34,7 @@ def fold_accuracies(key: Array, rows: Array, n: int, folds: int, numbers: Array)
         return columns[-1] * network.logits(params, columns[:-1])
 
     def loss(params: Any, columns: Array) -> Array:
-        squares = sum(
-            (value**2).sum() for name, value in params["params"].items() if name.startswith("kernel")
-        )
+        squares = sum((value**2).sum() for name, value in params["params"].items() if name.startswith("kernel"))
         return -jax.nn.log_sigmoid(margins(params, columns)).mean() + _PENALTY / 2 * squares / batch
 
     def step(state: tuple[Any, Any], columns: Array) -> tuple[tuple[Any, Any], Array]:
@@ -51,9 +49,7 @@ def fold_accuracies(key: Array, rows: Array, n: int, folds: int, numbers: Array)
         def epoch(progress: tuple[Any, ...]) -> tuple[Any, ...]:
             state, best, stalled, count = progress
             order = choose(jax.random.fold_in(epoch_key, count), size, size)[jnp.arange(steps * batch) % size]
-            state, losses = lax.scan(
-                step, state, rolled[held + order].reshape(steps, batch, -1).swapaxes(1, 2)
-            )
+            state, losses = lax.scan(step, state, rolled[held + order].reshape(steps, batch, -1).swapaxes(1, 2))
             mean = losses.mean()
             return (
                 state,
@@ -68,8 +64,6 @@ def fold_accuracies(key: Array, rows: Array, n: int, folds: int, numbers: Array)
             margins(params, rolled[:held].T),
             jnp.arange(held) < total // folds + (number < total % folds),
         )
-        return jnp.where(
-            jnp.isfinite(margin).all(), jnp.mean(margin > 0, where=own, dtype=jnp.float32), jnp.nan
-        )
+        return jnp.where(jnp.isfinite(margin).all(), jnp.mean(margin > 0, where=own, dtype=jnp.float32), jnp.nan)
 
     return jax.vmap(accuracy)(numbers) if len(numbers) > 1 else accuracy(numbers[0])[None]

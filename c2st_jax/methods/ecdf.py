@@ -50,9 +50,7 @@ class EcdfTest(RankTest):
         x_keys, y_keys = sort_keys(x[:, 0]), sort_keys(y[:, 0])
         pooled = pool(x_keys, y_keys)
         ends_tie = pooled.ends_tie
-        path = path_height(
-            jnp.cumsum(pooled.x_count, dtype=jnp.int32), jnp.arange(1, n + m + 1, dtype=jnp.int32), n, m
-        )
+        path = path_height(jnp.cumsum(pooled.x_count, dtype=jnp.int32), jnp.arange(1, n + m + 1, dtype=jnp.int32), n, m)
         path = jnp.where(ends_tie, path, 0)
         height = self._combine(path.max(), path.min())
         distance = height.astype(jnp.float32) / float(math.lcm(n, m))
@@ -75,9 +73,7 @@ class EcdfTest(RankTest):
             if n != m and affordable and (counts or n * m / (n + m) < _ASYMPTOTIC_SIZE):
                 pvalue = general(*inputs)  # type: ignore[operator]
             else:
-                without_ties = (
-                    self._log_equal_sizes(height, n) if n == m else self._log_asymptotic(distance, n, m)
-                )
+                without_ties = self._log_equal_sizes(height, n) if n == m else self._log_asymptotic(distance, n, m)
                 pvalue = PValue.from_formula(without_ties)
                 if affordable:
                     tied = pooled.tied_share > (0 if self.null == "exact" else _LIGHT_TIES)

@@ -88,15 +88,10 @@ class FeatureTest(KernelMethod):
             if not given[0] or (given[1:] or (1,)) != (shape.d,):
                 raise ValueError(f"init_locations must have shape (locations, {shape.d}); got {given}.")
         if self.per_feature and not (self.steps and self._tunes_bandwidth):
-            raise ValueError(
-                "per_feature=True learns its bandwidths, so it needs steps > 0 and bandwidth='power'."
-            )
+            raise ValueError("per_feature=True learns its bandwidths, so it needs steps > 0 and bandwidth='power'.")
 
     def memory(self, shape: Shape) -> int:
-        return (
-            super().memory(shape)
-            + 24 * (shape.n + shape.m + shape.d) * self._count * self.features_per_location
-        )
+        return super().memory(shape) + 24 * (shape.n + shape.m + shape.d) * self._count * self.features_per_location
 
     def cpu_width(self, shape: Shape) -> int:
         floats_a_step = 2 * min(shape.n, shape.m) * (self._count * self.features_per_location + shape.d)
@@ -157,9 +152,7 @@ class FeatureTest(KernelMethod):
         pull = 2 * (1 / pairs - (matmul(direction, z) - objective) / (pairs - 1)) / (objective + 1e-12)
         return (features * (direction[:, None] * jnp.concatenate([-pull, pull])[None])).sum()
 
-    def _tune(
-        self, key: Array, x: Array, y: Array, coordinates: Coordinates
-    ) -> tuple[Parameters, Array | bool]:
+    def _tune(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> tuple[Parameters, Array | bool]:
         lifted = self._lift(jnp.concatenate([x, y]))
         locations = self._start(key, x, y, coordinates)
         bandwidths = x.shape[1] if self.per_feature else 1

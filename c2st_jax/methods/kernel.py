@@ -84,9 +84,7 @@ class MMD(KernelMethod):
         scaler, bandwidth, x, y = details["model"]
 
         def difference(block: Array) -> Array:
-            return gram(self.kernel, block, y, bandwidth).mean(1) - gram(
-                self.kernel, block, x, bandwidth
-            ).mean(1)
+            return gram(self.kernel, block, y, bandwidth).mean(1) - gram(self.kernel, block, x, bandwidth).mean(1)
 
         return map_blocks(difference, scaler(z), 512)
 

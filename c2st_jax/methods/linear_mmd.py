@@ -54,9 +54,7 @@ class LinearMMD(MMD):
         x, y = (rows[:size] for rows in shuffle_pair(shuffle_key, x, y, group))
         fraction = self.train_fraction if self._tunes_bandwidth else 0
         x_train, y_train, x_test, y_test = split_pair(x, y, fraction, group)
-        coordinates = (
-            self._coordinates(x_train, y_train) if self._tunes_bandwidth else self._coordinates(x, y)
-        )
+        coordinates = self._coordinates(x_train, y_train) if self._tunes_bandwidth else self._coordinates(x, y)
         scale = coordinates.scaler
         if self._tunes_bandwidth:
             bandwidth = self._most_powerful(scale(x_train), scale(y_train), group)
@@ -64,9 +62,7 @@ class LinearMMD(MMD):
             bandwidth = self._untuned_bandwidth(scale(leading_rows(x, y, MEDIAN_ROWS)), coordinates)
         half = len(x_test) // group // 2 * group
         (xa, xb), (ya, yb) = (scale(rows[: 2 * half]).reshape(2, half, -1) for rows in (x_test, y_test))
-        k = paired(
-            self.kernel, jnp.concatenate([xa, ya, xa, xb]), jnp.concatenate([xb, yb, yb, ya]), bandwidth
-        )
+        k = paired(self.kernel, jnp.concatenate([xa, ya, xa, xb]), jnp.concatenate([xb, yb, yb, ya]), bandwidth)
         h = group_means(_h(k), group)
         details = self._details(coordinates, bandwidth, scale(x), scale(y)) | {
             "rows_used": jnp.full(2, len(x_train) + 2 * half, jnp.int32),
@@ -77,12 +73,8 @@ class LinearMMD(MMD):
     def _pvalue(self, key: Array, h: Array) -> PValue:
         if self.null == "asymptotic":
             spread = h.std(ddof=1)
-            return PValue.from_formula(
-                jnp.where(spread == 0, 0, log_normal_tail(h.mean() / spread * len(h) ** 0.5))
-            )
-        pvalue = resampled_pvalue(
-            flipped_sums(key, h[:, None], self.permutations)[0], sum_tolerance(h[:, None])
-        )
+            return PValue.from_formula(jnp.where(spread == 0, 0, log_normal_tail(h.mean() / spread * len(h) ** 0.5)))
+        pvalue = resampled_pvalue(flipped_sums(key, h[:, None], self.permutations)[0], sum_tolerance(h[:, None]))
         if self.null == "permutation":
             return pvalue
         return past_the_floor(pvalue, _LOG_TAIL_FACTOR + log_normal_tail(h.sum() / jnp.linalg.norm(h)))
@@ -100,9 +92,7 @@ class LinearMMD(MMD):
         def signal_to_noise(bandwidth: Array) -> Array:
             named = isinstance(self.kernel, str)
             h = _h(
-                radial(self.kernel, squared * bandwidth**-2)
-                if named
-                else paired(self.kernel, left, right, bandwidth)
+                radial(self.kernel, squared * bandwidth**-2) if named else paired(self.kernel, left, right, bandwidth)
             )
             return h.mean() * lax.rsqrt((h**2).mean() + 1e-8)
 

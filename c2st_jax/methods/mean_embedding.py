@@ -46,11 +46,7 @@ class MeanEmbedding(FeatureTest):
 
     def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
         details = super().restore(details, units)
-        return (
-            details | {"locations": units.to_user(details["locations"])}
-            if "locations" in details
-            else details
-        )
+        return details | {"locations": units.to_user(details["locations"])} if "locations" in details else details
 
     def objective(self, details: dict[str, Any], x: Array, y: Array, moved: int, places: Array) -> Array:
         """The statistic on equally many rows of x and y, with one fitted location moved to each of `places`."""

@@ -58,15 +58,11 @@ class QuadraticMMD(MMD):
         x, y = shuffle_pair(shuffle_key, x, y, group)
         fraction = self.train_fraction if self._tunes_bandwidth else 0
         x_train, y_train, x_test, y_test = split_pair(x, y, fraction, group)
-        coordinates = (
-            self._coordinates(x_train, y_train) if self._tunes_bandwidth else self._coordinates(x, y)
-        )
+        coordinates = self._coordinates(x_train, y_train) if self._tunes_bandwidth else self._coordinates(x, y)
         scale = coordinates.scaler
         rows = scale(jnp.concatenate([x_test, y_test]))
         if self._tunes_bandwidth:
-            bandwidth = self._most_powerful(
-                scale(x_train[:_TUNING_ROWS]), scale(y_train[:_TUNING_ROWS]), group
-            )
+            bandwidth = self._most_powerful(scale(x_train[:_TUNING_ROWS]), scale(y_train[:_TUNING_ROWS]), group)
         else:
             # These rows are tested too, so they are chosen without regard to their labels.
             chosen = rows if len(rows) <= MEDIAN_ROWS else rows[choose(median_key, len(rows), MEDIAN_ROWS)]
@@ -92,11 +88,7 @@ class QuadraticMMD(MMD):
 
         def signal_to_noise(bandwidth: Array) -> Array:
             named = isinstance(self.kernel, str)
-            k = (
-                radial(self.kernel, squared * bandwidth**-2)
-                if named
-                else gram(self.kernel, rows, rows, bandwidth)
-            )
+            k = radial(self.kernel, squared * bandwidth**-2) if named else gram(self.kernel, rows, rows, bandwidth)
             k = jnp.where(apart, k - k[0, -1], 0)  # an offset changes nothing, and spares digits
             to_x, to_y = matmul(k, averages).T
             witness = to_x / jnp.maximum(n - group * is_x, 1) - to_y / jnp.maximum(m - group * (1 - is_x), 1)

@@ -38,9 +38,7 @@ class RankTest(BaseMethod):
                 "multivariate method such as 'c2st_nn'."
             )
         if shape.group > 1 and self.null in ("exact", "asymptotic"):
-            raise ValueError(
-                f"null={self.null!r} assumes independent rows. With groups, use null='permutation'."
-            )
+            raise ValueError(f"null={self.null!r} assumes independent rows. With groups, use null='permutation'.")
         if self.null == "exact" and self._exact_cells(shape.n, shape.m) > MOST_CELLS:
             raise ValueError(
                 f"The exact null of {self.title} is too large to count for {shape.n} and {shape.m} rows. "

@@ -51,9 +51,7 @@ class SelectedC2ST(ClassifierTest):
     def _fit(self, key: Array, x: Array, y: Array) -> tuple[Any, Array]:
         inner = split_pair(x, y, _INNER_FRACTION)
         accuracies, classifiers = [], []
-        for candidate, own_key in zip(
-            self.candidates, jax.random.split(key, len(self.candidates)), strict=True
-        ):
+        for candidate, own_key in zip(self.candidates, jax.random.split(key, len(self.candidates)), strict=True):
             trial, trial_ok = candidate._fit(own_key, inner.x_train, inner.y_train)
             calls = candidate._log_odds(trial, jnp.concatenate([inner.x_test, inner.y_test])) > 0
             wrong, right = (part.mean(dtype=jnp.float32) for part in jnp.split(calls, [len(inner.x_test)]))
@@ -68,7 +66,5 @@ class SelectedC2ST(ClassifierTest):
 
     def _log_odds(self, classifier: Any, rows: Array) -> Array:
         classifiers, scores = classifier
-        each = [
-            functools.partial(c._log_odds, fit) for c, fit in zip(self.candidates, classifiers, strict=True)
-        ]
+        each = [functools.partial(c._log_odds, fit) for c, fit in zip(self.candidates, classifiers, strict=True)]
         return lax.switch(jnp.nanargmax(scores), each, rows)

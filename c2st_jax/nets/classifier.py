@@ -96,15 +96,11 @@ def is_module(candidate: Any) -> bool:
 def wrap(module: Any) -> Network:
     """A Linen or NNX module that maps (rows, features) to one logit a row, or to two."""
     if isinstance(module, nn.Module):
-        return Network(
-            lambda key, c: module.init(key, c.T[:2]), lambda p, c: _log_odds(module.apply(p, c.T), c)
-        )
+        return Network(lambda key, c: module.init(key, c.T[:2]), lambda p, c: _log_odds(module.apply(p, c.T), c))
     from flax import nnx
 
     structure, start, state = nnx.split(module, nnx.Param, ...)
-    return Network(
-        lambda key, c: start, lambda p, c: _log_odds(nnx.merge(structure, p, state, copy=True)(c.T), c)
-    )
+    return Network(lambda key, c: start, lambda p, c: _log_odds(nnx.merge(structure, p, state, copy=True)(c.T), c))
 
 
 def _log_odds(output: Any, columns: Array) -> Array:

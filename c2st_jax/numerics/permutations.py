@@ -122,9 +122,7 @@ def mean_difference_pvalue(key: Array, x_values: Array, y_values: Array, permuta
     values = jnp.concatenate([x_values, y_values])[:, None]
     values = values - values[0]  # a constant becomes exactly zero
     values = values - values.mean()
-    return resampled_pvalue(
-        -permuted_sums(key, values, len(x_values), permutations)[0], sum_tolerance(values)
-    )
+    return resampled_pvalue(-permuted_sums(key, values, len(x_values), permutations)[0], sum_tolerance(values))
 
 
 def past_the_floor(pvalue: PValue, log_bound: Array) -> PValue:

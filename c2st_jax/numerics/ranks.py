@@ -34,9 +34,7 @@ def sort_keys(values: Array) -> Array:
     if not jnp.issubdtype(values.dtype, jnp.floating):
         return values.astype(jnp.int32) if values.dtype == bool else values
     wide = values.dtype.itemsize == 8
-    bits = lax.bitcast_convert_type(
-        values if wide else values.astype(jnp.float32), jnp.int64 if wide else jnp.int32
-    )
+    bits = lax.bitcast_convert_type(values if wide else values.astype(jnp.float32), jnp.int64 if wide else jnp.int32)
     return jnp.where(bits < 0, -(bits & jnp.iinfo(bits.dtype).max), bits)  # -0.0 equals 0.0
 
 

@@ -38,9 +38,7 @@ def swap_or_not(words: Array, positions: Array, size: Array | int) -> Array:
         return jnp.where(swap == 1, partner, current), None
 
     start = jnp.broadcast_to(positions, jnp.broadcast_shapes(positions.shape, words.shape[2:]))
-    return lax.scan(one_round, start.astype(jnp.uint32), (words[:, 0] % limit, words[:, 1]))[0].astype(
-        jnp.int32
-    )
+    return lax.scan(one_round, start.astype(jnp.uint32), (words[:, 0] % limit, words[:, 1]))[0].astype(jnp.int32)
 
 
 def choose(key: Array, size: int, count: int) -> Array:
@@ -52,9 +50,7 @@ def choose_pair(key: Array, sizes: tuple[int, int], counts: tuple[int, int]) -> 
     """Two independent `choose`s, in one loop, which compiles faster than two."""
     limits = np.array(sizes, np.uint32)[:, None]
     words = random_words(key, shuffle_rounds(max(sizes)), 2, 2, 1)
-    chosen = swap_or_not(
-        words, jnp.minimum(jnp.arange(max(counts), dtype=jnp.uint32)[None], limits - 1), limits
-    )
+    chosen = swap_or_not(words, jnp.minimum(jnp.arange(max(counts), dtype=jnp.uint32)[None], limits - 1), limits)
     return chosen[0, : counts[0]], chosen[1, : counts[1]]
 
 

@@ -43,9 +43,7 @@ def log_fair_binomial_tail(k: Array, tosses: int) -> Array:
     return _log_discrete_tail(tosses - i, i + 1, k)
 
 
-def _log_gamma_like_tail(
-    log_density: Callable[[Array], Array], start: Array, mode: Array, reach: Array
-) -> Array:
+def _log_gamma_like_tail(log_density: Callable[[Array], Array], start: Array, mode: Array, reach: Array) -> Array:
     """log P(U >= start) by quadrature, for a density that is negligible beyond `reach` of its largest value."""
     starts = jnp.stack([start, jnp.zeros_like(start)])[:, None]
     low = jnp.maximum(starts, mode - reach)
@@ -54,9 +52,7 @@ def _log_gamma_like_tail(
     half_width = (high - low) / (jnp.sqrt(high) + jnp.sqrt(low)) / 2
     half_width = jnp.maximum(half_width, 1e-30)
     root = jnp.sqrt(low) + half_width * (_NODES[None] + 1)
-    log_tail, log_total = logsumexp(
-        log_density(root**2) + jnp.log(root * half_width * _WEIGHTS[None]), axis=1
-    )
+    log_tail, log_total = logsumexp(log_density(root**2) + jnp.log(root * half_width * _WEIGHTS[None]), axis=1)
     return jnp.minimum(log_tail - log_total, 0)
 
 

@@ -27,8 +27,6 @@ def sin_cos(angle: Array) -> tuple[Array, Array]:
 
 
 @sin_cos.defjvp
-def _sin_cos_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+def _sin_cos_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     sin, cos = sin_cos(primals[0])
     return (sin, cos), (cos * tangents[0], -sin * tangents[0])

@@ -35,9 +35,7 @@ def finish_axes(ax: Any, name: str, values: Any, alpha: float) -> None:
 
 
 def plot_study(table: pd.DataFrame, settings: list[str], alpha: float, x: str | None, ax: Any) -> Any:
-    table = table.assign(
-        **{c: table[c].map(str, na_action="ignore") for c in settings if not _is_numeric(table[c])}
-    )
+    table = table.assign(**{c: table[c].map(str, na_action="ignore") for c in settings if not _is_numeric(table[c])})
     counts = {column: table[column].nunique() for column in settings}
     if x is None:
         x = max(counts, key=lambda column: (counts[column] > 1, table[column].notna().all(), counts[column]))
@@ -51,10 +49,7 @@ def plot_study(table: pd.DataFrame, settings: list[str], alpha: float, x: str | 
         by_panel = []
     by_line = [column for column in others if column not in by_panel]
     lines = [", ".join([row.method, *_settings(row, by_line)]) for _, row in table.iterrows()]
-    styles = {
-        line: {"color": f"C{i % 10}", "marker": _MARKERS[i % 7]}
-        for i, line in enumerate(dict.fromkeys(lines))
-    }
+    styles = {line: {"color": f"C{i % 10}", "marker": _MARKERS[i % 7]} for i, line in enumerate(dict.fromkeys(lines))}
     table = table.assign(_line=lines)
     panels = [rows for _, rows in table.groupby(by_panel, sort=False)] if by_panel else [table]
     figure, axes = new_panels(len(panels), sharey=True) if ax is None else (ax.figure, [ax])
@@ -63,9 +58,7 @@ def plot_study(table: pd.DataFrame, settings: list[str], alpha: float, x: str | 
         panel.set_title(literal(", ".join(_settings(rows.iloc[0], by_panel))))
     handles = [Line2D([], [], label=literal(line), **style) for line, style in styles.items()]  # type: ignore[arg-type]
     if ax is None:
-        figure.legend(
-            handles=handles, loc="outside lower center", ncols=min(2 * len(axes) + 1, 6), frameon=False
-        )
+        figure.legend(handles=handles, loc="outside lower center", ncols=min(2 * len(axes) + 1, 6), frameon=False)
     else:
         ax.legend(handles=handles)
     return figure
@@ -95,9 +88,7 @@ def _draw_panel(ax: Any, table: pd.DataFrame, x: str, styles: dict[str, Any], al
         style = styles[str(line)]
         if rows[x].isna().all():  # a method without this field is the same throughout
             ax.axhline(rows.power.iloc[0], color=style["color"])
-            ax.axhspan(
-                rows.ci_low.iloc[0], rows.ci_high.iloc[0], color=style["color"], alpha=0.13, linewidth=0
-            )
+            ax.axhspan(rows.ci_low.iloc[0], rows.ci_high.iloc[0], color=style["color"], alpha=0.13, linewidth=0)
         else:
             rows = rows.sort_values(x) if numeric else rows
             draw_curve(ax, rows[x], rows, **style)

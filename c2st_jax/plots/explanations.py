@@ -63,9 +63,7 @@ def draw_map(
     return ax.figure
 
 
-def _draw_line(
-    ax: Any, grids: Any, values: Any, samples: Any, label: str, centre: float | None, marks: Any
-) -> None:
+def _draw_line(ax: Any, grids: Any, values: Any, samples: Any, label: str, centre: float | None, marks: Any) -> None:
     behind = ax.twinx()
     for name, rows in samples.items():
         shares = np.full(len(rows), 1 / len(rows))
@@ -76,14 +74,10 @@ def _draw_line(
     ax.plot(grids[0], values, color="black")
     if centre is not None:
         ax.axhline(centre, color="grey", linestyle="--", linewidth=0.8)
-    ax.plot(
-        marks[:, 0], np.interp(marks[:, 0], grids[0], values), "*", color="gold", mec="black", markersize=13
-    )
+    ax.plot(marks[:, 0], np.interp(marks[:, 0], grids[0], values), "*", color="gold", mec="black", markersize=13)
 
 
-def _draw_plane(
-    ax: Any, grids: Any, values: Any, samples: Any, label: str, centre: float | None, marks: Any
-) -> None:
+def _draw_plane(ax: Any, grids: Any, values: Any, samples: Any, label: str, centre: float | None, marks: Any) -> None:
     style = {"cmap": "YlGn"} if centre is None else {"cmap": "RdBu_r", "norm": CenteredNorm(centre)}
     ax.figure.colorbar(ax.pcolormesh(*grids, values, shading="gouraud", **style), ax=ax, label=label)
     for name, rows in samples.items():
@@ -96,9 +90,7 @@ def _draw_plane(
 
 def draw_image(values: np.ndarray, shape: tuple[int, ...], title: str, ax: Any) -> Any:
     if len(shape) not in (2, 3) or math.prod(shape) != values.size:
-        raise ValueError(
-            f"shape must be (height, width[, channels]) with {values.size} cells in all; got {shape}."
-        )
+        raise ValueError(f"shape must be (height, width[, channels]) with {values.size} cells in all; got {shape}.")
     ax = axes_or_new(ax)
     image = values.reshape(*shape[:2], -1).mean(2)
     ax.figure.colorbar(ax.imshow(image, cmap="RdBu_r", norm=CenteredNorm(0)), ax=ax)

@@ -37,15 +37,11 @@ def plot_figure1(table: pd.DataFrame, alpha: float) -> Any:
         for test, rows in cells.groupby("test"):
             _, colour, marker = _TESTS[str(test)]
             draw_curve(ax, rows[varied], rows.assign(power=rows.rejection_rate), color=colour, marker=".")
-            ax.plot(
-                rows[varied], rows.paper_rejection_rate, marker, color=colour, fillstyle="none", markersize=6
-            )
+            ax.plot(rows[varied], rows.paper_rejection_rate, marker, color=colour, fillstyle="none", markersize=6)
         finish_axes(ax, _SETTINGS[varied], cells[varied], alpha)
         ax.set(title=f"({panel}) {_PROBLEMS[problem]}", ylabel="type-I error" if panel == "a" else "power")
     axes[0].set_ylim(-0.005, max(0.2, 1.2 * table.rejection_rate[table.panel == "a"].max()))
-    handles = [
-        Line2D([], [], color=c, marker=m, fillstyle="none", label=name) for name, c, m in _TESTS.values()
-    ]
+    handles = [Line2D([], [], color=c, marker=m, fillstyle="none", label=name) for name, c, m in _TESTS.values()]
     figure.legend(handles=handles, loc="outside lower center", ncols=7, frameon=False)
     figure.suptitle(
         f"Lines: c2st_jax, {table.trials.iloc[0]} trials, with 95% intervals.  "

@@ -34,9 +34,7 @@ class Resample(BaseProblem):
     def validate(self, n: int, m: int) -> None:
         super().validate(n, m)
         held = [np.shape(rows)[0] for rows in (self.x, self.y) if rows is not None]
-        limits = (
-            [("n + m", n + m, sum(held))] if self._is_one_pool else [("n", n, held[0]), ("m", m, held[1])]
-        )
+        limits = [("n + m", n + m, sum(held))] if self._is_one_pool else [("n", n, held[0]), ("m", m, held[1])]
         for name, wanted, available in limits:
             if wanted > available:
                 raise ValueError(

@@ -40,9 +40,7 @@ class NumpySampler(BaseProblem):
     params: dict[str, Any] | None = traced(default=None, rule=_PARAMS)
 
     def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        raise TypeError(
-            "A NumpySampler cannot draw from a JAX key. Call sample_on_host(rng, n, m), or use power()."
-        )
+        raise TypeError("A NumpySampler cannot draw from a JAX key. Call sample_on_host(rng, n, m), or use power().")
 
     def sample_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
         x, y = map(np.asarray, _pair(self.function(rng, n, m, **(self.params or {})), n, m))
@@ -55,7 +53,5 @@ class NumpySampler(BaseProblem):
 def _pair(drawn: Any, n: int, m: int) -> tuple[Any, Any]:
     shapes = [np.shape(rows) for rows in drawn] if isinstance(drawn, tuple | list) else [np.shape(drawn)]
     if [shape[:1] for shape in shapes] != [(n,), (m,)]:
-        raise ValueError(
-            f"A sampler must return (x, y) with {n} and {m} rows; it returned shapes {shapes[:3]}."
-        )
+        raise ValueError(f"A sampler must return (x, y) with {n} and {m} rows; it returned shapes {shapes[:3]}.")
     return drawn[0], drawn[1]

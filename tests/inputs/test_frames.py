@@ -133,9 +133,7 @@ def test_many_levels_are_capped():
     assert (encoded.x.sum(axis=1) == 1).all()
 
 
-@pytest.mark.parametrize(
-    ("base", "dtype"), [(2**62, "int64"), (2**63, "uint64"), (-(2**60), "Int64"), (2**80, object)]
-)
+@pytest.mark.parametrize(("base", "dtype"), [(2**62, "int64"), (2**63, "uint64"), (-(2**60), "Int64"), (2**80, object)])
 def test_large_integers_keep_their_differences(base, dtype):
     encoded = encode(pd.Series([base, base + 1], dtype=dtype), pd.Series([base + 3], dtype=dtype))
     assert np.diff(pooled(encoded)[:, 0]).tolist() == [1, 2]

@@ -77,9 +77,7 @@ def frame_table(path: str, frame: pd.DataFrame) -> RawTable:
         raise ValueError("the table has no data; export it again")
     frame = frame.set_axis([str(label).strip() for label in frame.columns], axis=1)
     if frame.columns.has_duplicates:
-        raise ValueError(
-            f"the table repeats {listing(frame.columns[frame.columns.duplicated()])}; rename them"
-        )
+        raise ValueError(f"the table repeats {listing(frame.columns[frame.columns.duplicated()])}; rename them")
     textual = [
         label
         for label, column in frame.items()

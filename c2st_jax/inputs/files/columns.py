@@ -118,9 +118,7 @@ class TextColumn:
 
     def as_numbers(self, mark: str) -> pd.Series:
         if len(units := self.numerals.units) > 1:
-            raise self.problem(
-                f"mixes the units {listing(sorted(units))}", f"use one, or pass {self.text_flag}"
-            )
+            raise self.problem(f"mixes the units {listing(sorted(units))}", f"use one, or pass {self.text_flag}")
         if not (fits := self.numerals.fits[mark]).all():
             raise self.problem(
                 f"has {self._locate(self.levels[~fits])}, which is no number with the decimal mark {mark!r}",
@@ -138,9 +136,7 @@ class TextColumn:
         if zoned.any() and not zoned.all():
             cause = f"has times with a zone, but {self._locate(self.levels[~zoned])} has none"
             raise self.problem(cause, "write them all in one way")
-        return self._checked(
-            dates.parse_dates(self.levels, dayfirst), "date", "--day-first or --month-first, or "
-        )
+        return self._checked(dates.parse_dates(self.levels, dayfirst), "date", "--day-first or --month-first, or ")
 
     def as_durations(self) -> pd.Series:
         return self._checked(dates.parse_durations(self.levels), "duration", "")

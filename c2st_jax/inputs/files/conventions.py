@@ -28,15 +28,9 @@ def type_tables(tables: list[RawTable], options: ReadOptions) -> list[pd.DataFra
         categorical = {find_label(labels, name) for name in options.text_columns or ()}
     except ValueError as error:
         raise ValueError(f"{tables[0].path}: --text: {error}") from None
-    categorical |= {
-        label for table in tables for label, dtype in table.frame.dtypes.items() if dtype == "category"
-    }
+    categorical |= {label for table in tables for label, dtype in table.frame.dtypes.items() if dtype == "category"}
     files = [
-        {
-            label: _column(table.path, cells, options)
-            for label, cells in table.frame.items()
-            if label not in categorical
-        }
+        {label: _column(table.path, cells, options) for label, cells in table.frame.items() if label not in categorical}
         for table in tables
     ]
     if len(files) == 2:
@@ -57,14 +51,10 @@ def type_tables(tables: list[RawTable], options: ReadOptions) -> list[pd.DataFra
             elif isinstance(column, TypedColumn):
                 typed[label] = column.values
             elif column.kind == "numbers":
-                mark = _first_settled(
-                    {options.decimal_mark}, _marks([column]), marks[own], _marks(twin), marks[other]
-                )
+                mark = _first_settled({options.decimal_mark}, _marks([column]), marks[own], _marks(twin), marks[other])
                 typed[label] = column.as_numbers(mark or _default_mark(column, table))
             elif column.kind == "dates":
-                order = _first_settled(
-                    {options.dayfirst}, _orders([column]), orders[own], _orders(twin), orders[other]
-                )
+                order = _first_settled({options.dayfirst}, _orders([column]), orders[own], _orders(twin), orders[other])
                 typed[label] = column.as_dates(_default_order(column) if order is None else order)
             else:
                 typed[label] = _convert_plainly(column, twin)

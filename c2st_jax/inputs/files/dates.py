@@ -41,9 +41,7 @@ def parse_dates(cells: pd.Series, dayfirst: bool) -> pd.Series:
         text = text.mask(short_year, text.where(text < "69", "19" + text).where(text >= "69", "20" + text))
     dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
     # The slow, lenient parser would swap day and month to rescue an impossible date.
-    others = dates.isna() & (
-        ~matching(text, YEAR_FIRST_DATE) | matching(text, "[0-9]{4}.(?:0?[1-9]|1[0-2])[-/.].*")
-    )
+    others = dates.isna() & (~matching(text, YEAR_FIRST_DATE) | matching(text, "[0-9]{4}.(?:0?[1-9]|1[0-2])[-/.].*"))
     if others.any():
         rest = pd.to_datetime(text[others], format="mixed", errors="coerce", utc=True)
         dates = pd.concat([dates[~others], rest]).reindex(cells.index)

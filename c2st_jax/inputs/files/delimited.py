@@ -114,9 +114,7 @@ def _detect_delimiter(lines: list[str], options: ReadOptions) -> str:
         if not rows or ((width := usual_width(rows)) == 1) != (delimiter == _ONE_COLUMN):
             continue
         regular = [row for row in rows if len(row) == width]
-        kinds = [
-            classify(cell, options.na_values) for row in (regular[1:] or regular)[-30:] for cell in row[:50]
-        ]
+        kinds = [classify(cell, options.na_values) for row in (regular[1:] or regular)[-30:] for cell in row[:50]]
         values = kinds.count(Cell.VALUE) / max(1, len(kinds) - kinds.count(Cell.MISSING))
         regularity = len(regular) / len(rows)
         if delimiter == _ONE_COLUMN and (values < 0.5 or splits_a_header):
@@ -160,9 +158,7 @@ def _split(
         frame = _parse(body, delimiter, columns, numeric, ignore_surplus=checked)
     except (pd.errors.ParserError, OverflowError) as error:
         if "EOF inside string" in str(error):
-            raise ValueError(
-                "a quote is never closed; mend it, or copy the file again if it is cut"
-            ) from None
+            raise ValueError("a quote is never closed; mend it, or copy the file again if it is cut") from None
         _check_row_lengths(body, delimiter, layout.width, lines_above)
         checked, numeric = True, set()
         frame = _parse(body, delimiter, columns, numeric, ignore_surplus=checked)
@@ -190,9 +186,7 @@ def _split(
     return frame, "." if pointed else None
 
 
-def _parse(
-    body: bytes, delimiter: str, columns: range, numeric: set[int], ignore_surplus: bool
-) -> pd.DataFrame:
+def _parse(body: bytes, delimiter: str, columns: range, numeric: set[int], ignore_surplus: bool) -> pd.DataFrame:
     # The caller reads a column of mixed types again, as text.
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         return pd.read_csv(
@@ -209,9 +203,7 @@ def _parse(
 
 
 def _is_plain(cells: list[str]) -> bool:
-    return all(
-        cell in _COMMON_MISSING or (_PLAIN.fullmatch(cell) and not _ZERO_PADDED.match(cell)) for cell in cells
-    )
+    return all(cell in _COMMON_MISSING or (_PLAIN.fullmatch(cell) and not _ZERO_PADDED.match(cell)) for cell in cells)
 
 
 def _proves_decimal_point(cell: str) -> bool:

@@ -152,9 +152,7 @@ def _are_numbered_names(first: Row, body: list[Row], columns: list[int], beside_
     if len(labels) < 2 or labels != sorted(set(labels)):
         return False
     if labels[0] >= 1900 and labels[-1] <= 2100:
-        return not any(
-            re.fullmatch(r"(19|20)\d\d", row[column].strip()) for row in body for column in columns
-        )
+        return not any(re.fullmatch(r"(19|20)\d\d", row[column].strip()) for row in body for column in columns)
     return not has_integers and labels[-1] - labels[0] == len(labels) - 1
 
 

@@ -83,6 +83,4 @@ def _match_names(a: RawTable, b: RawTable) -> list[RawTable]:
         )
     elif set(in_a) != set(in_b):
         in_a = in_b = in_b if nameless[0] else in_a
-    return [
-        replace(table, frame=table.frame.set_axis(names, axis=1)) for table, names in ((a, in_a), (b, in_b))
-    ]
+    return [replace(table, frame=table.frame.set_axis(names, axis=1)) for table, names in ((a, in_a), (b, in_b))]

@@ -147,9 +147,7 @@ def _legacy_encoding(data: bytes) -> str:
     probe = b"\n".join(line for line in lines[:-1] or lines if not line.isascii())
     # Detectors confuse the Latin code pages on short texts, so scattered accents mean Windows-1252.
     runs = re.findall(rb"[\x80-\xff]+", probe)
-    if sum(len(run) > 2 for run in runs) <= len(runs) / 10 and not re.search(
-        rb"[\x81\x8d\x8f\x90\x9d]", probe
-    ):
+    if sum(len(run) > 2 for run in runs) <= len(runs) / 10 and not re.search(rb"[\x81\x8d\x8f\x90\x9d]", probe):
         return "cp1252"
     best = charset_normalizer.from_bytes(probe).best()
     if best is None:

@@ -94,9 +94,7 @@ def _check_formulas(data: bytes, sheet: str, columns: list[list[Any]], layout: L
 def _column(cells: list[Any]) -> pd.Series:
     if all(type(cell) is int and abs(cell) < 2**63 for cell in cells):
         return pd.Series(cells, dtype="int64")
-    if all(
-        cell is None or type(cell) is float or (type(cell) is int and abs(cell) < 2**53) for cell in cells
-    ):
+    if all(cell is None or type(cell) is float or (type(cell) is int and abs(cell) < 2**53) for cell in cells):
         return pd.Series(cells, dtype="float64")
     return pd.Series([_text(cell) for cell in cells], dtype="string")
 
