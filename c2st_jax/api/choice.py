@@ -40,7 +40,7 @@ def as_classifier_test(classifier: Any) -> Any:
     if is_module(classifier):
         return NeuralC2ST(module=classifier)
     raise TypeError(
-        f"classifier must be 'nn', 'knn', or an instance of a Flax module or a scikit-learn estimator; got {classifier!r}."
+        f"classifier must be 'nn', 'knn', a Flax module or a scikit-learn estimator (an instance); got {classifier!r}."
     )
 
 

@@ -60,7 +60,7 @@ class Explanation:
         return draw_importance(self.features.head(top), ax)
 
     def plot_map(self, features: Any = None, *, ax: Any = None) -> Any:
-        """P(y), or the witness, over one or two features: by default the most important. The rest are at their medians."""
+        """P(y) or the witness over one or two features (by default the top two), with the rest at their medians."""
         from c2st_jax.plots.explanations import draw_map
 
         def values(rows: np.ndarray) -> np.ndarray:

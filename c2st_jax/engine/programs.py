@@ -12,9 +12,10 @@ from jax import Array, lax
 from c2st_jax.core import Outcome
 from c2st_jax.engine.stacking import flatten, unflatten
 
-# Options for our own programs only; JAX's settings are left alone. Chunks already fill the cores, so
-# splitting one operation between threads only adds hand-overs.
-_WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+# Options for our own programs only; JAX's settings are left alone. LLVM's first level compiles a quarter
+# sooner, and its code is as fast on the whole.
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+# Chunks already fill the cores, so splitting one operation between threads only adds hand-overs.
 _ONE_THREAD: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
@@ -41,7 +42,7 @@ class Program:
         if self._device.platform != "cpu":
             return lowered.compile()
         try:
-            return lowered.compile(_WIDE_VECTORS if self._alone else _WIDE_VECTORS | _ONE_THREAD)
+            return lowered.compile(_CPU_OPTIONS if self._alone else _CPU_OPTIONS | _ONE_THREAD)
         except jax.errors.JaxRuntimeError as error:
             if "compile option" not in str(error):
                 raise

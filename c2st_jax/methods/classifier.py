@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,6 +13,7 @@ from c2st_jax.numerics.rules import BOOLEAN, FRACTION, one_of
 from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair
 from c2st_jax.numerics.tails import log_fair_binomial_tail, log_hypergeometric_tail, log_normal_tail
 from c2st_jax.numerics.units import Invariance
+from c2st_jax.numerics.words import subkeys
 
 _NULL = one_of("exact", "gaussian", "binomial", "permutation", "asymptotic", "auto")
 _SYNONYMS = {"auto": "exact", "asymptotic": "gaussian"}
@@ -118,7 +118,7 @@ class ClassifierTest(HeldOutScores):
         return self._log_odds(classifier, scaler(z))
 
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        shuffle_key, fit_key, null_key = jax.random.split(key, 3)
+        shuffle_key, fit_key, null_key = subkeys(key, 3)
         split = split_pair(*shuffle_pair(shuffle_key, x, y, group), self.train_fraction, group)
         scaler = fit_scaler(jnp.concatenate([split.x_train, split.y_train]), per_feature=self.standardize)
         training = scaler(split.x_train), scaler(split.y_train)

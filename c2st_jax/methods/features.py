@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,6 +23,7 @@ from c2st_jax.numerics.permutations import (
 from c2st_jax.numerics.rules import BOOLEAN, NON_NEGATIVE, NONE, POSITIVE, at_least, one_of
 from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair
 from c2st_jax.numerics.tails import log_chi2_tail
+from c2st_jax.numerics.words import subkeys
 
 # P(self-normalised sum of randomly signed vectors >= t) <= 4.47 P(chi-square >= t) (Pinelis, 1994).
 _LOG_TAIL_FACTOR = 1.5
@@ -103,7 +103,7 @@ class FeatureTest(KernelMethod):
         return middle - matmul(direction, self._features(parameters, self._lift(scaler(z))))
 
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        shuffle_key, start_key, null_key = jax.random.split(key, 3)
+        shuffle_key, start_key, null_key = subkeys(key, 3)
         size = min(len(x), len(y))
         x, y = (rows[:size] for rows in shuffle_pair(shuffle_key, x, y, group))
         split = split_pair(x, y, self.train_fraction, group)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,6 +12,7 @@ from c2st_jax.methods.classifier import ClassifierTest
 from c2st_jax.numerics.neighbours import ACCELERATOR_CELLS, neighbour_votes
 from c2st_jax.numerics.rules import NONE, at_least
 from c2st_jax.numerics.shuffles import train_rows
+from c2st_jax.numerics.words import coin
 
 
 @pytree
@@ -46,13 +46,13 @@ class KnnC2ST(ClassifierTest):
 
     def _fit(self, key: Array, x: Array, y: Array) -> tuple[Any, bool]:
         # One coin settles every tied vote, so that equal rows get equal answers.
-        return (x, y, jnp.where(jax.random.key_data(key)[0] & 1, jnp.float32(1e-9), jnp.float32(-1e-9))), True
+        return (x, y, jnp.where(coin(key), jnp.float32(1e-9), jnp.float32(-1e-9))), True
 
     def _log_odds(self, classifier: Any, rows: Array) -> Array:
-        x, y, coin = classifier
+        x, y, tie_break = classifier
         k = self.k or math.isqrt(len(x) + len(y))
         y_votes = neighbour_votes(x, y, rows, k)
         for_y, for_x = y_votes * (len(x) / len(y)), k - y_votes
         smoothing = 0.25 * (1 + len(x) / len(y))  # keeps a unanimous vote finite
         tied = jnp.abs(for_y - for_x) <= 1e-6 * (for_y + for_x)
-        return jnp.where(tied, coin, jnp.log((for_y + smoothing) / (for_x + smoothing)))
+        return jnp.where(tied, tie_break, jnp.log((for_y + smoothing) / (for_x + smoothing)))

@@ -1,6 +1,5 @@
 """The linear-time maximum mean discrepancy test."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -20,6 +19,7 @@ from c2st_jax.numerics.permutations import (
 from c2st_jax.numerics.rules import FRACTION, one_of
 from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair
 from c2st_jax.numerics.tails import log_normal_tail
+from c2st_jax.numerics.words import subkeys
 
 _TUNING_TERMS = 8192
 # P(sum of randomly signed terms >= t) <= 3.18 P(Z >= t) (Bentkus and Dzindzalieva, 2015).
@@ -49,7 +49,7 @@ class LinearMMD(MMD):
             check_split(shape, self.train_fraction, train=1, test=4 if self.null == "asymptotic" else 2)
 
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        shuffle_key, null_key = jax.random.split(key)
+        shuffle_key, null_key = subkeys(key, 2)
         size = min(len(x), len(y))
         x, y = (rows[:size] for rows in shuffle_pair(shuffle_key, x, y, group))
         fraction = self.train_fraction if self._tunes_bandwidth else 0

@@ -14,6 +14,7 @@ from c2st_jax.methods.kernel import Coordinates, bandwidth_grid
 from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.kernels import gram, radial
 from c2st_jax.numerics.units import Units
+from c2st_jax.numerics.words import coin, random_normal
 
 
 @pytree
@@ -65,10 +66,10 @@ class MeanEmbedding(FeatureTest):
         # A random combination of centred rows has the sample's covariance, with no matrix to factorise.
         samples = jnp.stack([x[:256], y[:256]])
         means = samples.mean(1, keepdims=True)
-        mix = jax.random.normal(key, (2, (self.n_locations + 1) // 2, samples.shape[1]), jnp.float32)
+        mix = random_normal(key, 2, (self.n_locations + 1) // 2, samples.shape[1])
         drawn = means + matmul(mix, samples - means) / samples.shape[1] ** 0.5
         # With an odd count, a coin decides which sample gives the extra location.
-        drawn = jnp.where(jax.random.key_data(key)[0] & 1, drawn, drawn[::-1])
+        drawn = jnp.where(coin(key), drawn, drawn[::-1])
         return drawn.swapaxes(0, 1).reshape(-1, x.shape[1])[: self.n_locations]
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:

@@ -1,6 +1,5 @@
 """The quadratic-time maximum mean discrepancy test."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,6 +21,7 @@ from c2st_jax.numerics.kernels import Kernel, gram, radial
 from c2st_jax.numerics.permutations import EPS, relabellings, resampled_pvalue
 from c2st_jax.numerics.rules import one_of
 from c2st_jax.numerics.shuffles import choose, shuffle_pair, split_pair
+from c2st_jax.numerics.words import subkeys
 
 CPU_TILE, ACCELERATOR_TILE = 256, 4096
 _TUNING_ROWS = 1000
@@ -54,7 +54,7 @@ class QuadraticMMD(MMD):
         return super().memory(shape) + 6 * rows * self.permutations + 12 * min(rows, ACCELERATOR_TILE) ** 2
 
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        shuffle_key, median_key, null_key = jax.random.split(key, 3)
+        shuffle_key, median_key, null_key = subkeys(key, 3)
         x, y = shuffle_pair(shuffle_key, x, y, group)
         fraction = self.train_fraction if self._tunes_bandwidth else 0
         x_train, y_train, x_test, y_test = split_pair(x, y, fraction, group)

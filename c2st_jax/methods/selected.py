@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,6 +13,7 @@ from c2st_jax.methods.classifier import ClassifierTest
 from c2st_jax.methods.knn import KnnC2ST
 from c2st_jax.methods.neural import NeuralC2ST
 from c2st_jax.numerics.shuffles import split_pair, train_rows
+from c2st_jax.numerics.words import subkeys
 
 _INNER_FRACTION = 2 / 3
 _CANDIDATES = Rule(
@@ -51,7 +51,7 @@ class SelectedC2ST(ClassifierTest):
     def _fit(self, key: Array, x: Array, y: Array) -> tuple[Any, Array]:
         inner = split_pair(x, y, _INNER_FRACTION)
         accuracies, classifiers = [], []
-        for candidate, own_key in zip(self.candidates, jax.random.split(key, len(self.candidates)), strict=True):
+        for candidate, own_key in zip(self.candidates, subkeys(key, len(self.candidates)), strict=True):
             trial, trial_ok = candidate._fit(own_key, inner.x_train, inner.y_train)
             calls = candidate._log_odds(trial, jnp.concatenate([inner.x_test, inner.y_test])) > 0
             wrong, right = (part.mean(dtype=jnp.float32) for part in jnp.split(calls, [len(inner.x_test)]))

@@ -1,6 +1,5 @@
 """The smooth characteristic function (SCF) test."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,6 +9,7 @@ from c2st_jax.methods.kernel import Coordinates, bandwidth_grid
 from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.rules import one_of
 from c2st_jax.numerics.waves import sin_cos
+from c2st_jax.numerics.words import random_normal
 
 
 @pytree
@@ -33,7 +33,7 @@ class SmoothCF(FeatureTest):
     def _start(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> Array:
         if self.init_locations is not None:
             return self._given_locations()
-        return jax.random.normal(key, (self.n_locations, x.shape[1]), jnp.float32)
+        return random_normal(key, self.n_locations, x.shape[1])
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
         inverse, d = jnp.exp(-parameters.log_bandwidth), parameters.locations.shape[1]

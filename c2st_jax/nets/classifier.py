@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from c2st_jax.numerics.words import random_normal
+
 
 class Network(NamedTuple):
     """`init(key, columns)` gives parameters, and `logits(params, columns)` the log odds of y.
@@ -46,7 +48,7 @@ def _kinks_on_rows(key: Array, inputs: Array, width: int) -> Array:
     """Random weights, with biases that put each unit's kink on a training row, where it can be of use."""
     fan_in, rows = inputs.shape
     # Cubing leaves a few features in charge of each unit, which finds fine structure along one of them.
-    weights = jax.random.normal(key, (width, fan_in), jnp.float32) ** 3
+    weights = random_normal(key, width, fan_in) ** 3
     weights *= min(fan_in, 2) ** 0.5 / (jnp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30)
     anchors = inputs[:, jnp.arange(width) * rows // width].T
     return jnp.concatenate([weights, -(weights * anchors).sum(1, keepdims=True)], axis=1)

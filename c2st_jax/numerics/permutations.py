@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from c2st_jax.numerics import control
 from c2st_jax.numerics.control import in_blocks, matmul
-from c2st_jax.numerics.shuffles import random_words, scramble, shuffle_rounds, swap_or_not
+from c2st_jax.numerics.shuffles import shuffle_rounds, swap_or_not
+from c2st_jax.numerics.words import as_uniform, random_words, scramble
 
 EPS = float(np.finfo(np.float32).eps)
 BLOCK_CELLS = 2**20
@@ -34,7 +35,7 @@ def resampled_pvalue(statistics: Array, tolerance: Array | float) -> PValue:
 
 
 def _row_and_column_words(key: Array, rows: int, columns: int) -> tuple[Array, Array]:
-    # Scrambling row + column gives each cell a random word for a tenth of the price of drawing it.
+    # Scrambling row + column gives each cell a random word for the price of one hash.
     words = random_words(key, rows + columns)
     return words[:rows], words[rows:]
 
@@ -48,7 +49,7 @@ def sequential_labeller(key: Array, total: int, count: int) -> Labeller:
 
     def label_row(needed: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         word, left = row
-        uniform = (scramble(word + column_words) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+        uniform = as_uniform(scramble(word + column_words))
         taken = (uniform * left).astype(jnp.int32) < needed
         return needed - taken, taken
 

@@ -2,21 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-
-def random_words(key: Array, *shape: int) -> Array:
-    return jax.random.bits(key, shape, jnp.uint32)
-
-
-def scramble(words: Array) -> Array:
-    """MurmurHash3's finaliser: a bijection of uint32 in which every input bit moves every output bit."""
-    words = (words ^ (words >> 16)) * np.uint32(0x85EBCA6B)
-    words = (words ^ (words >> 13)) * np.uint32(0xC2B2AE35)
-    return words ^ (words >> 16)
+from c2st_jax.numerics.words import random_words, scramble
 
 
 def shuffle_rounds(size: int) -> int:

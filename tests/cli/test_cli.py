@@ -1,0 +1,108 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import shifted_pair
+
+import c2st_jax as cj
+from c2st_jax.apps import figure1
+from c2st_jax.cli import main
+
+
+@pytest.fixture
+def c2st(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        return main([*map(str, arguments), "--no-cache"]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def frames(rng):
+    return [pd.DataFrame(rows, columns=["=cmd()", "b"]) for rows in shifted_pair(rng, "hotelling", shift=0.4)]
+
+
+WRITERS = {
+    "npy": lambda frame, path: np.save(path, frame.to_numpy()),
+    "npz": lambda frame, path: np.savez(path, frame.to_numpy()),
+    "csv": lambda frame, path: frame.to_csv(path, index=False, sep=";", decimal=",", encoding="utf-16"),
+    "csv.gz": lambda frame, path: frame.to_csv(path, index=False, header=False),
+    "tsv.bz2": lambda frame, path: frame.to_csv(path, sep="\t"),
+    "parquet": lambda frame, path: frame.to_parquet(path),
+    "xlsx": lambda frame, path: frame.set_axis(["a", "b"], axis=1).to_excel(path, index=False),
+}
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_every_format_gives_the_librarys_result(suffix, frames, c2st):
+    for name, frame in zip("ab", frames, strict=True):
+        WRITERS[suffix](frame, f"{name}.{suffix}")
+    status, out, err = c2st("test", f"a.{suffix}", f"b.{suffix}", "--method", "hotelling", "--json", "--seed", 3)
+    expected, printed = cj.two_sample_test(*frames, "hotelling", rng=3), json.loads(out)
+    assert (status, err) == (0, "")
+    assert (printed["statistic"], printed["pvalue"]) == pytest.approx((expected.statistic, expected.pvalue))
+
+
+def test_one_file_by_a_column_with_an_explanation(frames, c2st, tmp_path):
+    table = pd.concat([frame.assign(Arm=arm, site="k") for frame, arm in zip(frames, ("old", "test"), strict=True)])
+    table.to_csv("all.csv", index=False)
+    status, out, _ = c2st(
+        "test", "all.csv", "--by", "arm", "--exclude", "site", "--method", "hotelling", "--out", "why"
+    )
+    assert status == 0
+    assert out.startswith(f"x is Arm = old; y is Arm = test.\n{cj.two_sample_test(*frames, 'hotelling', rng=0)}")
+    assert "'=cmd()" in (tmp_path / "why/features.csv").read_text()
+    assert len(pd.read_csv("why/rows.csv")) == 110
+    assert (tmp_path / "why/explanation.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("a.csv", "Give two files"),
+        ("a.csv gone.csv", "gone.csv"),
+        ("a.csv --by b", "two values, and 'b' has 60"),
+        ("a.csv --by nothing", "nothing"),
+        ("a.csv a.csv --method mw", "Unknown method 'mw'"),
+        ("a.csv a.csv --method ks", "compares one feature"),
+        ("a.csv a.csv --set epoch=3 --method c2st_nn", "Did you mean 'epochs'"),
+        ("a.csv a.csv --seed -1", "--seed must be >= 0"),
+        ("holes.npy holes.npy", "Use --nan-policy omit"),
+        ("pickled.npy pickled.npy", "pickled.npy"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(arguments, message, frames, c2st):
+    frames[0].to_csv("a.csv", index=False)
+    np.save("holes.npy", [1, np.nan, 2, 3, 4, 5])
+    np.save("pickled.npy", np.array([{}] * 9))
+    status, out, err = c2st("test", *arguments.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_higgs_signal_differs_from_background(data_folder, c2st):
+    printed = json.loads(c2st("test", data_folder / "higgs/higgs_7500.csv.gz", "--by", 0, "--json")[1])
+    assert (printed["n"], printed["m"]) == (3512, 3988)
+    assert printed["pvalue"] <= 0.001
+
+
+def test_two_posteriors_differ(data_folder, c2st):
+    files = (data_folder / f"sbibm/two_moons/num_observation_{i}/reference_posterior_samples.csv.bz2" for i in (1, 2))
+    assert json.loads(c2st("test", *files, "--json")[1])["pvalue"] <= 0.001
+
+
+def test_figure1_writes_a_plot_and_a_table(c2st, tmp_path, monkeypatch):
+    points = figure1.paper_points()
+    assert len(points) == 180
+    few = points[points.test == "mmd_linear"].groupby("panel").tail(1)
+    monkeypatch.setattr(figure1, "paper_points", lambda: few)
+    assert c2st("figure1", "--trials", 30, "--out", "figure")[0] == 0
+    table = pd.read_csv("figure/figure1.csv")
+    expected = cj.power(cj.problems.Sinusoid(), "mmd_linear", n=2000, trials=30, rng=0, progress=False).table
+    assert table.panel.tolist() == list("abcdef")
+    assert table.paper_rejection_rate.tolist() == few.paper_rejection_rate.tolist()
+    assert table.rejection_rate[3] == pytest.approx(expected.power.item(), abs=1e-5)
+    assert (tmp_path / "figure/figure1.png").read_bytes().startswith(b"\x89PNG")

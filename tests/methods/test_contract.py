@@ -1,0 +1,97 @@
+"""What the engine, and users of the JAX layer, may assume of every method."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import DISTINCT, features_for, study
+
+import c2st_jax as cj
+from c2st_jax.core import field_values, with_fields
+from c2st_jax.engine import programs
+from c2st_jax.numerics import control
+
+SHORT = {"epochs": 2, "steps": 3}
+
+
+def short(name):
+    """Training amplifies rounding, so comparisons use a few steps."""
+    method = cj.methods.by_name(name)
+    return with_fields(method, {field: value for field, value in SHORT.items() if field_values(method).get(field)})
+
+
+def trials(name, count=3):
+    rng, d = np.random.default_rng(5), features_for(name)
+    xs, ys = (jnp.float32(rng.normal(shift, size=(count, rows, d))) for shift, rows in ((0, 48), (0.4, 40)))
+    return jax.random.split(jax.random.key(3), count), xs, ys
+
+
+def assert_close(a, b):
+    np.testing.assert_allclose(a.statistic, b.statistic, rtol=5e-3, atol=1e-5)
+    np.testing.assert_allclose(np.exp(a.log_pvalue), np.exp(b.log_pvalue), rtol=0.02, atol=0.003)
+
+
+@pytest.mark.parametrize("name", cj.methods.NAMES)
+def test_eager_jit_and_vmap_agree(name):
+    method, (keys, xs, ys) = short(name), trials(name)
+    jitted = jax.jit(lambda method, *trial: method(*trial))
+    looped = [jitted(method, *trial) for trial in zip(keys, xs, ys, strict=True)]
+    assert all(outcome.ok and outcome.statistic.shape == () for outcome in looped)
+    assert_close(method(keys[0], xs[0], ys[0]), looped[0])
+    assert_close(jax.jit(jax.vmap(method))(keys, xs, ys), jax.tree.map(lambda *rows: np.stack(rows), *looped))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", cj.methods.NAMES)
+def test_lowers_for_accelerators_without_callbacks(name, platform):
+    method = cj.methods.by_name(name)
+    run = jax.jit(jax.vmap(lambda key, x, y: method(key, x, y).log_pvalue))
+    text = jax.export.export(run, platforms=[platform])(*trials(name)).mlir_module()
+    assert "callback" not in text
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    # Only a network's own layers may be rounded: the test stays valid for any classifier.
+    assert isinstance(method, cj.methods.NeuralC2ST) or all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize("name", ["c2st_knn", "mmd_quadratic", "hotelling"])
+def test_accelerator_kernels_give_the_same_test(name, monkeypatch):
+    method, (keys, xs, ys) = cj.methods.by_name(name), trials(name)
+    on_cpu = jax.jit(lambda *trial: method(*trial))(keys[0], xs[0], ys[0])
+    monkeypatch.setattr(control, "by_platform", lambda *args, cpu, accelerator: accelerator(*args))
+    other = jax.jit(lambda *trial: method(*trial))(keys[0], xs[0], ys[0])
+    assert other.statistic == pytest.approx(float(on_cpu.statistic), rel=1e-4)
+    p, q = np.exp([on_cpu.log_pvalue, other.log_pvalue])
+    assert abs(p - q) <= 4 * np.sqrt((p + q) / 999)  # they draw different permutations
+
+
+@pytest.mark.parametrize("name", cj.methods.NAMES)
+def test_traces_in_64_bit_mode_and_with_groups(name):
+    method, d = cj.methods.by_name(name), features_for(name)
+    with jax.enable_x64(True):
+        x, y = jnp.zeros((48, d), jnp.float64), jnp.zeros((40, d), jnp.float64)
+        for groups in (None, 2):
+            outcome = jax.eval_shape(lambda x, y, g=groups: method(jax.random.key(0), x, y, groups=g), x, y)
+            assert outcome.log_pvalue.shape == ()
+
+
+@pytest.mark.parametrize("name", DISTINCT)
+def test_a_traced_sweep_compiles_once(name, monkeypatch):
+    method = short(name)
+    sweep = {"shift": [0, 0.5, 3]}
+    sweep |= {field: [0.001, 0.02] for field in ("learning_rate", "ridge") if field in field_values(method)}
+    sweep |= {"bandwidth": [0.5, 1]} if "bandwidth" in field_values(method) else {}
+    traced = []
+    checked = programs._checked
+    monkeypatch.setattr(programs, "_checked", lambda *args: traced.append(1) or checked(*args))
+    result = study(cj.problems.MeanShift(features_for(name)), method, n=23, sweep=sweep, trials=8)
+    assert len(traced) == 1
+    assert len(np.unique(result.statistics, axis=0)) > len(result.table) // 2  # the values reach the method
+    study(cj.problems.VarianceShift(features_for(name)), method, n=23, sweep=dict(list(sweep.items())[1:]), trials=3)
+    assert len(traced) == 1  # another problem of the same shape
+
+
+@pytest.mark.parametrize("name", cj.methods.NAMES)
+def test_bad_fields_raise_even_in_the_jax_layer(name):
+    keys, xs, ys = trials(name)
+    with pytest.raises(ValueError, match="null must be"):
+        cj.methods.by_name(name, null="bootstrap")(keys[0], xs[0], ys[0])

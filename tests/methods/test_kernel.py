@@ -1,0 +1,141 @@
+"""The kernel statistics and Hotelling's against plain float64 NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.spatial.distance import cdist, pdist
+from support import fewest_rejections, study
+
+import c2st_jax as cj
+from c2st_jax.methods import features, linear_mmd
+from c2st_jax.methods.quadratic_mmd import ACCELERATOR_TILE, unbiased_mmd
+
+
+def gaussian(a, b, bandwidth):
+    return np.exp(-cdist(a, b, "sqeuclidean") / (2 * bandwidth**2))
+
+
+def mmd(k, is_x):
+    n, m, k = is_x.sum(), (~is_x).sum(), k - np.diag(np.diag(k))
+    return (
+        k[is_x][:, is_x].sum() / (n * (n - 1)) + k[~is_x][:, ~is_x].sum() / (m * (m - 1)) - 2 * k[is_x][:, ~is_x].mean()
+    )
+
+
+@pytest.fixture
+def pair(rng):
+    return 3 * rng.normal(size=(300, 6)) + 50, 3 * rng.normal(0.15, 1.1, size=(211, 6)) + 50
+
+
+@pytest.fixture
+def unshuffled(monkeypatch):
+    """Runs a method on the rows in their given order, so that NumPy can follow it."""
+    for module in (features, linear_mmd):
+        monkeypatch.setattr(module, "shuffle_pair", lambda key, x, y, group: (x, y))
+    return lambda method, x, y: jax.jit(lambda x, y: method(jax.random.key(0), x, y))(x, y)
+
+
+@pytest.mark.parametrize(
+    ("fields", "kernel"),
+    [
+        ({"bandwidth": 4.0}, lambda z: gaussian(z, z, 4)),
+        ({"bandwidth": "median"}, lambda z: gaussian(z, z, np.median(pdist(z)))),
+        ({"bandwidth": 4.0, "kernel": "laplace"}, lambda z: np.exp(-cdist(z, z) / 4)),
+        ({"kernel": lambda a, b: jnp.exp(-jnp.abs(a - b).sum() / 9)}, lambda z: np.exp(-cdist(z, z, "cityblock") / 9)),
+        ({"kernel": lambda a, b, s: (a - 50) @ (b - 50).T / s, "bandwidth": 2}, lambda z: (z - 50) @ (z - 50).T / 2),
+    ],
+    ids=["fixed", "median", "laplace", "user's on rows", "user's on matrices"],
+)
+def test_quadratic_mmd(pair, fields, kernel):
+    rows = np.concatenate(pair)
+    result = cj.two_sample_test(*pair, "mmd_quadratic", rng=0, **fields)
+    assert result.statistic == pytest.approx(mmd(kernel(rows), np.arange(511) < 300), rel=1e-3)
+
+
+@pytest.mark.parametrize(("tile", "group"), [(32, 1), (ACCELERATOR_TILE, 1), (32, 5)])
+def test_every_permuted_mmd_at_any_tiling(rng, tile, group):
+    rows, units = rng.normal(size=(105, 3)), 105 // group
+    labels = np.stack([rng.permutation(units) < 8 for _ in range(5)], axis=1)
+    k = gaussian(rows, rows, 1.3).reshape(units, group, units, group).mean((1, 3))
+    estimates, _ = jax.jit(lambda rows, labels: unbiased_mmd("gaussian", jnp.float32(1.3), rows, labels, 8, tile))(
+        rows, labels
+    )
+    np.testing.assert_allclose(estimates, [mmd(k, column) for column in labels.T], atol=2e-6)
+
+
+def test_linear_mmd(pair, unshuffled):
+    (xa, xb), (ya, yb) = (rows[:210].reshape(2, 105, 6) for rows in pair)
+    h = np.diag(gaussian(xa, xb, 8) + gaussian(ya, yb, 8) - gaussian(xa, yb, 8) - gaussian(xb, ya, 8))
+    outcome = unshuffled(cj.methods.LinearMMD(bandwidth=8, null="asymptotic"), *pair)
+    assert outcome.statistic == pytest.approx(h.mean(), abs=1e-6)
+    assert outcome.log_pvalue == pytest.approx(stats.norm.logsf(h.mean() / stats.sem(h)), abs=1e-3)
+
+
+@pytest.mark.parametrize("per_feature", [False, True])
+@pytest.mark.parametrize("name", ["me", "scf"])
+def test_me_and_scf_at_their_learned_parameters(name, per_feature, pair, unshuffled):
+    x, y = (rows[:211] for rows in pair)
+    outcome = unshuffled(cj.methods.by_name(name, null="asymptotic", steps=20, per_feature=per_feature), *pair)
+    locations, bandwidth = (np.float64(outcome.details[key]) for key in ("locations", "bandwidth"))
+    assert np.shape(bandwidth) == ((6,) if per_feature else ())
+
+    def f(rows):
+        if name == "me":
+            return gaussian(rows / bandwidth, locations / bandwidth, 1)
+        u = (rows - np.concatenate([x[:105], y[:105]]).mean(0)) / bandwidth
+        return np.exp(-(u**2).sum(1, keepdims=True) / 2) * np.hstack([np.sin(u @ locations.T), np.cos(u @ locations.T)])
+
+    z = f(x[105:]) - f(y[105:])
+    expected = len(z) * z.mean(0) @ np.linalg.solve(np.cov(z.T) + 1e-5 * np.eye(z.shape[1]), z.mean(0))
+    assert outcome.statistic == pytest.approx(expected, rel=5e-3)
+    assert outcome.log_pvalue == pytest.approx(stats.chi2.logsf(expected, z.shape[1]), rel=0.01, abs=0.005)
+
+
+def test_the_shortcut_has_the_gradient_of_the_objective(rng):
+    method = cj.methods.MeanEmbedding(ridge=1e-3)
+    lifted = method._lift(jnp.float32(rng.normal(size=(200, 2))))
+    start = features.Parameters(jnp.float32(rng.normal(size=(3, 2))), jnp.zeros(1))
+
+    def loss(parameters):
+        z = features.differences(method._features(parameters, lifted))
+        return -jnp.log(z.mean(1) @ jnp.linalg.solve(jnp.cov(z) + 1e-3 * jnp.eye(3), z.mean(1)))
+
+    for ours, plain in zip(
+        jax.jit(jax.grad(method._descent))(start, lifted), jax.jit(jax.grad(loss))(start), strict=True
+    ):
+        np.testing.assert_allclose(ours, plain, rtol=2e-3, atol=1e-4)
+
+
+def test_locations_and_bandwidth_are_in_the_users_units(pair):
+    x, y = (1e30 * rows + 4e33 for rows in pair)
+    start = x[:2]
+    details = cj.two_sample_test(x, y, "me_grid", init_locations=start, bandwidth=5e30, rng=0).details
+    assert details["bandwidth"] == pytest.approx(5e30, rel=1e-5)
+    np.testing.assert_allclose(details["locations"], start, atol=1e26)
+
+
+def test_per_feature_bandwidths_find_the_one_feature_that_differs():
+    method = cj.methods.MeanEmbedding(n_locations=1, per_feature=True)
+    result = study(cj.problems.VarianceShift(8, 4.0), method, n=500, trials=40, keep="bandwidth")
+    assert (result.details[0]["bandwidth"].argmin(1) == 0).sum() >= fewest_rejections(40, 0.8)
+
+
+def test_a_far_tail_is_bounded_rather_than_floored(rng):
+    x, y = rng.normal(size=(2, 1000, 2))
+    default, limit = (cj.two_sample_test(x, y + 1.1, "me_grid", rng=0, null=null) for null in ("auto", "asymptotic"))
+    assert 200 < limit.statistic < 1200
+    assert limit.log_pvalue == pytest.approx(stats.chi2.logsf(limit.statistic, 5), rel=1e-4)
+    assert limit.log_pvalue < default.log_pvalue < -50
+
+
+def test_hotelling_ignores_constant_and_collinear_features(pair):
+    x, y = pair
+    gap, (n, d), m = x.mean(0) - y.mean(0), x.shape, len(y)
+    pooled = ((n - 1) * np.cov(x.T) + (m - 1) * np.cov(y.T)) / (n + m - 2)
+    t2 = n * m / (n + m) * gap @ np.linalg.solve(pooled, gap)
+    wider = (np.column_stack([rows, rows[:, 0] + rows[:, 1], np.full(len(rows), 0.1)]) for rows in pair)
+    result = cj.two_sample_test(*wider, "hotelling", null="asymptotic")
+    assert result.statistic == pytest.approx(t2, rel=1e-4)
+    assert result.pvalue == pytest.approx(stats.f.sf(t2 * (n + m - d - 1) / (d * (n + m - 2)), d, n + m - d - 1), 1e-3)

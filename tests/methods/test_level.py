@@ -1,0 +1,81 @@
+"""Every default p-value holds its level. The full grid is slow; one corner of it always runs."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import UNIVARIATE, features_for, fewest_rejections, holds_level, study
+
+import c2st_jax as cj
+from c2st_jax.core import pytree
+
+NAMES = cj.methods.NAMES
+SIZES = [(20, 20), (200, 200), (500, 30)]
+LARGE = [2000, 5000, 10_000]
+CHECKS = len(NAMES) * (3 * len(SIZES) + len(LARGE))
+QUADRATIC = ("c2st_knn", "mmd_quadratic")
+
+
+def null_laws(d):
+    """Law 0 is Gaussian, 1 lognormal, and 2 binary with 5% ones."""
+
+    def sample(key, n, m, law):
+        z = jax.random.normal(key, (n + m, d))
+        rows = jnp.select([law == 0, law == 1], [z, jnp.exp(z)], z > 1.645)
+        return rows[:n], rows[n:]
+
+    return cj.problems.JaxSampler(sample, {"law": 0})
+
+
+def null_pvalues(method, d, n, m):
+    return study(null_laws(d), method, n=n, m=m, sweep={"law": [0, 1, 2]}, trials=2000).pvalues
+
+
+def default(name):
+    return cj.methods.by_name(name, permutations=199)
+
+
+@pytest.mark.parametrize(
+    "size", [SIZES[0], *(pytest.param(size, marks=pytest.mark.slow) for size in SIZES[1:])], ids=str
+)
+@pytest.mark.parametrize("name", NAMES)
+def test_level(name, size):
+    gaussian, lognormal, binary = null_pvalues(default(name), features_for(name), *size)
+    for law, pvalues in {"gaussian": gaussian, "lognormal": lognormal, "binary": binary}.items():
+        print(f"level {name} {size} {law} {(pvalues <= 0.05).mean():.4f} {(pvalues <= 0.01).mean():.4f}")
+        assert holds_level(pvalues, CHECKS), law
+    if size == (200, 200):
+        for alpha in (0.05, 0.01):
+            rejections = (gaussian <= alpha).sum() + (lognormal <= alpha).sum()
+            assert rejections / 2 >= fewest_rejections(2000, alpha / 2, 2 * len(NAMES)), "too conservative"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n", LARGE)
+@pytest.mark.parametrize("name", NAMES)
+def test_level_on_large_samples(name, n):
+    problem = cj.problems.GaussianNull(features_for(name))
+    pvalues = study(problem, default(name), n=n, trials=200 if name in QUADRATIC else 2000).pvalues[0]
+    print(f"level {name} {n} gaussian {(pvalues <= 0.05).mean():.4f} {(pvalues <= 0.01).mean():.4f}")
+    assert holds_level(pvalues, CHECKS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_power_floor(name):
+    floor = {"mmd_linear": 0.4, "scf_grid": 0.8}.get(name, 0.9)
+    problem = cj.problems.MeanShift(features_for(name), shift=0.5 if name in (*UNIVARIATE, "hotelling") else 1.0)
+    rejections = study(problem, default(name), n=200, trials=500).table.rejections.item()
+    assert rejections >= fewest_rejections(500, floor, len(NAMES))
+
+
+@pytree
+class ScoresItsTrainingRows(cj.methods.NeuralC2ST):
+    def _test(self, key, x, y, group):
+        classifier, _ = self._fit(key, x, y)
+        return self._judge(key, self._log_odds(classifier, x), self._log_odds(classifier, y), group, {})
+
+
+def test_scoring_the_training_rows_fails_the_same_check():
+    gaussian, lognormal, _ = null_pvalues(ScoresItsTrainingRows(), 2, 20, 20)
+    assert not holds_level(gaussian, CHECKS)
+    assert not holds_level(lognormal, CHECKS)

@@ -1,0 +1,75 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+from support import RISK
+
+from c2st_jax.numerics import control, permutations
+from c2st_jax.numerics.shuffles import choose, choose_pair
+from c2st_jax.numerics.words import coin, random_normal, subkeys
+
+
+def over_keys(function, count):
+    """Consecutive seeds, whose keys are as alike as keys can be."""
+    return jax.tree.map(np.asarray, jax.jit(jax.vmap(lambda seed: function(jax.random.key(seed))))(jnp.arange(count)))
+
+
+def assert_uniform(outcomes, possible):
+    counts = np.unique(outcomes, axis=0, return_counts=True)[1]
+    assert len(counts) == possible
+    assert stats.chisquare(counts).pvalue > RISK / 10
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def platform(request, monkeypatch):
+    monkeypatch.setattr(control, "by_platform", lambda *args, **kernels: kernels[request.param](*args))
+
+
+def test_every_order_is_equally_likely():
+    orders = over_keys(lambda key: choose(key, 5, 5), 60_000)
+    assert (np.sort(orders) == np.arange(5)).all()
+    assert_uniform(orders, 120)
+
+
+def test_the_two_orders_of_a_pair_are_independent():
+    assert_uniform(np.hstack(over_keys(lambda key: choose_pair(key, (3, 6), (3, 2)), 60_000)), 6 * 30)
+
+
+def test_a_long_shuffle_forgets_the_order():
+    orders = over_keys(lambda key: choose(key, 1001, 1001), 500)
+    assert (np.sort(orders) == np.arange(1001)).all()
+    z = np.array([np.corrcoef(order[1:], order[:-1])[0, 1] for order in orders]) * 1000**0.5
+    assert stats.kstest(z, "norm").pvalue > RISK
+
+
+def test_subkeys_coins_and_normals():
+    assert_uniform(over_keys(lambda key: jnp.stack([coin(key), *map(coin, subkeys(key, 3))]), 40_000), 16)
+    assert stats.kstest(over_keys(lambda key: random_normal(key, 100), 1000).ravel(), "norm").pvalue > RISK
+
+
+@pytest.mark.usefixtures("platform")
+def test_relabellings_are_uniform_and_independent():
+    labels = over_keys(lambda key: permutations.relabellings(key, 2, 3, 3), 60_000)
+    assert (labels[:, :, 0] == [True, True, False, False, False]).all()
+    assert (labels.sum(1) == 2).all()
+    assert_uniform(labels[:, :, 1:].reshape(60_000, -1), math.comb(5, 2) ** 3)
+
+
+@pytest.mark.usefixtures("platform")
+def test_sums_in_blocks_take_exactly_n_rows():
+    total, n = 5003, 1200
+    values = np.stack([np.ones(total), np.arange(total)], axis=1).astype(np.float32)
+    counts, sums = jax.jit(lambda v: permutations.permuted_sums(jax.random.key(0), v, n, 999))(values)
+    assert (counts == n).all()
+    assert sums[0] == n * (n - 1) / 2
+    spread = math.sqrt(n * (total - n) * (total + 1) / 12)
+    assert stats.kstest(np.asarray(sums[1:]), stats.norm(n * (total - 1) / 2, spread).cdf).pvalue > RISK
+
+
+def test_sign_flips_are_fair_and_independent():
+    sums = over_keys(lambda key: permutations.flipped_sums(key, jnp.float32([[1], [2], [4]]), 3)[0], 60_000)
+    assert (sums[:, 0] == 7).all()
+    assert_uniform(sums[:, 1:], 8**3)

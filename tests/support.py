@@ -1,0 +1,43 @@
+"""Monte Carlo bounds, and the methods that several suites run over."""
+
+import numpy as np
+from scipy import stats
+
+import c2st_jax as cj
+
+# The chance that a correct implementation fails one statistical test, however many checks it makes.
+RISK = 1e-3
+
+UNIVARIATE = ("ks", "kuiper", "mann_whitney")
+MULTIVARIATE = tuple(name for name in cj.methods.NAMES if name not in UNIVARIATE)
+# c2st_score and the grid variants share all their code with another name.
+DISTINCT = tuple(name for name in cj.methods.NAMES if name not in ("c2st_score", "me_grid", "scf_grid"))
+
+
+def most_rejections(trials, rate, checks=1):
+    return stats.binom.isf(RISK / checks, trials, rate)
+
+
+def fewest_rejections(trials, rate, checks=1):
+    return stats.binom.ppf(RISK / checks, trials, rate)
+
+
+def holds_level(pvalues, checks=1):
+    """At 0.05 and 0.01, with no failed trial. `checks` is the number of such calls to correct for."""
+    pvalues = np.asarray(pvalues)
+    within = ((pvalues <= alpha).sum() <= most_rejections(len(pvalues), alpha, 2 * checks) for alpha in (0.05, 0.01))
+    return all(within) and not np.isnan(pvalues).any()
+
+
+def features_for(name):
+    return 1 if name in UNIVARIATE else 2
+
+
+def study(problem, methods, **options):
+    return cj.power(problem, methods, **{"rng": 1, "progress": False} | options)
+
+
+def shifted_pair(rng, name, shift=0.0):
+    """60 and 50 rows. Tests that use this shape share one compilation for each method."""
+    d = features_for(name)
+    return rng.normal(size=(60, d)), rng.normal(size=(50, d)) + shift
