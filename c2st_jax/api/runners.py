@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from c2st_jax.core import Shape, field_values, with_fields
+from c2st_jax.core import Shape
 from c2st_jax.engine.collect import run_one
 from c2st_jax.engine.jobs import Results
 from c2st_jax.engine.programs import call_on_method
@@ -79,13 +79,8 @@ class DeviceTest:
         return self._call("objective", results, x, y, moved, places)
 
     def for_explaining(self, shape: Shape) -> "DeviceTest":
-        wanted = (
-            {"train_fraction": 0.9, "permutations": 1}
-            if self.gives_log_odds or hasattr(self.method, "steps")
-            else {"permutations": 1}
-        )
-        method = with_fields(self.method, {k: v for k, v in wanted.items() if k in field_values(self.method)})
         with contextlib.suppress(ValueError, AttributeError):  # too few rows for that, or a user's method
+            method = self.method.for_witness(shape)
             method.validate(shape)
             return dataclasses.replace(self, method=method)
         return self

@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     method = as_method(arguments.method, dict(map(_field, arguments.set)))
     x, y, names = _read(arguments)
-    chosen = {option: _columns(x, y, getattr(arguments, option)) for option in ("columns", "exclude")}
+    chosen: dict[str, Any] = {option: _columns(x, y, getattr(arguments, option)) for option in ("columns", "exclude")}
     groups = None if arguments.groups is None else find_column(x, arguments.groups)
     result = two_sample_test(x, y, method, rng=arguments.seed, nan_policy=arguments.nan_policy, groups=groups, **chosen)
     explanation = result.explain() if result.ok and (arguments.explain or arguments.out) else None
@@ -102,7 +102,8 @@ def _as_frame(table: Any, path: Path) -> pd.DataFrame:
 
 def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ReadOptions)}
-    options = ReadOptions(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None})
+    given = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    options = ReadOptions(**{name: value for name, value in given.items() if value is not None})
     files = arguments.files
     if len(files) != (2 if arguments.by is None else 1):
         raise ValueError("Give two files, or one file and --by COLUMN.")

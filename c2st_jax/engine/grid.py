@@ -92,7 +92,7 @@ def _problem_kind(problem: Any) -> Hashable:
         return id(problem)
     leaves, structure = stacking.flatten(problem)
     fixed = (np.ascontiguousarray(leaf) for leaf in leaves if np.ndim(leaf))
-    return structure, *((a.shape, a.dtype, hashlib.sha256(a.view(np.uint8)).digest()) for a in fixed)
+    return structure, *((a.shape, a.dtype, hashlib.sha256(a.data).digest()) for a in fixed)
 
 
 def compile_groups(settings: Sequence[Setting]) -> list[list[int]]:

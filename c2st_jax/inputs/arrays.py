@@ -20,7 +20,7 @@ def as_numeric(values: Any, name: str) -> np.ndarray:
         values = values.detach().cpu().to_dense()
         values = (values.float() if "bfloat16" in str(values.dtype) else values).numpy()
     elif isinstance(values, np.ma.MaskedArray) and values.mask.any():
-        values = values.astype(np.float64).filled(np.nan)
+        values = np.ma.filled(values.astype(np.float64), np.nan)
     try:
         array = np.asarray(values)
     except ValueError as error:

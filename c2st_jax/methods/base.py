@@ -62,6 +62,10 @@ class BaseMethod:
         """Details with lengths and places converted back to the user's units."""
         return details
 
+    def for_witness(self, shape: Shape) -> Self:
+        """This method set to spend its rows on a good witness, when no p-value is wanted."""
+        return dataclasses.replace(self, permutations=1)
+
     def memory(self, shape: Shape) -> int:
         """A rough bound on the bytes that one trial needs."""
         return 4 * (shape.n + shape.m) * (6 * shape.d + 16) + 2**22

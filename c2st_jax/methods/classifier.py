@@ -1,6 +1,7 @@
 """What the classifier tests share: the split, the two statistics and their nulls."""
 
-from typing import Any
+import dataclasses
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +11,7 @@ from c2st_jax.methods.base import BaseMethod, check_split, report, row_counts
 from c2st_jax.numerics.distances import fit_scaler
 from c2st_jax.numerics.permutations import PValue, mean_difference_pvalue
 from c2st_jax.numerics.rules import BOOLEAN, FRACTION, one_of
-from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair
+from c2st_jax.numerics.shuffles import choose, group_means, shuffle_pair, split_pair
 from c2st_jax.numerics.tails import log_fair_binomial_tail, log_hypergeometric_tail, log_normal_tail
 from c2st_jax.numerics.units import Invariance
 from c2st_jax.numerics.words import subkeys
@@ -112,20 +113,25 @@ class ClassifierTest(HeldOutScores):
         """Details of the fitted classifier."""
         return {}
 
+    def for_witness(self, shape: Shape) -> Self:
+        return dataclasses.replace(super().for_witness(shape), train_fraction=0.9, null="exact")
+
     def witness(self, details: dict[str, Any], z: Array) -> Array:
         """The log odds that each row of z came from y."""
         scaler, classifier = details["model"]
         return self._log_odds(classifier, scaler(z))
 
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        shuffle_key, fit_key, null_key = subkeys(key, 3)
+        shuffle_key, fit_key, order_key, null_key = subkeys(key, 4)
         split = split_pair(*shuffle_pair(shuffle_key, x, y, group), self.train_fraction, group)
         scaler = fit_scaler(jnp.concatenate([split.x_train, split.y_train]), per_feature=self.standardize)
         training = scaler(split.x_train), scaler(split.y_train)
         classifier, fitted = self._fit(fit_key, *training)
         details = {"model": (scaler, classifier), "rows_used": row_counts(x, y)}
         details |= self._describe(classifier, *training)
-        # One call for both samples, so that equal rows get equal scores.
-        log_odds = self.witness(details, jnp.concatenate([split.x_test, split.y_test]))
+        # Rounding depends on a row's position in an array, so the position must not tell its sample.
+        held_out = jnp.concatenate([split.x_test, split.y_test])
+        order = choose(order_key, len(held_out), len(held_out))
+        log_odds = jnp.zeros(len(order), jnp.float32).at[order].set(self.witness(details, held_out[order]))
         scores = jnp.where(fitted, jnp.tanh(log_odds / 2), jnp.nan)
         return self._judge(null_key, scores[: len(split.x_test)], scores[len(split.x_test) :], group, details)

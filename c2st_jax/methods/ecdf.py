@@ -14,6 +14,8 @@ from c2st_jax.numerics.permutations import EPS, PValue, relabellings, resampled_
 from c2st_jax.numerics.rank_nulls import path_height
 from c2st_jax.numerics.ranks import pool, sort_keys
 
+Triple = tuple[Array, Array, Array]
+
 # A null that assumes no ties is conservative with them, and negligibly so below this share of tied rows.
 _LIGHT_TIES = 0.02
 _MOST_PERMUTED_ROWS = 100_000
@@ -85,7 +87,7 @@ class EcdfTest(RankTest):
         m = len(owners) - n
         labels = relabellings(key, n // group, m // group, self.permutations)
 
-        def advance(state: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
+        def advance(state: Triple, row: Triple) -> tuple[Triple, None]:
             (x_rows, highest, lowest), (rows, owner, visible) = state, row
             x_rows += labels[owner]
             height = jnp.where(visible, path_height(x_rows, rows, n, m), 0)

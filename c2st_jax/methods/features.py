@@ -1,6 +1,7 @@
 """What ME and SCF share: J features, tuned on training rows and compared on the rest."""
 
-from typing import Any, ClassVar, NamedTuple
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +22,7 @@ from c2st_jax.numerics.permutations import (
     sum_tolerance,
 )
 from c2st_jax.numerics.rules import BOOLEAN, NON_NEGATIVE, NONE, POSITIVE, at_least, one_of
-from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair
+from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair, swap_at_random
 from c2st_jax.numerics.tails import log_chi2_tail
 from c2st_jax.numerics.words import subkeys
 
@@ -97,26 +98,28 @@ class FeatureTest(KernelMethod):
         floats_a_step = 2 * min(shape.n, shape.m) * (self._count * self.features_per_location + shape.d)
         return max(2**14 // floats_a_step, 1)
 
+    def for_witness(self, shape: Shape) -> Self:
+        return dataclasses.replace(super().for_witness(shape), train_fraction=0.9)
+
     def witness(self, details: dict[str, Any], z: Array) -> Array:
         """The combination of the features that best separates the training rows; positive is like y."""
         scaler, parameters, direction, middle = details["model"]
         return middle - matmul(direction, self._features(parameters, self._lift(scaler(z))))
 
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        shuffle_key, start_key, null_key = subkeys(key, 3)
+        shuffle_key, start_key, swap_key, null_key = subkeys(key, 4)
         size = min(len(x), len(y))
         x, y = (rows[:size] for rows in shuffle_pair(shuffle_key, x, y, group))
         split = split_pair(x, y, self.train_fraction, group)
         coordinates = self._coordinates(split.x_train, split.y_train)
-        x_train, y_train, x_test, y_test = map(coordinates.scaler, split)
+        x_train, y_train, x_test, y_test = (coordinates.scaler(rows) for rows in split)
         parameters, converged = self._tune(start_key, x_train, y_train, coordinates)
 
-        training, held_out = (
-            self._features(parameters, self._lift(jnp.concatenate(pair)))
-            for pair in ((x_train, y_train), (x_test, y_test))
-        )
+        training = self._features(parameters, self._lift(jnp.concatenate([x_train, y_train])))
         direction = self._discriminant(differences(training))[0]
-        z = group_means(differences(held_out).T, group).T
+        first, second, signs = swap_at_random(swap_key, x_test, y_test, group)
+        z = differences(self._features(parameters, self._lift(jnp.concatenate([first, second]))))
+        z = group_means(z.T * jnp.where((first == second).all(1), 0, signs)[:, None], group).T
         statistic = z.shape[1] * self._discriminant(z)[1]
         bandwidth = jnp.exp(parameters.log_bandwidth if self.per_feature else parameters.log_bandwidth[0])
         details = self._bandwidth_details(bandwidth, coordinates) | {

@@ -17,11 +17,11 @@ from c2st_jax.numerics.permutations import (
     sum_tolerance,
 )
 from c2st_jax.numerics.rules import FRACTION, one_of
-from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair
+from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair, swap_at_random
 from c2st_jax.numerics.tails import log_normal_tail
 from c2st_jax.numerics.words import subkeys
 
-_TUNING_TERMS = 8192
+_TUNING_TERMS, _TUNING_CELLS = 8192, 2**19
 # P(sum of randomly signed terms >= t) <= 3.18 P(Z >= t) (Bentkus and Dzindzalieva, 2015).
 _LOG_TAIL_FACTOR = 1.16
 
@@ -49,7 +49,7 @@ class LinearMMD(MMD):
             check_split(shape, self.train_fraction, train=1, test=4 if self.null == "asymptotic" else 2)
 
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        shuffle_key, null_key = subkeys(key, 2)
+        shuffle_key, swap_key, null_key = subkeys(key, 3)
         size = min(len(x), len(y))
         x, y = (rows[:size] for rows in shuffle_pair(shuffle_key, x, y, group))
         fraction = self.train_fraction if self._tunes_bandwidth else 0
@@ -62,8 +62,9 @@ class LinearMMD(MMD):
             bandwidth = self._untuned_bandwidth(scale(leading_rows(x, y, MEDIAN_ROWS)), coordinates)
         half = len(x_test) // group // 2 * group
         (xa, xb), (ya, yb) = (scale(rows[: 2 * half]).reshape(2, half, -1) for rows in (x_test, y_test))
+        xa, ya, signs = swap_at_random(swap_key, xa, ya, group)
         k = paired(self.kernel, jnp.concatenate([xa, ya, xa, xb]), jnp.concatenate([xb, yb, yb, ya]), bandwidth)
-        h = group_means(_h(k), group)
+        h = group_means(signs * _h(k), group)
         details = self._details(coordinates, bandwidth, scale(x), scale(y)) | {
             "rows_used": jnp.full(2, len(x_train) + 2 * half, jnp.int32),
             "rows_tested": jnp.full(2, 2 * half, jnp.int32),
@@ -81,7 +82,7 @@ class LinearMMD(MMD):
 
     def _most_powerful(self, x: Array, y: Array, group: int) -> Array:
         # Tuning needs no independent terms, so small samples pair each row with several others.
-        shifts = max(min(_TUNING_TERMS // len(x), (len(x) // group - 1) // 2, 16), 1)
+        shifts = max(min(_TUNING_TERMS // len(x), _TUNING_CELLS // x.size, (len(x) // group - 1) // 2, 16), 1)
         a = jnp.tile(jnp.arange(len(x)), shifts)
         b = (a + group * jnp.repeat(jnp.arange(1, shifts + 1), len(x))) % len(x)
         rows = jnp.concatenate([x, y])
@@ -90,10 +91,10 @@ class LinearMMD(MMD):
         squared = ((left - right) ** 2).sum(1)
 
         def signal_to_noise(bandwidth: Array) -> Array:
-            named = isinstance(self.kernel, str)
-            h = _h(
-                radial(self.kernel, squared * bandwidth**-2) if named else paired(self.kernel, left, right, bandwidth)
-            )
+            if isinstance(self.kernel, str):
+                h = _h(radial(self.kernel, squared * bandwidth**-2))
+            else:
+                h = _h(paired(self.kernel, left, right, bandwidth))
             return h.mean() * lax.rsqrt((h**2).mean() + 1e-8)
 
         grid = median_distance(leading_rows(x, y, ROUGH_MEDIAN_ROWS)) * bandwidth_grid(1 / 12, 4, 17)
@@ -103,5 +104,5 @@ class LinearMMD(MMD):
 def _h(kernel_values: Array) -> Array:
     xx, yy, xy, yx = kernel_values.reshape(4, -1)
     within, between = xx + yy, xy + yx
-    # Terms that cancel must give exactly zero: the sign of a rounding error is not random.
-    return jnp.where(jnp.abs(within - between) <= EPS * jnp.abs(within), 0, within - between)
+    # Terms that cancel must give exactly zero, so that equal samples get p = 1.
+    return jnp.where(jnp.abs(within - between) <= 4 * EPS * jnp.abs(within), 0, within - between)

@@ -1,8 +1,9 @@
 """C2ST-NN."""
 
+import dataclasses
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _WIDTHS = Rule(lambda v: isinstance(v, tuple | list) and all(map(at_least(1).accepts, v)), "a tuple of them")
 _SCORING_ROWS = 8192
+_DIVERGED_WEIGHT = 1e4
 
 
 @pytree
@@ -70,6 +72,11 @@ class NeuralC2ST(ClassifierTest):
         floats_a_step = 4 * self._weights(shape.d) + batch * (3 * sum(self._widths) + shape.d)
         return 1 if self.module is not None else max(2**17 // floats_a_step, 1)
 
+    def for_witness(self, shape: Shape) -> Self:
+        # An overfitted network tests well enough, but its most confident rows are noise.
+        decay = self.weight_decay or 250 / (shape.n + shape.m)
+        return dataclasses.replace(super().for_witness(shape), weight_decay=decay)
+
     def _log_odds(self, classifier: Any, rows: Array) -> Array:
         return map_blocks(lambda block: self._network().logits(classifier, block.T), rows, _SCORING_ROWS)
 
@@ -90,11 +97,12 @@ class NeuralC2ST(ClassifierTest):
 
         start = network.init(key, jnp.concatenate([x, y]).T)
         params = minimise(loss, start, self.epochs * len(batches), self.learning_rate, self.weight_decay)
-        # Adam's steps are bounded, so a diverged network is often finite, but far worse than a coin.
+        # Adam's steps are bounded, so a diverged network is often finite, but huge or worse than a coin.
         steps = jnp.arange(min(len(batches), 32))
         final = jax.vmap(loss, (None, 0))(params, steps).mean()
         untrained = math.log(2) if self.module is None else jnp.maximum(loss(start, steps[0]), math.log(2))
-        return params, final < 2 * untrained
+        largest = jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(params)]).max()
+        return params, (final < 2 * untrained) & (largest < _DIVERGED_WEIGHT)
 
 
 def _logistic_loss(margins: Array) -> Array:
@@ -113,5 +121,5 @@ def _stratified_batches(x: Array, y: Array, batch_size: int) -> tuple[Array, np.
         rows[jnp.arange(count * size) % len(rows)].reshape(count, size, -1)
         for rows, size in zip((x, y), sizes, strict=True)
     ]
-    signs = np.repeat(np.float32([-1, 1]), sizes)
-    return jnp.concatenate(parts, axis=1).swapaxes(1, 2), signs, np.repeat(0.5 / np.float32(sizes), sizes)
+    signs = np.repeat(np.array([-1, 1], np.float32), sizes)
+    return jnp.concatenate(parts, axis=1).swapaxes(1, 2), signs, np.repeat(0.5 / np.array(sizes, np.float32), sizes)

@@ -87,8 +87,10 @@ class QuadraticMMD(MMD):
         averages = jnp.stack([is_x, 1 - is_x], axis=1)
 
         def signal_to_noise(bandwidth: Array) -> Array:
-            named = isinstance(self.kernel, str)
-            k = radial(self.kernel, squared * bandwidth**-2) if named else gram(self.kernel, rows, rows, bandwidth)
+            if isinstance(self.kernel, str):
+                k = radial(self.kernel, squared * bandwidth**-2)
+            else:
+                k = gram(self.kernel, rows, rows, bandwidth)
             k = jnp.where(apart, k - k[0, -1], 0)  # an offset changes nothing, and spares digits
             to_x, to_y = matmul(k, averages).T
             witness = to_x / jnp.maximum(n - group * is_x, 1) - to_y / jnp.maximum(m - group * (1 - is_x), 1)
@@ -137,7 +139,7 @@ def unbiased_mmd(
         return (forms, row_sums.at[i].add(k.sum(1)).at[j].add(k.sum(0)), squares + (k**2).sum()), None
 
     start = jnp.zeros(labels.shape[1], jnp.float32), jnp.zeros((count, size), jnp.float32), jnp.float32(0)
-    pairs = np.stack(np.triu_indices(count), axis=1).astype(np.int32)
+    pairs = jnp.asarray(np.stack(np.triu_indices(count), axis=1), jnp.int32)
     (forms, row_sums, squares), _ = lax.scan(add_tile, start, pairs)
     row_effects = (row_sums - row_sums.sum() / (2 * (total - 1))) / (total - 2)
     row_effects = jnp.where(index_tiles >= 0, row_effects, 0)

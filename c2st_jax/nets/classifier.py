@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.numerics.words import random_normal
-
 
 class Network(NamedTuple):
     """`init(key, columns)` gives parameters, and `logits(params, columns)` the log odds of y.
@@ -48,7 +46,7 @@ def _kinks_on_rows(key: Array, inputs: Array, width: int) -> Array:
     """Random weights, with biases that put each unit's kink on a training row, where it can be of use."""
     fan_in, rows = inputs.shape
     # Cubing leaves a few features in charge of each unit, which finds fine structure along one of them.
-    weights = random_normal(key, width, fan_in) ** 3
+    weights = jax.random.normal(key, (width, fan_in), jnp.float32) ** 3
     weights *= min(fan_in, 2) ** 0.5 / (jnp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30)
     anchors = inputs[:, jnp.arange(width) * rows // width].T
     return jnp.concatenate([weights, -(weights * anchors).sum(1, keepdims=True)], axis=1)
@@ -101,8 +99,8 @@ def wrap(module: Any) -> Network:
         return Network(lambda key, c: module.init(key, c.T[:2]), lambda p, c: _log_odds(module.apply(p, c.T), c))
     from flax import nnx
 
-    structure, start, state = nnx.split(module, nnx.Param, ...)
-    return Network(lambda key, c: start, lambda p, c: _log_odds(nnx.merge(structure, p, state, copy=True)(c.T), c))
+    structure, start, *state = nnx.split(module, nnx.Param, ...)
+    return Network(lambda key, c: start, lambda p, c: _log_odds(nnx.merge(structure, p, *state, copy=True)(c.T), c))
 
 
 def _log_odds(output: Any, columns: Array) -> Array:

@@ -44,7 +44,9 @@ class Scaler(NamedTuple):
     gain: Array
 
     def __call__(self, rows: Array) -> Array:
-        return (rows - self.centre[None]) * self.gain[None]
+        # The clip keeps squares finite. It also stops XLA from fusing this product with a later
+        # subtraction, whose unrounded result would put equal rows a little apart.
+        return jnp.clip((rows - self.centre[None]) * self.gain[None], -1e15, 1e15)
 
 
 def fit_scaler(rows: Array, *, per_feature: bool) -> Scaler:

@@ -38,7 +38,7 @@ class Ball(NamedTuple):
 def _share_ties(inner: Ball, outer: Ball, k: int) -> Array:
     """Votes for y, from a ball with fewer than k rows and the next one with at least k."""
     shared = ((k - inner.rows) * (outer.y_rows - inner.y_rows)).astype(jnp.float32)
-    return inner.y_rows.astype(jnp.float32) + shared / (outer.rows - inner.rows).astype(jnp.float32)
+    return inner.y_rows.astype(jnp.float32) + shared / jnp.maximum(outer.rows - inner.rows, 1).astype(jnp.float32)
 
 
 def neighbour_votes(x: Array, y: Array, queries: Array, k: int) -> Array:

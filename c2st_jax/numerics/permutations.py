@@ -121,9 +121,8 @@ def sum_tolerance(values: Array) -> Array:
 def mean_difference_pvalue(key: Array, x_values: Array, y_values: Array, permutations: int) -> PValue:
     """One-sided permutation p-value for mean(y_values) > mean(x_values)."""
     values = jnp.concatenate([x_values, y_values])[:, None]
-    values = values - values[0]  # a constant becomes exactly zero
-    values = values - values.mean()
-    return resampled_pvalue(-permuted_sums(key, values, len(x_values), permutations)[0], sum_tolerance(values))
+    sums = permuted_sums(key, values - values.mean(), len(x_values), permutations)[0]
+    return resampled_pvalue(-sums, sum_tolerance(values))
 
 
 def past_the_floor(pvalue: PValue, log_bound: Array) -> PValue:

@@ -21,7 +21,7 @@ def _number(accepts: Callable[[Any], bool], wording: str) -> Rule:
 
 
 def at_least(minimum: int) -> Rule:
-    return _number(lambda v: isinstance(v, numbers.Integral) and v >= minimum, f"an integer >= {minimum}")
+    return _number(lambda v: isinstance(v, numbers.Integral) and int(v) >= minimum, f"an integer >= {minimum}")
 
 
 def between(low: float, high: float) -> Rule:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from c2st_jax.numerics.words import random_words, scramble
 
@@ -13,7 +14,7 @@ def shuffle_rounds(size: int) -> int:
     return 2 * size.bit_length() + 16
 
 
-def swap_or_not(words: Array, positions: Array, size: Array | int) -> Array:
+def swap_or_not(words: Array, positions: Array, size: ArrayLike) -> Array:
     """Where a random permutation of range(size) sends `positions`.
 
     The swap-or-not shuffle of Hoang, Morris and Rogaway (2012). Each round pairs p with pivot - p and
@@ -53,6 +54,17 @@ def shuffle_pair(key: Array, x: Array, y: Array, group: int = 1) -> tuple[Array,
         return rows.reshape(len(order), -1).at[order].get(mode="promise_in_bounds").reshape(rows.shape)
 
     return reorder(x, x_order), reorder(y, y_order)
+
+
+def swap_at_random(key: Array, x: Array, y: Array, group: int = 1) -> tuple[Array, Array, Array]:
+    """Paired rows, with each pair of groups swapped on a coin, and -1 for each row that was swapped.
+
+    Rounding depends on a row's position in an array. Computed in place, f(x) - f(y) can have a tiny
+    error of one sign in every pair, which a sign-flip null would take for a difference.
+    """
+    swapped = jnp.repeat(random_words(key, len(x) // group) >> 31 == 1, group)
+    first, second = jnp.where(swapped[:, None], y, x), jnp.where(swapped[:, None], x, y)
+    return first, second, jnp.where(swapped, jnp.float32(-1), jnp.float32(1))
 
 
 class Split(NamedTuple):

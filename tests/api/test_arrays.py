@@ -65,7 +65,7 @@ def test_knn_ties_on_a_binary_feature_favour_no_label_or_position(k, rng):
     xs, ys = np.sort(rng.random((2, 400, 100)) < np.reshape([0.3, 0.7], (2, 1, 1)))
     for pair in ((xs, ys), (ys, xs), (xs[:, ::-1], ys)):
         recall = cj.batch_test(*pair, "c2st_knn", k=k, rng=0).details["recall"]
-        assert recall.mean(0) == pytest.approx([0.7, 0.7], abs=4 * recall.std() / 400**0.5)
+        assert recall.mean(0) == pytest.approx([0.7, 0.7], abs=4 * float(recall.std()) / 400**0.5)
     # A constant feature ties every vote, and the key alone decides.
     recall = cj.batch_test(xs * 0, ys * 0, "c2st_knn", k=k, rng=0).details["recall"]
     assert recall.mean(0) == pytest.approx([0.5, 0.5], abs=4 * 0.5 / 400**0.5)

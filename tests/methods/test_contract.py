@@ -1,5 +1,7 @@
 """What the engine, and users of the JAX layer, may assume of every method."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +33,7 @@ def assert_close(a, b):
     np.testing.assert_allclose(np.exp(a.log_pvalue), np.exp(b.log_pvalue), rtol=0.02, atol=0.003)
 
 
-@pytest.mark.parametrize("name", cj.methods.NAMES)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_eager_jit_and_vmap_agree(name):
     method, (keys, xs, ys) = short(name), trials(name)
     jitted = jax.jit(lambda method, *trial: method(*trial))
@@ -47,7 +49,7 @@ def test_lowers_for_accelerators_without_callbacks(name, platform):
     method = cj.methods.by_name(name)
     run = jax.jit(jax.vmap(lambda key, x, y: method(key, x, y).log_pvalue))
     text = jax.export.export(run, platforms=[platform])(*trials(name)).mlir_module()
-    assert "callback" not in text
+    assert "python" not in " ".join(re.findall(r"custom_call @(\w+)", text))
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     # Only a network's own layers may be rounded: the test stays valid for any classifier.
     assert isinstance(method, cj.methods.NeuralC2ST) or all("HIGHEST" in line for line in products)

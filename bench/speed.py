@@ -1,0 +1,181 @@
+"""Time c2st_jax and its peers on the same data in the same run, and check that they agree."""
+
+import argparse
+import dataclasses
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+import jax
+import joblib
+import numpy as np
+import pandas as pd
+
+import c2st_jax as cj
+from bench import peers
+from bench.timing import hardware, print_table, timed
+
+CORES = joblib.cpu_count()
+MMD = {"bandwidth": peers.MMD_BANDWIDTH, "permutations": peers.MMD_PERMUTATIONS}
+NN = {"batch_size": 64}
+
+
+@dataclasses.dataclass
+class Work:
+    """Pairs of Gaussians, `shift` apart in the first feature. The peer takes the first `peer_pairs` of them."""
+
+    method: str
+    n: int
+    d: int
+    shift: float
+    pairs: int
+    peer: str
+    peer_test: Callable[..., Any]
+    peer_pairs: int
+    target: float
+    agreement: str
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    product_flops: float = 0  # in the matrix products of the textbook algorithm, a trial
+
+
+WORK = [
+    Work("c2st_nn", 2000, 2, 0.4, 512, "MLPClassifier", peers.c2st_nn, 12, 60, "mean", NN, 100 * 2000 * 280),
+    Work("c2st_nn", 400, 2000, 5, 16, "MLPClassifier", peers.c2st_nn, 4, 2, "power", NN, 100 * 400 * 4 * 2000 * 20),
+    Work("c2st_knn", 2000, 1, 0.2, 1024, "KNeighborsClassifier", peers.c2st_knn, 200, 5, "mean"),
+    Work("c2st_knn", 2000, 2, 0.2, 256, "KNeighborsClassifier", peers.c2st_knn, 128, 2, "mean"),
+    Work("c2st_knn", 2000, 50, 0.4, 192, "KNeighborsClassifier", peers.c2st_knn, 96, 2, "mean", {}, 2 * 2000**2 * 50),
+    Work("me", 2000, 2, 0.25, 384, "PyTorch", peers.me, 24, 20, "mean"),
+    Work("scf", 2000, 2, 0.25, 256, "PyTorch", peers.scf, 24, 20, "mean"),
+    Work("mmd_quadratic", 500, 10, 0.25, 512, "NumPy", peers.mmd_quadratic, 256, 2, "statistic", MMD, 2e6 * 210),
+    Work("mmd_quadratic", 500, 10, 0.25, 512, "hyppo", peers.hyppo_mmd, 2, 500, "pvalue", MMD),
+    Work("ks", 2000, 1, 0.07, 2048, "SciPy", peers.ks, 2048, 1.5, "statistic"),
+    Work("mann_whitney", 2000, 1, 0.07, 2048, "SciPy", peers.mann_whitney, 2048, 1.5, "statistic"),
+]
+
+
+def run_peer(work: Work, xs: np.ndarray, ys: np.ndarray, backend: str) -> np.ndarray:
+    """(2, pairs) statistics and p-values. SciPy gets blocks of pairs, through `axis=`."""
+    step = 64 if work.peer == "SciPy" else 1
+    picks = [slice(i, i + step) if step > 1 else i for i in range(0, len(xs), step)]
+    tasks = (joblib.delayed(work.peer_test)(xs[pick], ys[pick]) for pick in picks)
+    results = joblib.Parallel(CORES, backend=backend, max_nbytes=None)(tasks)
+    return np.hstack([np.reshape(result, (2, -1)) for result in results])
+
+
+def agrees(work: Work, ours: Any, theirs: np.ndarray) -> tuple[bool, str]:
+    """Randomised tests agree when they are within four standard errors on the pairs that both ran."""
+    statistic, pvalue = ours.statistic[: theirs.shape[1]], ours.pvalue[: theirs.shape[1]]
+    if work.agreement == "statistic":
+        return bool(np.allclose(statistic, theirs[0], rtol=1e-4, atol=1e-6)), "same statistics"
+    if work.agreement == "pvalue":
+        error = 4 * np.sqrt((pvalue + theirs[1]) / peers.MMD_PERMUTATIONS)
+        return bool((np.abs(pvalue - theirs[1]) <= error).all()), "same p-values"
+    a, b = (statistic, theirs[0]) if work.agreement == "mean" else (1.0 * (pvalue <= 0.05), 1.0 * (theirs[1] <= 0.05))
+    close = abs(a.mean() - b.mean()) <= 4 * (a - b).std(ddof=1) / len(a) ** 0.5
+    return bool(close), f"{'mean statistic' if work.agreement == 'mean' else 'power'} {a.mean():.3g} / {b.mean():.3g}"
+
+
+def compare(work: Work, rounds: int, peak: float) -> dict[str, Any]:
+    xs, ys = np.random.default_rng(0).standard_normal((2, work.pairs, work.n, work.d), np.float32)
+    ys[..., 0] += work.shift
+
+    def ours() -> Any:
+        return cj.batch_test(xs, ys, work.method, rng=0, **work.fields)
+
+    def peer(backend: str) -> np.ndarray:
+        return run_peer(work, xs[: work.peer_pairs], ys[: work.peer_pairs], backend)
+
+    cold, result = timed(ours)
+    # The peer runs in whichever way is fastest: a process or a thread for each core, or one with its own threads.
+    backends = ["loky"] if work.peer in ("hyppo", "PyTorch") else ["loky", "threading", "sequential"]
+    theirs = peer("loky")
+    backend = min(backends, key=lambda name: timed(peer, name)[0]) if backends[1:] else "loky"
+    times = [(timed(ours)[0], timed(peer, backend)[0]) for _ in range(1 if work.peer == "hyppo" else rounds)]
+    warm, peer_time = map(statistics.median, zip(*times, strict=True))
+    agreed, how = agrees(work, result, theirs)
+    return {
+        "Work": f"{work.method}, n = {work.n}, d = {work.d}",
+        "Peer": work.peer,
+        "Ours, ms": 1e3 * warm / work.pairs,
+        "Peer, ms": 1e3 * peer_time / work.peer_pairs,
+        "Ratio": peer_time / work.peer_pairs / (warm / work.pairs),
+        "Target": float(work.target),
+        "Compile, s": cold - warm if work.peer != "hyppo" else np.nan,
+        "Share of peak": work.product_flops * work.pairs / warm / peak or np.nan,
+        "Check (ours / peer)": how if agreed else f"DISAGREE: {how}",
+    }
+
+
+def peak_flops() -> float:
+    matrix, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda a: jax.numpy.matmul(a, a, precision="highest"))
+    return 2 * 2048**3 / min(timed(lambda: square(matrix).block_until_ready())[0] for _ in range(10))
+
+
+def call_overhead() -> list[dict[str, Any]]:
+    """A warm `two_sample_test` on 100 and 100 rows, less the jitted method alone."""
+    rows, (x, y) = [], np.random.default_rng(0).normal(size=(2, 100, 1))
+    for name in ("c2st_nn", "me", "ks"):
+        method, arguments = jax.jit(cj.methods.by_name(name)), (jax.random.key(0), np.float32(x), np.float32(y))
+        calls = (lambda: cj.two_sample_test(x, y, name, rng=0), lambda: jax.block_until_ready(method(*arguments)))  # noqa: B023
+        whole, inner = (1e3 * statistics.median(timed(call)[0] for _ in range(101)) for call in calls)
+        rows.append({"Method": name, "Whole call, ms": whole, "Jitted test alone, ms": inner})
+    return rows
+
+
+def _time_cell(test: str, x: np.ndarray, y: np.ndarray) -> float:
+    if test in ("ks", "mann_whitney"):  # a loop over trials would use axis=
+        return timed(getattr(peers, test), np.tile(x, (20, 1, 1)), np.tile(y, (20, 1, 1)))[0] / 20
+    return timed(getattr(peers, test), x, y)[0]
+
+
+def figure1() -> list[dict[str, Any]]:
+    """Ours is the whole command. The peers' time is projected from one timed trial of each cell."""
+    with resources.files("c2st_jax.apps").joinpath("figure1_paper.csv").open() as file:
+        cells = pd.read_csv(file, comment="#")
+    problems = {
+        "gaussian_null": lambda cell: cj.problems.GaussianNull(),
+        "student_t": lambda cell: cj.problems.StudentT(cell.df),
+        "sinusoid": lambda cell: cj.problems.Sinusoid(cell.frequency, cell.noise),
+    }
+    draw = jax.jit(lambda problem, n: problem.sample(jax.random.key(0), n, n), static_argnums=1)
+    tasks = [(c.test, *map(np.array, draw(problems[c.problem](c), c.n))) for c in cells.itertuples()]
+    with joblib.Parallel(CORES) as pool:
+        pool(joblib.delayed(_time_cell)(*task) for task in tasks[:35:5] * 4 * CORES)  # imports
+        projected = 100 * sum(pool(joblib.delayed(_time_cell)(*task) for task in tasks)) / CORES
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "c2st_jax", "figure1", "--out", folder]
+        for cache, target in (("empty", 12.0), ("warm", 25.0)):
+            environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
+            seconds, _ = timed(subprocess.run, command, env=environment, check=True, capture_output=True)
+            ratio = {"Ratio": projected / seconds, "Target": target}
+            rows.append({"Compile cache": cache, "Ours, s": seconds, "Peers (projected), s": projected} | ratio)
+    return rows
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="method names, 'overhead' or 'figure1' (default: all)")
+    parser.add_argument("--rounds", type=int, default=3, help="alternating rounds, of which the median is shown")
+    arguments = parser.parse_args()
+    # The command under test is a second process, and must find room on the same GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    peak = peak_flops()
+    print(f"{hardware()}\nA 2048 x 2048 float32 product runs at {peak / 1e9:.0f} GFLOP/s.\n", flush=True)
+    chosen = [work for work in WORK if not arguments.only or work.method in arguments.only]
+    rows = [compare(work, arguments.rounds, peak) for work in chosen]
+    if rows:
+        print_table(rows)
+    for name, measure in (("overhead", call_overhead), ("figure1", figure1)):
+        if not arguments.only or name in arguments.only:
+            print_table(measure())
+    return int(any("DISAGREE" in row["Check (ours / peer)"] for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
