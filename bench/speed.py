@@ -45,7 +45,7 @@ class Work:
 
 WORK = [
     Work("c2st_nn", 2000, 2, 0.4, 512, "MLPClassifier", peers.c2st_nn, 12, 60, "mean", NN, 100 * 2000 * 280),
-    Work("c2st_nn", 400, 2000, 5, 16, "MLPClassifier", peers.c2st_nn, 4, 2, "power", NN, 100 * 400 * 4 * 2000 * 20),
+    Work("c2st_nn", 400, 2000, 5, 16, "MLPClassifier", peers.c2st_nn, 8, 2, "mean", NN, 100 * 400 * 4 * 2000 * 20),
     Work("c2st_knn", 2000, 1, 0.2, 1024, "KNeighborsClassifier", peers.c2st_knn, 200, 5, "mean"),
     Work("c2st_knn", 2000, 2, 0.2, 256, "KNeighborsClassifier", peers.c2st_knn, 128, 2, "mean"),
     Work("c2st_knn", 2000, 50, 0.4, 192, "KNeighborsClassifier", peers.c2st_knn, 96, 2, "mean", {}, 2 * 2000**2 * 50),
@@ -75,9 +75,9 @@ def agrees(work: Work, ours: Any, theirs: np.ndarray) -> tuple[bool, str]:
     if work.agreement == "pvalue":
         error = 4 * np.sqrt((pvalue + theirs[1]) / peers.MMD_PERMUTATIONS)
         return bool((np.abs(pvalue - theirs[1]) <= error).all()), "same p-values"
-    a, b = (statistic, theirs[0]) if work.agreement == "mean" else (1.0 * (pvalue <= 0.05), 1.0 * (theirs[1] <= 0.05))
-    close = abs(a.mean() - b.mean()) <= 4 * (a - b).std(ddof=1) / len(a) ** 0.5
-    return bool(close), f"{'mean statistic' if work.agreement == 'mean' else 'power'} {a.mean():.3g} / {b.mean():.3g}"
+    gaps = statistic - theirs[0]
+    close = abs(gaps.mean()) <= 4 * gaps.std(ddof=1) / len(gaps) ** 0.5
+    return bool(close), f"mean statistic {statistic.mean():.3g} / {theirs[0].mean():.3g}"
 
 
 def compare(work: Work, rounds: int, peak: float) -> dict[str, Any]:

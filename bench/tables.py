@@ -95,10 +95,8 @@ def main() -> int:
             draw_faces({name: towards_y(problem, results[name]) for name in KEPT}, out / "smile_features.png")
         elif problem.name in ("Bayes-Neuro", "Bayes-Learn"):
             word_rows += [words(problem, name, towards_y(problem, results[name])) for name in KEPT]
-    print(
-        f"Rejection rates at alpha {ALPHA} over {trials} trials, with the paper's in brackets. Its data differ: it has"
-    )
-    print("full texts and posed KDEF faces, where these are abstracts and news photographs.\n")
+    print(f"Rejection rates at alpha {ALPHA} over {trials} trials, with the paper's in brackets. Its data differ:")
+    print("it has full texts and posed KDEF faces, where these are abstracts and news photographs.\n")
     print_table(table)
     print_table(word_rows)
     allowed = stats.binom.isf(0.01 / len(null_rejections), trials, ALPHA)

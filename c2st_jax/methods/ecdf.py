@@ -52,34 +52,33 @@ class EcdfTest(RankTest):
         x_keys, y_keys = sort_keys(x[:, 0]), sort_keys(y[:, 0])
         pooled = pool(x_keys, y_keys)
         ends_tie = pooled.ends_tie
-        path = path_height(jnp.cumsum(pooled.x_count, dtype=jnp.int32), jnp.arange(1, n + m + 1, dtype=jnp.int32), n, m)
+        x_count = jnp.zeros(n + m, jnp.int32).at[pooled.find(x_keys)].add(1, mode="promise_in_bounds")
+        path = path_height(jnp.cumsum(x_count, dtype=jnp.int32), jnp.arange(1, n + m + 1, dtype=jnp.int32), n, m)
         path = jnp.where(ends_tie, path, 0)
         height = self._combine(path.max(), path.min())
         distance = height.astype(jnp.float32) / float(math.lcm(n, m))
 
-        def counted(height: Array, ends_tie: Array) -> PValue:
+        def counted() -> PValue:
             return PValue.from_formula(jnp.where(height == 0, 0, self._log_lattice(height, ends_tie, n, m)))
 
-        def permuted(key: Array, keys: Array, ends_tie: Array) -> PValue:
-            return self._permuted(key, jnp.argsort(keys) // group, ends_tie, n, group)
+        def permuted() -> PValue:
+            return self._permuted(key, jnp.argsort(jnp.concatenate([x_keys, y_keys])) // group, ends_tie, n, group)
 
-        permuted_inputs = key, jnp.concatenate([x_keys, y_keys]), ends_tie
+        counts = self.null == "exact" or self._counts_by_default(n, m)
+        given_ties, affordable = counted if counts else permuted, counts or n + m <= _MOST_PERMUTED_ROWS
         if self.null == "permutation" or group > 1:
-            pvalue = permuted(*permuted_inputs)
+            pvalue = permuted()
         elif self.null == "asymptotic":
             pvalue = PValue.from_formula(self._log_asymptotic(distance, n, m))
+        elif n != m and affordable and (counts or n * m / (n + m) < _ASYMPTOTIC_SIZE):
+            pvalue = given_ties()
         else:
-            counts = self.null == "exact" or self._counts_by_default(n, m)
-            general, inputs = (counted, (height, ends_tie)) if counts else (permuted, permuted_inputs)
-            affordable = counts or n + m <= _MOST_PERMUTED_ROWS
-            if n != m and affordable and (counts or n * m / (n + m) < _ASYMPTOTIC_SIZE):
-                pvalue = general(*inputs)  # type: ignore[operator]
-            else:
-                without_ties = self._log_equal_sizes(height, n) if n == m else self._log_asymptotic(distance, n, m)
-                pvalue = PValue.from_formula(without_ties)
-                if affordable:
-                    tied = pooled.tied_share > (0 if self.null == "exact" else _LIGHT_TIES)
-                    pvalue = replace_if(tied, general, pvalue, *inputs)  # type: ignore[arg-type]
+            without_ties = self._log_equal_sizes(height, n) if n == m else self._log_asymptotic(distance, n, m)
+            pvalue = PValue.from_formula(without_ties)
+            if affordable:
+                pvalue = replace_if(
+                    pooled.tied_share > (0 if self.null == "exact" else _LIGHT_TIES), given_ties, pvalue
+                )
         return report(distance, pvalue, {"rows_used": row_counts(x, y)})
 
     def _permuted(self, key: Array, owners: Array, ends_tie: Array, n: int, group: int) -> PValue:

@@ -9,8 +9,9 @@ from c2st_jax.methods.rank import QUICK_CELLS, RankTest
 from c2st_jax.numerics.control import replace_if
 from c2st_jax.numerics.permutations import PValue, permuted_sums, resampled_pvalue, sum_tolerance
 from c2st_jax.numerics.rank_nulls import log_rank_sum_exact, rank_sum_cells
-from c2st_jax.numerics.ranks import Pooled, pool, sort_keys
+from c2st_jax.numerics.ranks import pool, sort_keys
 from c2st_jax.numerics.shuffles import group_means
+from c2st_jax.numerics.sorting import at
 from c2st_jax.numerics.tails import log_normal_tail
 
 
@@ -33,17 +34,16 @@ class MannWhitney(RankTest):
         x_keys, y_keys = sort_keys(x[:, 0]), sort_keys(y[:, 0])
         pooled = pool(x_keys, y_keys)
         ranks = pooled.centred_ranks.astype(jnp.float32)
-        excess = (pooled.x_count.astype(jnp.float32) * ranks).sum()  # 2 (U - n m / 2)
+        excess = at(pooled.centred_ranks, pooled.find(x_keys)).astype(jnp.float32).sum()  # 2 (U - n m / 2)
 
-        def permuted(key: Array, keys: Array, pooled: Pooled) -> PValue:
-            in_row_order = pooled.centred_ranks[jnp.searchsorted(pooled.keys, keys)].astype(jnp.float32)
+        def permuted() -> PValue:
+            in_row_order = at(ranks, pooled.find(jnp.concatenate([x_keys, y_keys])))
             values = group_means(in_row_order, group)[:, None]
             sums = permuted_sums(key, values, n // group, self.permutations)[0]
             return resampled_pvalue(jnp.abs(sums), sum_tolerance(values))
 
-        inputs = key, jnp.concatenate([x_keys, y_keys]), pooled
         if self.null == "permutation" or group > 1:
-            pvalue = permuted(*inputs)
+            pvalue = permuted()
         elif self.null == "exact" or (self.null == "auto" and rank_sum_cells(n, m) <= QUICK_CELLS):
             pvalue = PValue.from_formula(log_rank_sum_exact(excess, pooled.centred_ranks, n, m))
         else:
@@ -51,7 +51,7 @@ class MannWhitney(RankTest):
             log_pvalue = jnp.log(jnp.float32(2)) + log_normal_tail((jnp.abs(excess) - 1) / spread)
             pvalue = PValue.from_formula(jnp.where(spread > 0, log_pvalue, 0))
             if self.null == "auto":
-                pvalue = replace_if(_far_from_normal(ranks, spread), permuted, pvalue, *inputs)
+                pvalue = replace_if(_far_from_normal(pooled.centred_ranks, spread), permuted, pvalue)
         statistic = (float(n * m) + excess) / 2
         return report(
             statistic,

@@ -6,6 +6,7 @@ from jax import Array
 from c2st_jax.core import Shape, pytree, static
 from c2st_jax.methods.base import BaseMethod
 from c2st_jax.numerics.rules import one_of
+from c2st_jax.numerics.sorting import LANES, MOST_NETWORK_ROWS
 from c2st_jax.numerics.units import Invariance
 
 # The most cells of a counting table that null="auto" fills in, and that null="exact" will.
@@ -25,6 +26,9 @@ class RankTest(BaseMethod):
     def _cast(self, x: Array, y: Array) -> tuple[Array, Array]:
         common = jnp.result_type(x, y)  # a cast to float32 could make ties
         return x.astype(common), y.astype(common)
+
+    def cpu_width(self, shape: Shape) -> int:
+        return LANES if 256 <= shape.n + shape.m <= MOST_NETWORK_ROWS else 1
 
     def _exact_cells(self, n: int, m: int) -> float:
         """The work of counting the exact null, given the ties."""

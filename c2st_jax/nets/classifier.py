@@ -32,23 +32,31 @@ class ReluNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, columns: Array) -> Array:
-        d, rows = columns.shape
-        hidden = columns * d**-0.5
+        hidden, d = columns, len(columns)
         for depth, width in enumerate(self.widths):
-            kernel = self.param(f"hidden_{depth}", _kinks_on_rows, hidden, width)
-            hidden = nn.relu(kernel @ jnp.concatenate([hidden, jnp.ones((1, rows), jnp.float32)]))
+            scale = 1.0 if depth else d**-0.5
+            hidden = nn.relu(
+                _affine(self.param(f"hidden_{depth}", _kinks_on_rows, hidden, width, scale), hidden, scale)
+            )
         gain = max(16 * min(2 / d, 1) ** 3, 0.1) * 20 / len(hidden) if len(self.widths) == 1 else 1.0
         output = self.param("output", nn.initializers.zeros, (len(hidden) + 1,), jnp.float32)
         return (gain * output[:-1]) @ hidden + output[-1]
 
 
-def _kinks_on_rows(key: Array, inputs: Array, width: int) -> Array:
+def _affine(kernel: Array, inputs: Array, scale: float) -> Array:
+    # A row of ones folds the bias and its gradient into the products, but copies the inputs.
+    if len(inputs) <= 16:
+        return kernel @ jnp.concatenate([scale * inputs, jnp.ones_like(inputs[:1])])
+    return scale * (kernel[:, :-1] @ inputs) + kernel[:, -1:]
+
+
+def _kinks_on_rows(key: Array, inputs: Array, width: int, scale: float) -> Array:
     """Random weights, with biases that put each unit's kink on a training row, where it can be of use."""
     fan_in, rows = inputs.shape
     # Cubing leaves a few features in charge of each unit, which finds fine structure along one of them.
     weights = jax.random.normal(key, (width, fan_in), jnp.float32) ** 3
     weights *= min(fan_in, 2) ** 0.5 / (jnp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30)
-    anchors = inputs[:, jnp.arange(width) * rows // width].T
+    anchors = scale * inputs[:, jnp.arange(width) * rows // width].T
     return jnp.concatenate([weights, -(weights * anchors).sum(1, keepdims=True)], axis=1)
 
 
@@ -59,10 +67,9 @@ def relu_network(widths: tuple[int, ...]) -> Network:
 
 def discriminative_feature(params: Any, x_columns: Array, y_columns: Array) -> Array:
     """The first-layer weights of the unit most active on y rather than x, less those of its opposite."""
-    kernel = params["params"]["hidden_0"]
-    weights, biases = kernel[:, :-1] * len(x_columns) ** -0.5, kernel[:, -1:]
-    on_x, on_y = (nn.relu(weights @ columns + biases).mean(1) for columns in (x_columns, y_columns))
-    return weights[jnp.argmax(on_y - on_x)] - weights[jnp.argmin(on_y - on_x)]
+    kernel, scale = params["params"]["hidden_0"], len(x_columns) ** -0.5
+    on_x, on_y = (nn.relu(_affine(kernel, columns, scale)).mean(1) for columns in (x_columns, y_columns))
+    return scale * (kernel[jnp.argmax(on_y - on_x)] - kernel[jnp.argmin(on_y - on_x)])[:-1]
 
 
 class ScikitNetwork(nn.Module):

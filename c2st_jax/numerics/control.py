@@ -20,19 +20,23 @@ def by_platform(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T]
     return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
 
 
-def replace_if(needed: Array, compute: Callable[..., T], default: T, *operands: Any) -> T:
-    """`compute(*operands)` where needed, else `default`.
+@jax.custom_batching.custom_vmap
+def _in_any_trial(condition: Array) -> Array:
+    return condition
 
-    Under vmap, `lax.cond` always runs both branches. A loop of zero or one rounds runs only when some
-    trial of the batch needs it.
+
+@_in_any_trial.def_vmap
+def _in_any_of_batch(count: int, batched: Any, condition: Array) -> tuple[Array, bool]:
+    return _in_any_trial(condition.any()), False
+
+
+def replace_if(needed: Array, compute: Callable[[], T], default: T) -> T:
+    """`compute()` where needed, else `default`.
+
+    Under vmap a plain `lax.cond` always runs both branches. This computes only when some trial needs it.
     """
-
-    def once(state: tuple[Array, T]) -> tuple[Array, T]:
-        # The barrier ties the work to the loop's state, so that XLA cannot hoist it out.
-        pending, tied = lax.optimization_barrier((state[0], operands))
-        return ~pending, compute(*tied)
-
-    return lax.while_loop(lambda state: state[0], once, (needed, default))[1]
+    computed = lax.cond(_in_any_trial(needed), compute, lambda: default)
+    return jax.tree.map(lambda new, old: jnp.where(needed, new, old), computed, default)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -15,6 +15,7 @@ from jax import Array, lax
 from c2st_jax.numerics import control
 from c2st_jax.numerics.control import ceil_div, map_blocks, pad_rows
 from c2st_jax.numerics.distances import squared_distances
+from c2st_jax.numerics.sorting import at, count_leading
 
 CPU_QUERIES = 64
 ACCELERATOR_CELLS = 2**22
@@ -140,17 +141,14 @@ def votes_on_a_line(x: Array, y: Array, queries: Array, k: int) -> Array:
     line, is_y = lax.sort((jnp.concatenate([x, y])[:, 0], is_y), num_keys=1, is_stable=False)
     y_before = jnp.pad(jnp.cumsum(is_y, dtype=jnp.int32), (1, 0))
 
-    def at(values: Array, index: Array) -> Array:
-        return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    first = _leading(lambda i: query - at(line, i) > at(line, i + k) - query, total - k, query.shape)
+    first = count_leading(lambda i: query - at(line, i) > at(line, i + k) - query, total - k, query.shape)
     radius = jnp.maximum(query - at(line, first), at(line, first + k - 1) - query)
 
     def before_edge(index: Array) -> Array:
         offset = at(line, index) - query[None]
         return jnp.stack([offset[0] <= -radius, offset[1] < radius, offset[2] < -radius, offset[3] <= radius])
 
-    edges = _leading(before_edge, total, (4, len(query)))
+    edges = count_leading(before_edge, total, (4, len(query)))
 
     def ball(start: Array, end: Array) -> Ball:
         end = jnp.maximum(start, end)
@@ -158,14 +156,3 @@ def votes_on_a_line(x: Array, y: Array, queries: Array, k: int) -> Array:
         return Ball(radius, end - start - y_rows, y_rows)
 
     return _share_ties(ball(edges[0], edges[1]), ball(edges[2], edges[3]), k)
-
-
-def _leading(holds: Callable[[Array], Array], size: int, shape: tuple[int, ...]) -> Array:
-    """How many of the indices below `size` satisfy a condition that is true first and false after."""
-
-    def settle_bit(i: Array, found: Array) -> Array:
-        trial = found + (jnp.int32(1 << (size.bit_length() - 1)) >> i.astype(jnp.int32))
-        return jnp.where((trial <= size) & holds(jnp.minimum(trial, size) - 1), trial, found)
-
-    start = jnp.zeros(shape, jnp.int32)
-    return lax.fori_loop(0, size.bit_length(), settle_bit, start) if size else start

@@ -13,7 +13,7 @@ from c2st_jax.numerics.shuffles import shuffle_rounds, swap_or_not
 from c2st_jax.numerics.words import as_uniform, random_words, scramble
 
 EPS = float(np.finfo(np.float32).eps)
-BLOCK_CELLS = 2**20
+BLOCK_CELLS = 2**17
 
 
 class PValue(NamedTuple):
@@ -83,7 +83,7 @@ def permuted_sums(key: Array, values: Array, n: int, permutations: int) -> Array
     """(k, 1 + permutations): the sums of (rows, k) values over n relabelled rows, in bounded memory."""
     total, columns = len(values), permutations + 1
     size = max(BLOCK_CELLS // columns, 64)
-    if total <= 4 * size:
+    if total <= 2 * size:
         return matmul(values.T, relabellings(key, n, total - n, permutations).astype(jnp.float32))
     on_cpu, elsewhere = sequential_labeller(key, total, columns), parallel_labeller(key, total, columns)
 
@@ -108,7 +108,7 @@ def flipped_sums(key: Array, values: Array, flips: int) -> Array:
         negative = (scramble(words[:, None] + column_words[None]) >> 31 == 1) & resampled
         return sums + matmul(part.T, jnp.where(negative, jnp.float32(-1), jnp.float32(1))), None
 
-    size = max(BLOCK_CELLS // 8 // (flips + 1), 64)
+    size = max(BLOCK_CELLS // (flips + 1), 64)
     start = jnp.zeros((values.shape[1], flips + 1), jnp.float32)
     return lax.scan(add_block, start, (in_blocks(row_words, size), in_blocks(values, size)))[0]
 

@@ -5,14 +5,19 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from c2st_jax.numerics.sorting import at, count_leading, sort_integers
+
 
 class Pooled(NamedTuple):
-    """The pooled rows in sorted order. Everything but `x_count` ignores the labels."""
+    """The pooled rows in sorted order, without their labels."""
 
     keys: Array  # sorted
     tie_start: Array  # the first position of each row's tie
     tie_end: Array  # one past its last position
-    x_count: Array  # rows of x in the tie that starts at each position; 0 elsewhere
+
+    def find(self, keys: Array) -> Array:
+        """The first position of the tie that each of these keys belongs to."""
+        return count_leading(lambda i: at(self.keys, i) < keys, len(self.keys) - 1, keys.shape)
 
     @property
     def ends_tie(self) -> Array:
@@ -40,10 +45,9 @@ def sort_keys(values: Array) -> Array:
 
 def pool(x_keys: Array, y_keys: Array) -> Pooled:
     # A sort that carries the labels along is five times slower than finding x's rows afterwards.
-    keys = lax.sort(jnp.concatenate([x_keys, y_keys]), is_stable=False)
+    keys = sort_integers(jnp.concatenate([x_keys, y_keys]))
     total = len(keys)
     position, changes = jnp.arange(total, dtype=jnp.int32), keys[1:] != keys[:-1]
     tie_start = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), position, 0))
     tie_end = lax.cummin(jnp.where(jnp.pad(changes, (0, 1)), position + 1, total), reverse=True)
-    x_count = jnp.zeros(total, jnp.int32).at[jnp.searchsorted(keys, x_keys)].add(1, mode="promise_in_bounds")
-    return Pooled(keys, tie_start, tie_end, x_count)
+    return Pooled(keys, tie_start, tie_end)

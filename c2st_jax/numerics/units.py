@@ -31,7 +31,7 @@ def to_float32(x: np.ndarray, y: np.ndarray, invariance: Invariance) -> tuple[np
     origin = np.zeros((*x.shape[:-2], x.shape[-1]))
     units = Units(origin, origin + 1)
     if invariance == "monotone":
-        cast = pooled if pooled.dtype == np.float32 else _dense_ranks(pooled)
+        cast = pooled if pooled.dtype == np.float32 else _order_preserving(pooled)
     elif invariance is None:
         cast = _plain_cast(pooled)
     else:
@@ -46,17 +46,19 @@ def _common_dtype(x: np.ndarray, y: np.ndarray) -> np.dtype:
     return np.promote_types(common, np.float32) if common.itemsize < 4 else common
 
 
-def _dense_ranks(pooled: np.ndarray) -> np.ndarray:
+def _order_preserving(pooled: np.ndarray) -> np.ndarray:
+    """A plain cast where that merges no values, and ranks in the columns where it would."""
     columns = np.swapaxes(pooled, -1, -2)
-    order = np.argsort(columns, axis=-1)
-    ordered = np.take_along_axis(columns, order, axis=-1)
-    ranks = np.zeros(columns.shape, np.int32)
-    np.cumsum(ordered[..., 1:] != ordered[..., :-1], axis=-1, out=ranks[..., 1:])
-    # Consecutive bit patterns from 1.0 up are distinct floats, far beyond the 2**24 whole numbers.
-    ranks += np.float32(1).view(np.int32)
-    unsorted = np.empty_like(ranks)
-    np.put_along_axis(unsorted, order, ranks, axis=-1)
-    return np.swapaxes(np.where(np.isfinite(columns), unsorted.view(np.float32), np.float32("nan")), -1, -2)
+    ordered = np.sort(columns, axis=-1)
+    with np.errstate(over="ignore"):
+        cast, rounded = columns.astype(np.float32), ordered.astype(np.float32)
+    rises = ordered[..., 1:] != ordered[..., :-1]
+    damaged = (rises & (rounded[..., 1:] == rounded[..., :-1])).any(-1) | np.isinf(rounded[..., [0, -1]]).any(-1)
+    for index in map(tuple, np.argwhere(damaged & np.isfinite(ordered[..., [0, -1]]).all(-1))):
+        # Consecutive bit patterns from 1.0 up are distinct floats, far beyond the 2**24 whole numbers.
+        ranks = np.cumsum(np.r_[np.float32(1).view(np.int32), rises[index]], dtype=np.int32)
+        cast[index][np.argsort(columns[index])] = ranks.view(np.float32)
+    return np.swapaxes(cast, -1, -2)
 
 
 def _centre(pooled: np.ndarray, per_feature: bool) -> tuple[np.ndarray, Units]:
