@@ -24,7 +24,7 @@ def main() -> int:
     data, rows = parser.parse_args().data, []
     for task in ("two_moons", "slcp"):
         x, same = np.split(posterior(data, task, 1), 2)
-        cases = {"equal": same, "shifted": same + 0.05 * x.std(0), "different": posterior(data, task, 2)[: len(x)]}
+        cases = {"equal": same, "shifted": same + 0.5 * x.std(0), "different": posterior(data, task, 2)[: len(x)]}
         for score in (cj.sbibm_c2st, peers.sbibm_score):  # compile, and start the workers
             score(x, cases["different"])
         for case, y in cases.items():

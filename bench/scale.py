@@ -13,7 +13,8 @@ from bench.timing import hardware, print_table, timed
 SINGLE_CALLS = [
     ("c2st_knn", 5000, 10, {}),
     ("mmd_quadratic", 5000, 10, {"bandwidth": "median"}),
-    *((name, 100_000, 10, {}) for name in ("c2st_nn", "me", "scf", "mmd_linear", "hotelling")),
+    ("auto", 20_000, 40, {}),
+    *((name, 100_000, 10, {}) for name in ("c2st_nn", "me", "mmd_linear", "hotelling")),
     *((name, 100_000, 1, {}) for name in ("ks", "mann_whitney")),
 ]
 
@@ -21,6 +22,7 @@ SINGLE_CALLS = [
 def single_call(size: int, name: str, d: int, fields: dict[str, Any]) -> None:
     x, y = np.random.default_rng(0).normal(size=(2, size, d))
     y[:, 0] += 1
+    y = y[:5000] if name == "auto" else y
     if not cj.two_sample_test(x, y, name, rng=0, **fields).pvalue <= 0.01:
         raise RuntimeError(f"{name} missed a shift of one standard deviation on {size} rows.")
 

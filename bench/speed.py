@@ -127,6 +127,12 @@ def call_overhead() -> list[dict[str, Any]]:
     return rows
 
 
+def auto_call() -> list[dict[str, Any]]:
+    x, y = np.random.default_rng(0).normal(size=(2, 500, 10))
+    seconds = statistics.median(timed(cj.two_sample_test, x, y, "auto", rng=seed)[0] for seed in range(21))
+    return [{"auto, n = 500, d = 10, ms": 1e3 * seconds, "Two 2048 x 2048 products, ms": 4e3 * 2048**3 / peak_flops()}]
+
+
 def _time_cell(test: str, x: np.ndarray, y: np.ndarray) -> float:
     if test in ("ks", "mann_whitney"):  # a loop over trials would use axis=
         return timed(getattr(peers, test), np.tile(x, (20, 1, 1)), np.tile(y, (20, 1, 1)))[0] / 20
@@ -171,7 +177,7 @@ def main() -> int:
     rows = [compare(work, arguments.rounds, peak) for work in chosen]
     if rows:
         print_table(rows)
-    for name, measure in (("overhead", call_overhead), ("figure1", figure1)):
+    for name, measure in (("overhead", call_overhead), ("auto", auto_call), ("figure1", figure1)):
         if not arguments.only or name in arguments.only:
             print_table(measure())
     return int(any("DISAGREE" in row["Check (ours / peer)"] for row in rows))

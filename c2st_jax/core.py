@@ -32,8 +32,8 @@ class Outcome:
 class Method(Protocol):
     """A two-sample test: pure, and usable under `jit` and `vmap`."""
 
-    def __call__(self, key: Array, x: Array, y: Array, *, groups: int | None = None) -> Outcome:
-        """Run one trial on (n, d) and (m, d). `groups=r` says that each r consecutive rows are dependent."""
+    def __call__(self, key: Array, x: Array, y: Array, *, groups: Any = None) -> Outcome:
+        """Run one trial on (n, d) and (m, d). `groups` is two NumPy arrays that label dependent rows."""
         ...
 
 
@@ -43,6 +43,15 @@ class Problem(Protocol):
     def sample(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
         """Draw (n, d) rows of x and (m, d) rows of y."""
         ...
+
+
+class Builtin:
+    """Marks this package's methods and problems. They tell the engine more than the protocols ask."""
+
+
+def hook(node: Any, name: str, default: Any = None) -> Any:
+    """A built-in's extra attribute. A user's object may use the same name for something else."""
+    return getattr(node, name, default) if isinstance(node, Builtin) else default
 
 
 class Shape(NamedTuple):
@@ -79,6 +88,14 @@ def traced(*, default: Any = dataclasses.MISSING, rule: Rule | None = None) -> A
     return dataclasses.field(default=default, metadata={"static": False, "rule": rule})
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Fixed:
+    """An integer or a word among a function's parameters. It may set a shape, so it is compiled in."""
+
+    value: int | str
+
+
 def _as_leaf(value: Any) -> Any:
     # One dtype for 3 and 3.5, so that they share a compilation.
     if isinstance(value, int | np.integer):
@@ -99,13 +116,19 @@ def pytree(cls: type[T]) -> type[T]:
             if field.metadata.get("static") or isinstance(value, str):
                 fixed.append((field.name, tuple(value) if isinstance(value, list) else value))
             else:
+                if isinstance(value, dict):
+                    value = {k: _Fixed(v) if isinstance(v, int | str) else v for k, v in value.items()}
                 names.append(field.name)
                 leaves.append(_as_leaf(value))
         return leaves, (tuple(names), tuple(fixed))
 
     def unflatten(structure: tuple[Any, ...], leaves: Iterable[Any]) -> T:
         names, fixed = structure
-        return cls(**dict(zip(names, leaves, strict=True)), **dict(fixed))
+        values = dict(zip(names, leaves, strict=True))
+        for name, value in values.items():
+            if isinstance(value, dict):
+                values[name] = {k: v.value if isinstance(v, _Fixed) else v for k, v in value.items()}
+        return cls(**values, **dict(fixed))
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
     return cls

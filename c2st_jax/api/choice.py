@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from c2st_jax.api.estimators import EstimatorTest
-from c2st_jax.core import field_values, with_fields
+from c2st_jax.core import field_values, hook, with_fields
 from c2st_jax.inputs.samples import Samples
 from c2st_jax.methods import KnnC2ST, NeuralC2ST, SelectedC2ST
 from c2st_jax.methods.classifier import ClassifierTest
 from c2st_jax.methods.names import NAMES, by_name, name_of
 from c2st_jax.numerics.rules import one_of
 
-DEFAULT_METHOD = "c2st_score"
+DEFAULT_METHOD = "auto"
 
 
 def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
@@ -46,12 +46,13 @@ def as_classifier_test(classifier: Any) -> Any:
 
 def suited_to(method: Any, samples: Samples) -> Any:
     """A kernel cannot weigh a salary against a 0/1 category, so encoded frames are standardised."""
-    if samples.mixed and getattr(method, "invariance", None) == "monotone" and samples.x.shape[1] > 1:
+    if samples.mixed and hook(method, "invariance") == "monotone" and samples.x.shape[1] > 1:
         raise ValueError(
             f"A rank test needs one numeric column with no missing values; these frames give {samples.features[:4]}. "
             "Choose one with columns=, and drop its missing values with nan_policy='omit'."
         )
-    undecided = field_values(method).get("standardize", False) is None
+    # A bandwidth given as a number stays a length in the data's units.
+    undecided = hook(method, "standardize", False) is None and isinstance(method.bandwidth, str)
     return with_fields(method, {"standardize": True}) if undecided and samples.mixed else method
 
 

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from c2st_jax.api.cross_fitting import CrossFit, cross_fit
 from c2st_jax.api.runners import Fit, Runner
-from c2st_jax.core import suggest
+from c2st_jax.core import Shape, suggest
 from c2st_jax.inputs.samples import Samples
 from c2st_jax.numerics.rules import at_least
 
@@ -23,6 +23,8 @@ class Explanation:
             the feature is shuffled.
         rows: under the caller's index, `sample` ("x" or "y"), `score` (higher is more like y) and
             `typicality` (higher is more like its own sample than the other), most typical first.
+        differences: for `auto`, each `kind` of difference, its `share` of the evidence and `where` it is
+            strongest, largest first; otherwise None.
         locations: for ME the learned locations, and for SCF the frequencies; otherwise None.
         discriminative_feature: for C2ST-NN, first-layer weights on the standardised features that are
             positive where y is larger; otherwise None.
@@ -32,6 +34,7 @@ class Explanation:
 
     features: pd.DataFrame
     rows: pd.DataFrame
+    differences: pd.DataFrame | None
     locations: pd.DataFrame | None
     discriminative_feature: pd.Series | None
     _samples: Samples
@@ -130,7 +133,9 @@ class Explanation:
         return columns[int(np.argmax(np.abs(x.mean(0) - y.mean(0)) / (pooled[:, columns].std(0) + 1e-300)))]
 
     def _parts(self) -> list[tuple[str, pd.DataFrame]]:
+        kinds = [] if self.differences is None else [("Kinds of difference", self.differences.head(4))]
         return [
+            *kinds,
             ("Features that differ most (fall in held-out AUC when shuffled)", self.features.head(8)),
             ("Rows most typical of their own sample", self.rows.groupby("sample").head(3)),
             ("Rows least typical of their own sample", self.rows[::-1].groupby("sample").head(3)),
@@ -161,7 +166,14 @@ def explain(runner: Runner, fit: Fit, samples: Samples, seed: int, folds: int) -
     )
     features = pd.DataFrame({"feature": found.importances.index, "importance": found.importances.to_numpy()})
     locations, weights = (fit.results.details.get(name) for name in ("locations", "discriminative_feature"))
+    differences = None
+    if fit.findings is not None:
+        shape = Shape(len(samples.x), len(samples.y), len(samples.features), samples.group)
+        details = runner.for_explaining(shape).run(samples.x, samples.y, samples.group, seed).results.details
+        findings = sorted(fit.findings(details, samples.features), key=lambda finding: -finding[1])
+        differences = pd.DataFrame(findings, columns=["kind", "share", "where"])
     return Explanation(
+        differences=differences,
         features=features.sort_values("importance", ascending=False, kind="stable", ignore_index=True),
         rows=rows.sort_values("typicality", ascending=False, kind="stable"),
         locations=None if locations is None else pd.DataFrame(locations, columns=samples.features, dtype=float),

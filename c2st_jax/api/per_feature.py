@@ -25,6 +25,7 @@ def feature_tests(
     columns: Any = None,
     exclude: Any = None,
     groups: Any = None,
+    workers: int | None = None,
     **fields: Any,
 ) -> pd.DataFrame:
     """Test each feature on its own, in one batch.
@@ -40,7 +41,7 @@ def feature_tests(
     FRACTION.check("alpha", alpha)
     chosen, seed = as_method(method, fields), as_seed(rng)
     samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed)
-    results = run_pairs(chosen, samples.x.T[..., None], samples.y.T[..., None], samples.group, seed, Execution())
+    results = run_pairs(chosen, samples.x.T[..., None], samples.y.T[..., None], samples.group, seed, Execution(workers))
     failed = np.isnan(results.pvalue)
     if failed.any() and nan_policy != "propagate":
         warn(f"The test failed on {failed.sum()} features. {FAILURE_CAUSES}", RuntimeWarning)

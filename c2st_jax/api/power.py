@@ -100,7 +100,11 @@ def _with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict
         raise TypeError(f"problem must be an instance. Write {problem.__name__}() in place of {problem.__name__}.")
     if not isinstance(problem, Resample):
         return problem, methods
-    samples = as_samples(problem.x, problem.x if problem.y is None else problem.y)
+    samples = as_samples(problem.x, problem.x if problem.y is None else problem.y, nan_policy="propagate")
+    for name, rows in (("x", samples.x), ("y", samples.y)):
+        if not np.isfinite(rows).all():
+            column = np.argwhere(~np.isfinite(rows))[0, 1]
+            raise ValueError(f"Resample's {name} has NaN or infinity in column {column}. Drop those rows first.")
     checked = dataclasses.replace(problem, x=samples.x, y=None if problem.y is None else samples.y)
     return checked, {label: suited_to(method, samples) for label, method in methods.items()}
 

@@ -44,6 +44,11 @@ class Result:
     def ok(self) -> bool:
         return not math.isnan(self.pvalue)
 
+    @property
+    def effect_size(self) -> float | None:
+        """For `auto`, a cautious estimate of the distance between the samples, in standard deviations."""
+        return self.details.get("effect_size")
+
     def explain(self, folds: int = 5) -> "Explanation":
         """Find where the samples differ. This fits the method again on each of `folds` parts of the rows."""
         if not self.ok:
@@ -54,7 +59,9 @@ class Result:
         return f"<p>{html.escape(repr(self))}</p>"
 
     def _measure(self) -> str:
-        return f"statistic {self.statistic:.4g}"
+        if self.effect_size is None:
+            return f"statistic {self.statistic:.4g}"
+        return f"effect size {self.effect_size:.2f} standard deviations"
 
     def __repr__(self) -> str:
         heading = f"{self._title[0].upper()}{self._title[1:]} on {self.n:,} and {self.m:,} rows"

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from c2st_jax.core import Shape
+from c2st_jax.core import Shape, hook
 from c2st_jax.engine.collect import run_one
 from c2st_jax.engine.jobs import Results
-from c2st_jax.engine.programs import call_on_method
+from c2st_jax.engine.programs import compiled_attribute
 from c2st_jax.methods.classifier import ClassifierTest
 from c2st_jax.methods.names import name_of
 
@@ -19,11 +19,12 @@ Witness = Callable[[np.ndarray], np.ndarray]
 
 
 class Fit(NamedTuple):
-    """`witness` scores rows, higher for those more like y. `objective` is ME's, as a location moves."""
+    """`witness` scores rows, higher for those more like y. `objective` is ME's, and `findings` auto's."""
 
     results: Results
     witness: Witness | None
     objective: Callable[[np.ndarray, np.ndarray, int, np.ndarray], np.ndarray] | None = None
+    findings: Callable[[dict[str, Any], list[Any]], list[tuple[str, float, str]]] | None = None
 
 
 class Runner(Protocol):
@@ -54,7 +55,7 @@ class DeviceTest:
 
     @property
     def title(self) -> str:
-        return getattr(self.method, "title", self.label)
+        return hook(self.method, "title", self.label)
 
     @property
     def gives_log_odds(self) -> bool:
@@ -63,14 +64,18 @@ class DeviceTest:
     def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Fit:
         results = run_one(self.method, x, y, group, seed, self.memory_limit)
         witness = functools.partial(self._witness, results) if hasattr(self.method, "witness") else None
-        objective = functools.partial(self._objective, results) if hasattr(self.method, "objective") else None
-        return Fit(results, witness, objective)
+        objective = functools.partial(self._objective, results) if hook(self.method, "objective") else None
+        return Fit(results, witness, objective, hook(self.method, "findings"))
+
+    @functools.cached_property
+    def _attributes(self) -> dict[str, Callable[..., Any]]:
+        return {name: compiled_attribute(self.method, name) for name in ("witness", "objective")}
 
     def _call(self, name: str, results: Results, *arguments: Any) -> np.ndarray:
         assert results.units is not None
         on_device = [results.units[0].to_device(a) if np.ndim(a) else a for a in arguments]
         details = results.details["details"] if results.details.keys() == {"details"} else results.details
-        return np.asarray(call_on_method(self.method, name, details, *on_device), np.float64)
+        return np.asarray(self._attributes[name](details, *on_device), np.float64)
 
     def _witness(self, results: Results, rows: np.ndarray) -> np.ndarray:
         return self._call("witness", results, rows)

@@ -10,11 +10,11 @@ import numpy as np
 
 from c2st_jax.api.notices import warn
 from c2st_jax.engine.keys import as_seed, trial_keys
-from c2st_jax.engine.programs import Program, as_key, shared
+from c2st_jax.engine.programs import Program, as_key
 from c2st_jax.engine.resources import core_count, local_devices
 from c2st_jax.inputs.samples import as_samples
 from c2st_jax.methods.cross_validated import fold_accuracies
-from c2st_jax.numerics.rules import at_least
+from c2st_jax.numerics.rules import NONE, at_least
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -36,13 +36,16 @@ class CrossValidatedAccuracy:
         )
 
 
-def sbibm_c2st(x: Any, y: Any, *, folds: int = 5, rng: Any = None, nan_policy: str = "raise") -> CrossValidatedAccuracy:
+def sbibm_c2st(
+    x: Any, y: Any, *, folds: int = 5, rng: Any = None, nan_policy: str = "raise", workers: int | None = None
+) -> CrossValidatedAccuracy:
     """The C2ST score as sbibm computes it (Lueckmann et al., 2021), with x the reference sample.
 
     Both samples are standardised by x. A network of two ReLU layers of 10 d units is trained as
     scikit-learn's MLPClassifier would be, and the score is its mean accuracy over shuffled folds.
     """
     at_least(2).check("folds", folds)
+    (at_least(1) | NONE).check("workers", workers)
     seed, samples = as_seed(rng), as_samples(x, y, nan_policy=nan_policy)
     n, m = len(samples.x), len(samples.y)
     if min(n, m) < folds:
@@ -54,20 +57,19 @@ def sbibm_c2st(x: Any, y: Any, *, folds: int = 5, rng: Any = None, nan_policy: s
     rows -= rows[0].copy()  # a constant column becomes exactly zero
     spread = rows[:n].std(0, ddof=1)
     rows = ((rows - rows[:n].mean(0)) / np.where(spread > 0, spread, 1)).astype(np.float32)
-    accuracies = _run_folds(trial_keys(seed, np.zeros(1))[1][0], rows, n, folds)
+    accuracies = _run_folds(trial_keys(seed, np.zeros(1))[1][0], rows, n, folds, workers)
     return CrossValidatedAccuracy(accuracy=float(accuracies.mean()), fold_accuracies=accuracies, seed=seed)
 
 
-def _run_folds(key: np.ndarray, rows: np.ndarray, n: int, folds: int) -> np.ndarray:
+def _run_folds(key: np.ndarray, rows: np.ndarray, n: int, folds: int, workers: int | None) -> np.ndarray:
     """An accelerator trains all the folds in one vmap. A CPU gives each a thread, as they stop at different times."""
     device = local_devices()[0]
     batches = np.arange(folds, dtype=np.int32).reshape((-1, 1) if device.platform == "cpu" else (1, -1))
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (key, rows, batches[0])]
-    program = shared(
-        ("sbibm", n, folds, device, *shapes),
-        lambda: Program(
-            lambda key, rows, numbers: fold_accuracies(as_key(key), rows, n, folds, numbers), shapes, device
-        ),
-    )
-    with ThreadPoolExecutor(core_count()) as pool:
+
+    def run(key: Any, rows: Any, numbers: Any) -> Any:
+        return fold_accuracies(as_key(key), rows, n, folds, numbers)
+
+    program = Program(run, shapes, device, key=("sbibm", n, folds))
+    with ThreadPoolExecutor(workers or core_count()) as pool:
         return np.concatenate(list(pool.map(lambda numbers: np.asarray(program(key, rows, numbers), float), batches)))

@@ -12,7 +12,7 @@ from c2st_jax.api.intervals import balanced_accuracy_interval
 from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_dependence, warn_of_few_permutations
 from c2st_jax.api.results import C2STResult, Result
 from c2st_jax.api.runners import DeviceTest, Fit, Runner
-from c2st_jax.core import with_fields
+from c2st_jax.core import hook, with_fields
 from c2st_jax.engine.keys import as_seed
 from c2st_jax.inputs.samples import Samples, as_samples
 
@@ -58,6 +58,14 @@ def two_sample_test(
     if groups is None:
         warn_of_dependence(samples.x, samples.y)
     warn_of_few_permutations(label, int(results.resamples))
+    if (smallest_pvalue := hook(chosen, "smallest_pvalue")) and results.pvalue > 0.05:
+        n, m = (int(rows) // samples.group for rows in results.details.get("rows_tested", results.details["rows_used"]))
+        if smallest_pvalue(n, m) > 0.05:
+            units = "rows" if groups is None else "groups"
+            warn(
+                f"{label} tests only {n} and {m} {units} here, too few to reject at 0.05 however much the samples "
+                f"differ. Give more {units}, or use a method that needs no split, such as 'auto'."
+            )
     return _as_result(runner, fit, samples, seed)
 
 

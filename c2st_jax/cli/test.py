@@ -76,6 +76,9 @@ def run(arguments: argparse.Namespace) -> int:
         public = ["method", "statistic", "pvalue", "log_pvalue", "permutations", "n", "m", "seed", "details"]
         public += ["accuracy", "accuracy_interval"] if isinstance(result, C2STResult) else []
         found = {} if explanation is None else {"features": explanation.features.to_dict("records")}
+        public += [] if result.effect_size is None else ["effect_size"]
+        if explanation is not None and explanation.differences is not None:
+            found["differences"] = explanation.differences.to_dict("records")
         print_json({name: getattr(result, name) for name in public} | {"x": names[0], "y": names[1]} | found)
     else:
         print(f"x is {names[0]}; y is {names[1]}.\n{result}")

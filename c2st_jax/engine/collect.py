@@ -9,13 +9,14 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from c2st_jax.core import Shape
+from c2st_jax.core import Shape, hook
 from c2st_jax.engine.grid import Setting, compile_groups
 from c2st_jax.engine.jobs import Job, Results, join
 from c2st_jax.engine.local import Finished, run_locally
 from c2st_jax.engine.programs import EVERY_DETAIL
 from c2st_jax.engine.resources import Chunking, check_fits, choose_chunking, device_memory, local_devices
-from c2st_jax.engine.sources import pairs_source, problem_source
+from c2st_jax.engine.sources import Stock, pairs_source, problem_source
+from c2st_jax.engine.stacking import invariance
 from c2st_jax.numerics.rules import NONE, POSITIVE, at_least
 
 
@@ -53,10 +54,6 @@ class Execution:
                 bar.update(len(finished.rows.trials))
 
 
-def _invariance(method: Any) -> Any:
-    return getattr(method, "invariance", None)
-
-
 class Trials:
     """The results of a study, as (settings, trials) arrays that fill up as chunks finish."""
 
@@ -81,17 +78,14 @@ def run_settings(
     settings: Sequence[Setting], trials: int, seed: int, keep: tuple[str, ...], execution: Execution
 ) -> Trials:
     members: dict[Job, np.ndarray] = {}
-    sources: dict[Any, Any] = {}
+    stocks: dict[Any, Stock] = {}
     for group in compile_groups(settings):
         first = settings[group[0]]
         problems = [settings[i].problem for i in group]
-        # Methods that want the same draws share a source, and so its data on the device.
-        needs = _invariance(first.method), first.shape, *map(id, problems)
-        if needs not in sources:
-            sources[needs] = problem_source(problems, first.shape, _invariance(first.method))
+        source = problem_source(problems, first.shape, invariance(first.method), stocks)
         chunking = execution.chunking(first.method, first.shape, trials * len(group))
         todo = np.ones((trials, len(group)), bool)
-        job = Job([settings[i].method for i in group], sources[needs], first.shape, seed, todo, chunking, keep)
+        job = Job([settings[i].method for i in group], source, first.shape, seed, todo, chunking, keep)
         members[job] = np.array(group)
     results = Trials(len(settings), trials)
     for job, rows, finished in execution.run(list(members)):
@@ -101,10 +95,10 @@ def run_settings(
 
 def _pairs_job(method: Any, xs: np.ndarray, ys: np.ndarray, group: int, seed: int, execution: Execution) -> Job:
     shape = Shape(xs.shape[1], ys.shape[1], xs.shape[2], group)
-    if hasattr(method, "validate"):
+    if hook(method, "validate"):
         method.validate(shape)
     chunking = execution.chunking(method, shape, len(xs))
-    source = pairs_source(xs, ys, _invariance(method))
+    source = pairs_source(xs, ys, invariance(method))
     return Job([method], source, shape, seed, np.ones((len(xs), 1), bool), chunking, EVERY_DETAIL)
 
 

@@ -1,7 +1,6 @@
 """Expands sizes, methods and a sweep into settings, and groups those that can share a compilation."""
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from c2st_jax.core import Shape, field_values, suggest, with_fields
+from c2st_jax.core import Shape, field_values, hook, suggest, with_fields
 from c2st_jax.engine import stacking
 from c2st_jax.engine.sources import feature_count
 
@@ -45,13 +44,13 @@ def expand(
                 with_fields(node, {targets[key][1]: swept[key] for key in keys if owner in targets[key][0]})
                 for node, owner in ((problem, None), (method, label))
             )
-            if hasattr(new_problem, "validate"):
+            if hook(new_problem, "validate"):
                 new_problem.validate(n, m)
             kind = _problem_kind(new_problem), n, m
             if kind not in feature_counts:
                 feature_counts[kind] = feature_count(new_problem, n, m)
             shape = Shape(n, m, feature_counts[kind])
-            if hasattr(new_method, "validate"):
+            if hook(new_method, "validate"):
                 new_method.validate(shape)
             settings.append(Setting(label, new_method, new_problem, shape, swept))
     return settings
@@ -61,7 +60,7 @@ def _as_list(key: str, given: Any) -> list[Any]:
     values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
     if not values:
         raise ValueError(f"sweep[{key!r}] must be a list of at least one value; got {given!r}.")
-    return [value.item() if isinstance(value, np.generic) else value for value in values]
+    return [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
 
 
 def _targets(key: str, problem: Any, methods: Mapping[str, Any]) -> tuple[set[str | None], str]:
@@ -88,11 +87,10 @@ def _targets(key: str, problem: Any, methods: Mapping[str, Any]) -> tuple[set[st
 
 def _problem_kind(problem: Any) -> Hashable:
     """Equal for problems that one sampler can draw together."""
-    if hasattr(problem, "sample_on_host"):  # nothing is compiled, and any parameter may change the shape
+    if hook(problem, "sample_on_host"):  # nothing is compiled, and any parameter may change the shape
         return id(problem)
     leaves, structure = stacking.flatten(problem)
-    fixed = (np.ascontiguousarray(leaf) for leaf in leaves if np.ndim(leaf))
-    return structure, *((a.shape, a.dtype, hashlib.sha256(a.data).digest()) for a in fixed)
+    return structure, *(stacking.Opaque(leaf) for leaf in leaves if np.ndim(leaf))
 
 
 def compile_groups(settings: Sequence[Setting]) -> list[list[int]]:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from c2st_jax.core import Outcome, Shape
+from c2st_jax.core import Outcome, Shape, hook
 from c2st_jax.engine import stacking
 from c2st_jax.engine.keys import trial_keys
-from c2st_jax.engine.programs import Program, method_function, shared
+from c2st_jax.engine.programs import Program, method_function
 from c2st_jax.engine.resources import Chunking
 from c2st_jax.engine.sources import Rows, Source, padded
 from c2st_jax.numerics.units import Units
@@ -42,6 +42,7 @@ class Job:
     def __post_init__(self) -> None:
         self._structure = stacking.flatten(self.methods[0])[1]
         self._leaves = stacking.stack(self.methods)
+        self._programs: dict[Any, Program] = {}
 
     def chunks(self) -> Iterator[Rows]:
         rows, size = np.flatnonzero(self.todo), self.chunking.size
@@ -50,17 +51,20 @@ class Job:
             yield Rows(settings, trials)
 
     def _program(self, chunking: Chunking, device: Any) -> Program:
-        (size, width), (n, m, d, group) = chunking, self.shape
-        leaves = [jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype) for leaf in self._leaves]
-
-        def make() -> Program:
-            data = [jax.ShapeDtypeStruct((size, rows, d), np.float32) for rows in (n, m)]
-            keys, count = jax.ShapeDtypeStruct((size, 2), np.uint32), jax.ShapeDtypeStruct((), np.int32)
-            function = method_function(self._structure, width, group, self.keep)
-            return Program(function, (leaves, keys, *data, count), device, alone=self.keep is None)
-
-        # The problem is no part of the key, so every problem of one shape shares the program.
-        return shared((self._structure, self.shape, chunking, self.keep, device, *leaves), make)
+        if (chunking, device) not in self._programs:
+            (size, width), (n, m, d, group) = chunking, self.shape
+            arguments = (
+                [jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype) for leaf in self._leaves],
+                jax.ShapeDtypeStruct((size, 2), np.uint32),
+                *(jax.ShapeDtypeStruct((size, rows, d), np.float32) for rows in (n, m)),
+                jax.ShapeDtypeStruct((), np.int32),
+            )
+            # The problem is no part of the key, so every problem of one shape shares the program.
+            recipe = self._structure, width, group, self.keep
+            key = None if stacking.holds_user_code(self.methods[0]) else recipe
+            program = Program(method_function(*recipe), arguments, device, key, alone=self.keep is None)
+            self._programs.setdefault((chunking, device), program)
+        return self._programs[chunking, device]
 
     def compile(self, device: Any) -> None:
         self._program(self.chunking, device).compile()
@@ -85,16 +89,15 @@ class Job:
         problem_keys, method_keys = trial_keys(self.seed, rows.trials)
         x, y, units = self.source.draw(rows, problem_keys, size, device)
         methods = [self.methods[setting] for setting in rows.settings]
-        if units is not None and self._leaves and hasattr(methods[0], "in_units"):
+        if units is not None and self._leaves and hook(methods[0], "in_units"):
             leaves = stacking.stack([method.in_units(unit) for method, unit in zip(methods, units, strict=True)])
             leaves = [new.reshape(count, *old.shape[1:]) for new, old in zip(leaves, self._leaves, strict=True)]
-            leaves = [new.astype(old.dtype) for new, old in zip(leaves, self._leaves, strict=True)]
         else:
             leaves = [leaf[rows.settings] for leaf in self._leaves]
         arguments = [padded(leaf, size) for leaf in leaves], padded(method_keys, size), x, y, np.int32(count)
         outcome = jax.tree.map(lambda a: np.asarray(a)[:count], self._program(chunking, device)(*arguments))
         details = outcome.details
-        if units is not None and details and hasattr(methods[0], "restore"):
+        if units is not None and details and hook(methods[0], "restore"):
             each = (jax.tree.map(lambda a, i=i: a[i], outcome.details) for i in range(count))
             restored = [method.restore(*row) for method, *row in zip(methods, each, units, strict=True)]
             details = jax.tree.map(lambda *rows: np.stack(rows), *restored)

@@ -1,16 +1,18 @@
 """Compiled programs, each made once however many threads ask for it."""
 
 import functools
+import hashlib
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core import Outcome
-from c2st_jax.engine.stacking import flatten, unflatten
+from c2st_jax.engine.stacking import flatten, holds_user_code, unflatten
 
 # Options for our own programs only; JAX's settings are left alone. LLVM's first level compiles a quarter
 # sooner, and its code is as fast on the whole.
@@ -20,23 +22,37 @@ _ONE_THREAD: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assi
 
 
 class Program:
-    """A function that is compiled for one device when first needed."""
+    """A function that is compiled for one device when first needed.
 
-    def __init__(self, function: Callable[..., Any], arguments: Any, device: Any, alone: bool = False) -> None:
+    Programs with one `key` share their compilation. Without a key, as for a user's code, which may read
+    a variable that has changed, the function is traced again and shares only with an identical trace.
+    """
+
+    def __init__(self, function: Callable[..., Any], arguments: Any, device: Any, key: Hashable, alone: bool = False):
         self._function, self._arguments, self._device, self._alone = function, arguments, device, alone
+        self._key = key
         self._lock = threading.Lock()
         self._compiled: Any = None
 
     def compile(self) -> Any:
         with self._lock:
             if self._compiled is None:
-                place = jax.sharding.SingleDeviceSharding(self._device)
-                arguments = jax.tree.map(
-                    lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), self._arguments
-                )
-                lowered = jax.jit(self._function, out_shardings=place).lower(*arguments)
-                self._compiled = self._with_options(lowered)
+                traced = self._trace() if self._key is None else None
+                lowered = traced and traced.lower()
+                identity = self._key or _fingerprint(traced, lowered)
+                shapes, x64 = tuple(jax.tree.leaves(self._arguments)), jax.config.jax_enable_x64  # type: ignore[attr-defined]
+                with _cache_lock:
+                    lock, slot = _slot((identity, shapes, self._device, self._alone, x64))
+                with lock:
+                    if not slot:
+                        slot.append(self._with_options(lowered or self._trace().lower()))
+                self._compiled = slot[0]
             return self._compiled
+
+    def _trace(self) -> Any:
+        place = jax.sharding.SingleDeviceSharding(self._device)
+        arguments = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), self._arguments)
+        return jax.jit(self._function, out_shardings=place).trace(*arguments)
 
     def _with_options(self, lowered: Any) -> Any:
         if self._device.platform != "cpu":
@@ -56,17 +72,16 @@ _cache_lock = threading.Lock()
 
 
 @functools.lru_cache(maxsize=256)
-def _slot(key: Hashable) -> list[Program]:
-    return []
+def _slot(key: Hashable) -> tuple[threading.Lock, list[Any]]:
+    return threading.Lock(), []
 
 
-def shared(key: Hashable, make: Callable[[], Program]) -> Program:
-    """The program made earlier under this key, if any."""
-    with _cache_lock:
-        slot = _slot((key, jax.config.jax_enable_x64))  # type: ignore[attr-defined]
-        if not slot:
-            slot.append(make())
-        return slot[0]
+def _fingerprint(traced: Any, lowered: Any) -> Hashable:
+    digest = hashlib.sha256(lowered.as_text().encode())
+    for constant in traced.jaxpr.consts:  # JAX may keep these out of the text
+        is_key = jax.dtypes.issubdtype(getattr(constant, "dtype", np.float32), jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+    return digest.digest(), lowered.in_tree, lowered.out_tree
 
 
 def as_key(data: Array) -> Array:
@@ -78,7 +93,8 @@ def method_function(structure: Any, width: int, group: int, keep: tuple[str, ...
     """(leaves, keys, x, y, count) -> the outcomes of a chunk, of which the first `count` rows are real."""
 
     def trial(leaves: list[Array], key: Array, x: Array, y: Array) -> Outcome:
-        outcome = unflatten(structure, leaves)(as_key(key), x, y, **({"groups": group} if group > 1 else {}))
+        labels = np.split(np.arange(len(x) + len(y)) // group, [len(x)])
+        outcome = unflatten(structure, leaves)(as_key(key), x, y, **({"groups": tuple(labels)} if group > 1 else {}))
         return _checked(outcome, keep)
 
     def chunk(leaves: list[Array], keys: Array, x: Array, y: Array, count: Array) -> Outcome:
@@ -123,10 +139,12 @@ def _checked(outcome: Any, keep: tuple[str, ...] | None) -> Outcome:
 EVERY_DETAIL = ("*",)
 
 
-def call_on_method(method: Any, name: str, *arguments: Any) -> Any:
-    """`method.name(*arguments)`, compiled once for each structure and shape."""
+def compiled_attribute(method: Any, name: str) -> Callable[..., Any]:
+    """`method.name`, jitted."""
+    if holds_user_code(method):
+        return jax.jit(lambda *arguments: getattr(method, name)(*arguments))
     leaves, structure = flatten(method)
-    return _call_on_structure(structure, name, leaves, *arguments)
+    return functools.partial(_call_on_structure, structure, name, leaves)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from c2st_jax.core import Shape
+from c2st_jax.core import Shape, hook
 
 # A CPU chunk's data stay within the cache; an accelerator's fill a share of its memory.
 _CPU_CHUNK_FLOATS, _CPU_CHUNK_ROWS = 2**17, 32
@@ -44,7 +44,7 @@ def device_memory(device: Any) -> float:
 def trial_memory(method: Any, shape: Shape) -> int:
     """The bytes that one trial needs, its data included."""
     data = 4 * (shape.n + shape.m) * shape.d
-    return data + (method.memory(shape) if hasattr(method, "memory") else 4 * data)
+    return data + (method.memory(shape) if hook(method, "memory") else 4 * data)
 
 
 def check_fits(method: Any, shape: Shape, limit: float) -> None:
@@ -68,5 +68,5 @@ def choose_chunking(method: Any, shape: Shape, rows: int, platform: str, memory:
         size = size or _power_of_two_below(min(fitting, 2 * rows - 1))
         return Chunking(size, size)
     size = size or _power_of_two_below(min(_CPU_CHUNK_FLOATS / ((shape.n + shape.m) * shape.d), _CPU_CHUNK_ROWS))
-    widest = min(method.cpu_width(shape) if hasattr(method, "cpu_width") else 1, size)
+    widest = min(method.cpu_width(shape) if hook(method, "cpu_width") else 1, size)
     return Chunking(size, max(width for width in range(1, widest + 1) if size % width == 0))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from c2st_jax.core import Shape
+from c2st_jax.core import Shape, hook
 from c2st_jax.engine import stacking
-from c2st_jax.engine.programs import Program, as_key, shared
+from c2st_jax.engine.programs import Program, as_key
 from c2st_jax.numerics.units import Invariance, Units, to_float32
 
 
@@ -50,7 +50,7 @@ def _as_matrices(pair: Sequence[Any], n: int, m: int) -> tuple[Any, Any]:
 
 def feature_count(problem: Any, n: int, m: int) -> int:
     """The d of a problem, found without compiling it."""
-    if hasattr(problem, "sample_on_host"):
+    if hook(problem, "sample_on_host"):
         return _as_matrices(problem.sample_on_host(np.random.default_rng(0), n, m), n, m)[0].shape[1]
     if not hasattr(problem, "sample"):
         raise TypeError(
@@ -61,24 +61,35 @@ def feature_count(problem: Any, n: int, m: int) -> int:
     return jax.eval_shape(lambda key: _as_matrices(problem.sample(as_key(key), n, m), n, m), key)[0].shape[1]
 
 
+class Stock(NamedTuple):
+    """A problem's arrays, cast once for all the jobs that draw from them, and their copy on each device."""
+
+    arrays: dict[int, np.ndarray]
+    units: Units | None
+    placed: dict[Any, Any]
+
+
+def _cast_on_host(x: Any, y: Any, invariance: Invariance, size: int) -> Draws:
+    x, y, units = to_float32(np.asarray(x), np.asarray(y), invariance)
+    return Draws(padded(x, size), padded(y, size), [Units(*row) for row in zip(*units, strict=True)])
+
+
 class DeviceSource:
     """Problems of one structure. Their scalars vary by row; their arrays go to each device once."""
 
-    def __init__(self, problems: Sequence[Any], shape: Shape, invariance: Invariance) -> None:
-        self._shape, self._units, first = shape, None, problems[0]
-        if hasattr(first, "in_float32"):
-            first, self._units = first.in_float32(invariance)
+    def __init__(self, problems: Sequence[Any], shape: Shape, invariance: Invariance, stocks: dict[Any, Stock]) -> None:
+        first, self._shape, self._invariance = problems[0], shape, invariance
         leaves, self._structure = stacking.flatten(first)
-        self._arrays = {i: stacking.on_host(leaf) for i, leaf in enumerate(leaves) if np.ndim(leaf)}
-        columns = zip(*(stacking.flatten(problem)[0] for problem in problems), strict=True)
-        self._scalars = {i: stacking.on_host(column) for i, column in enumerate(columns) if i not in self._arrays}
-        # A user's function may read a global that has changed since, so it is never reused across calls.
-        self._reusable = type(first).__module__.startswith("c2st_jax.") and not hasattr(first, "function")
+        name = invariance, *(stacking.Opaque(leaf) if np.ndim(leaf) else None for leaf in leaves)
+        if name not in stocks:
+            cast, units = first.in_float32(invariance) if hook(first, "in_float32") else (first, None)
+            arrays = {i: stacking.on_host(leaf) for i, leaf in enumerate(stacking.flatten(cast)[0]) if np.ndim(leaf)}
+            stocks[name] = Stock(arrays, units, {})
+        self._stock = stocks[name]
+        columns = enumerate(zip(*(stacking.flatten(problem)[0] for problem in problems), strict=True))
+        self._scalars = {i: stacking.on_host(column) for i, column in columns if i not in self._stock.arrays}
+        self._key = None if stacking.holds_user_code(first) else (self._structure, shape)
         self._programs: dict[Any, Program] = {}
-        self._placed: dict[Any, Any] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_programs": {}, "_placed": {}}
 
     def _program(self, size: int, device: Any) -> Program:
         (n, m, *_), structure = self._shape, self._structure
@@ -87,7 +98,8 @@ class DeviceSource:
             def one(row: tuple[dict[int, Array], Array]) -> Any:
                 leaves = row[0] | arrays
                 problem = stacking.unflatten(structure, [leaves[i] for i in range(len(leaves))])
-                return tuple(a.astype(jnp.float32) for a in _as_matrices(problem.sample(as_key(row[1]), n, m), n, m))
+                pair = _as_matrices(problem.sample(as_key(row[1]), n, m), n, m)
+                return tuple(rows.astype(jnp.float32) if rows.dtype.itemsize < 4 else rows for rows in pair)
 
             # A loop gives the same bits at every chunk size, and on a CPU it is no slower.
             return lax.map(one, (scalars, keys)) if device.platform == "cpu" else jax.vmap(one)((scalars, keys))
@@ -96,23 +108,23 @@ class DeviceSource:
             arguments = (
                 {i: jax.ShapeDtypeStruct((size,), column.dtype) for i, column in self._scalars.items()},
                 jax.ShapeDtypeStruct((size, 2), np.uint32),
-                {i: jax.ShapeDtypeStruct(array.shape, array.dtype) for i, array in self._arrays.items()},
+                {i: jax.ShapeDtypeStruct(array.shape, array.dtype) for i, array in self._stock.arrays.items()},
             )
-            program = Program(sample, arguments, device)
-            if self._reusable:
-                program = shared((structure, n, m, device, *jax.tree.leaves(arguments)), lambda: program)
-            self._programs.setdefault((size, device), program)
+            self._programs.setdefault((size, device), Program(sample, arguments, device, self._key))
         return self._programs[size, device]
 
     def compile(self, size: int, device: Any) -> None:
         self._program(size, device).compile()
 
     def draw(self, rows: Rows, keys: np.ndarray, size: int, device: Any) -> Draws:
-        if device not in self._placed:
-            self._placed[device] = jax.device_put(self._arrays, device)
+        arrays, units, placed = self._stock
+        if device not in placed:
+            placed[device] = jax.device_put(arrays, device)
         scalars = {i: column[padded(rows.settings, size)] for i, column in self._scalars.items()}
-        x, y = self._program(size, device)(scalars, padded(keys, size), self._placed[device])
-        return Draws(x, y, None if self._units is None else [self._units] * len(keys))
+        x, y = self._program(size, device)(scalars, padded(keys, size), placed[device])
+        if x.dtype != np.float32 or y.dtype != np.float32:  # a plain cast could merge wide integers
+            return _cast_on_host(np.asarray(x)[: len(keys)], np.asarray(y)[: len(keys)], self._invariance, size)
+        return Draws(x, y, None if units is None else [units] * len(keys))
 
 
 class HostSource:
@@ -126,13 +138,12 @@ class HostSource:
 
     def draw(self, rows: Rows, keys: np.ndarray, size: int, device: Any) -> Draws:
         x, y = self._fetch(rows, keys)
-        x, y, units = to_float32(x, y, self._invariance)
-        return Draws(padded(x, size), padded(y, size), [Units(*row) for row in zip(*units, strict=True)])
+        return _cast_on_host(x, y, self._invariance, size)
 
 
-def problem_source(problems: Sequence[Any], shape: Shape, invariance: Invariance) -> Source:
-    if not hasattr(problems[0], "sample_on_host"):
-        return DeviceSource(problems, shape, invariance)
+def problem_source(problems: Sequence[Any], shape: Shape, invariance: Invariance, stocks: dict[Any, Stock]) -> Source:
+    if not hook(problems[0], "sample_on_host"):
+        return DeviceSource(problems, shape, invariance, stocks)
 
     def fetch(rows: Rows, keys: np.ndarray) -> list[np.ndarray]:
         pairs = [

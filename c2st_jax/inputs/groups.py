@@ -37,7 +37,7 @@ def check_labels(groups: Any, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def as_blocks(x_labels: np.ndarray, y_labels: np.ndarray, rng: np.random.Generator) -> Blocks:
-    """Take as many consecutive rows from each group as the smallest has, so that groups count equally.
+    """Take equally many consecutive rows from each group, so that groups count equally.
 
     Groups whose sizes differ between the samples are not exchangeable, and give one row each.
     """
@@ -49,13 +49,22 @@ def as_blocks(x_labels: np.ndarray, y_labels: np.ndarray, rng: np.random.Generat
                 f"{name} has only {len(counts)} groups, and a test needs at least {MIN_GROUPS} in each sample: "
                 "groups are its independent observations, however many rows they hold."
             )
-    size = int(min(map(min, sizes))) if _alike(*sizes) else 1
+    size = _block_size(sizes) if _alike(*sizes) else 1
 
     def windows(code: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        starts = np.cumsum(counts) - counts + rng.integers(counts - size + 1)
+        large = counts >= size
+        starts = (np.cumsum(counts) - counts)[large] + rng.integers(counts[large] - size + 1)
         return np.argsort(code, kind="stable")[(starts[:, None] + np.arange(size)).ravel()]
 
     return Blocks(windows(codes[0], sizes[0]), windows(codes[1], sizes[1]), size)
+
+
+def _block_size(sizes: list[np.ndarray]) -> int:
+    """The size that keeps the most rows. Smaller groups are dropped, but never more than a tenth."""
+    pooled = np.sort(np.concatenate(sizes))
+    candidates = pooled[: len(pooled) // 10 + 1]
+    candidates = candidates[candidates <= min(np.sort(counts)[-MIN_GROUPS] for counts in sizes)]
+    return int(candidates[np.argmax(candidates * (len(pooled) - np.arange(len(candidates))))])
 
 
 def _alike(x_sizes: np.ndarray, y_sizes: np.ndarray) -> bool:

@@ -1,6 +1,7 @@
 """The tests. Each is a frozen pytree, called as `method(key, x, y)` under `jit` and `vmap`."""
 
 from c2st_jax.methods.ecdf import KolmogorovSmirnov, Kuiper
+from c2st_jax.methods.fused import Fused
 from c2st_jax.methods.hotelling import Hotelling
 from c2st_jax.methods.knn import KnnC2ST
 from c2st_jax.methods.linear_mmd import LinearMMD
@@ -14,6 +15,7 @@ from c2st_jax.methods.smooth_cf import SmoothCF
 
 __all__ = [
     "NAMES",
+    "Fused",
     "Hotelling",
     "KnnC2ST",
     "KolmogorovSmirnov",

@@ -1,12 +1,14 @@
 """What every built-in method does around its own mathematics."""
 
 import dataclasses
+import math
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from c2st_jax.core import Outcome, Shape, check_fields, pytree, static
+from c2st_jax.core import Builtin, Outcome, Shape, check_fields, pytree, static
 from c2st_jax.numerics.permutations import PValue
 from c2st_jax.numerics.rules import NONE, at_least
 from c2st_jax.numerics.shuffles import train_rows
@@ -17,7 +19,7 @@ MAX_ROWS = at_least(1) | NONE
 
 
 @pytree
-class BaseMethod:
+class BaseMethod(Builtin):
     """Checks the input, runs `_test`, and marks a trial with non-finite data or results as failed."""
 
     title: ClassVar[str]
@@ -25,15 +27,14 @@ class BaseMethod:
 
     permutations: int = static(default=999, rule=at_least(1), kw_only=True)
 
-    def __call__(self, key: Array, x: Array, y: Array, *, groups: int | None = None) -> Outcome:
+    def __call__(self, key: Array, x: Array, y: Array, *, groups: Any = None) -> Outcome:
         x, y = (jnp.asarray(rows)[:, None] if jnp.ndim(rows) == 1 else jnp.asarray(rows) for rows in (x, y))
         if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[1]:
             raise ValueError(f"x and y must be (n, d) and (m, d); got {x.shape} and {y.shape}.")
-        if groups is not None:
-            at_least(1).check("groups, the number of consecutive rows in each group,", groups)
-        self.validate(Shape(len(x), len(y), x.shape[1], groups or 1))
+        group = _group_size(groups, len(x), len(y))
+        self.validate(Shape(len(x), len(y), x.shape[1], group))
         x, y = self._cast(x, y)
-        outcome = self._test(key, x, y, groups or 1)
+        outcome = self._test(key, x, y, group)
         finite = jnp.isfinite(x).all() & jnp.isfinite(y).all()
         ok = outcome.ok & finite & ~jnp.isnan(outcome.statistic) & ~jnp.isnan(outcome.log_pvalue)
         return dataclasses.replace(
@@ -66,6 +67,10 @@ class BaseMethod:
         """This method set to spend its rows on a good witness, when no p-value is wanted."""
         return dataclasses.replace(self, permutations=1)
 
+    def smallest_pvalue(self, n: int, m: int) -> float:
+        """A floor on an exact p-value, given the independent rows or groups that are tested."""
+        return 1 / math.comb(n + m, n) if min(n, m) < 20 else 0
+
     def memory(self, shape: Shape) -> int:
         """A rough bound on the bytes that one trial needs."""
         return 4 * (shape.n + shape.m) * (6 * shape.d + 16) + 2**22
@@ -78,12 +83,26 @@ class BaseMethod:
         """Raise ValueError if a field is invalid, or if samples of this shape cannot be tested."""
         check_fields(self)
         for name, rows in (("x", shape.n), ("y", shape.m)):
-            if rows % shape.group:
-                raise ValueError(f"{name} has {rows} rows, which is not a whole number of groups of {shape.group}.")
             if rows // shape.group < self.min_rows:
                 raise ValueError(
                     f"{name} has {rows // shape.group} {_unit(shape)}, and {self.title} needs at least {self.min_rows}."
                 )
+
+
+def _group_size(groups: Any, n: int, m: int) -> int:
+    """The rows in each group. Shapes are compiled in, so the groups must be equal runs of rows."""
+    if groups is None:
+        return 1
+    if isinstance(groups, tuple | list) and list(map(np.shape, groups)) == [(n,), (m,)]:
+        labels = [np.asarray(side) for side in groups]
+        size = n // len(np.unique(labels[0]))
+        runs = [np.repeat(side[::size], size) for side in labels]
+        if all(map(np.array_equal, runs, labels)) and len(np.unique(np.concatenate(labels))) * size == n + m:
+            return size
+    raise ValueError(
+        "Here groups must be two NumPy arrays of labels, with every group a run of equally many rows of one "
+        "sample. two_sample_test arranges other layouts."
+    )
 
 
 def _unit(shape: Shape) -> str:

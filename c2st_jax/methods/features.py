@@ -91,6 +91,9 @@ class FeatureTest(KernelMethod):
         if self.per_feature and not (self.steps and self._tunes_bandwidth):
             raise ValueError("per_feature=True learns its bandwidths, so it needs steps > 0 and bandwidth='power'.")
 
+    def smallest_pvalue(self, n: int, m: int) -> float:
+        return 0.5 ** (n - 1)
+
     def memory(self, shape: Shape) -> int:
         return super().memory(shape) + 24 * (shape.n + shape.m + shape.d) * self._count * self.features_per_location
 

@@ -54,10 +54,12 @@ class Hotelling(BaseMethod):
         rows = scaler(rows)
         rows -= rows.mean(0, keepdims=True)
         # Whitening by the total scatter ignores the labels, so one factorisation serves every permutation.
-        # LAPACK is safe here only because a CPU runs this method one trial at a time: see numerics.linear.
-        variances, axes = jnp.linalg.eigh(matmul(rows.T, rows))
-        kept = variances > 16 * EPS * variances[-1]
-        whitener = axes * jnp.where(kept, variances**-0.5, 0)[None]
+        # The first pass magnifies narrow directions, which a float32 scatter matrix cannot tell from none.
+        variances, axes = _principal_axes(rows)
+        rough = axes * jnp.maximum(variances, 16 * EPS * variances[-1] + 1e-30)[None] ** -0.5
+        variances, axes = _principal_axes(matmul(rows, rough))
+        kept = variances > 5e-4
+        whitener = matmul(rough, axes * jnp.where(kept, variances**-0.5, 0)[None])
         white = matmul(rows, whitener)
         x_mean, y_mean = white[:n].mean(0), white[n:].mean(0)
         shift = y_mean - x_mean
@@ -74,3 +76,8 @@ class Hotelling(BaseMethod):
         model = scaler, matmul(whitener, shift), matmul(shift, x_mean + y_mean) / 2
         details = {"model": model, "rank": rank.astype(jnp.int32), "rows_used": row_counts(x, y)}
         return report((total - 2) * ratio, pvalue, details)
+
+
+def _principal_axes(rows: Array) -> tuple[Array, Array]:
+    # LAPACK is safe here only because a CPU runs this method one trial at a time: see numerics.linear.
+    return jnp.linalg.eigh(matmul(rows.T, rows))

@@ -48,6 +48,9 @@ class LinearMMD(MMD):
         if self._tunes_bandwidth:
             check_split(shape, self.train_fraction, train=1, test=4 if self.null == "asymptotic" else 2)
 
+    def smallest_pvalue(self, n: int, m: int) -> float:
+        return 0.5 ** (n // 2)
+
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
         shuffle_key, swap_key, null_key = subkeys(key, 3)
         size = min(len(x), len(y))

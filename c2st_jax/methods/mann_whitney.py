@@ -34,7 +34,8 @@ class MannWhitney(RankTest):
         x_keys, y_keys = sort_keys(x[:, 0]), sort_keys(y[:, 0])
         pooled = pool(x_keys, y_keys)
         ranks = pooled.centred_ranks.astype(jnp.float32)
-        excess = at(pooled.centred_ranks, pooled.find(x_keys)).astype(jnp.float32).sum()  # 2 (U - n m / 2)
+        x_ranks = at(pooled.centred_ranks, pooled.find(x_keys))
+        excess = x_ranks.astype(jnp.float32).sum()  # 2 (U - n m / 2)
 
         def permuted() -> PValue:
             in_row_order = at(ranks, pooled.find(jnp.concatenate([x_keys, y_keys])))
@@ -52,7 +53,9 @@ class MannWhitney(RankTest):
             pvalue = PValue.from_formula(jnp.where(spread > 0, log_pvalue, 0))
             if self.null == "auto":
                 pvalue = replace_if(_far_from_normal(pooled.centred_ranks, spread), permuted, pvalue)
-        statistic = (float(n * m) + excess) / 2
+        # Floats cancel when U is small. Integers wrap around, but are exact once U is known to fit.
+        rough, wrapped = float(n * m) + excess, x_ranks.sum(dtype=jnp.int32) + ((n * m + 2**31) % 2**32 - 2**31)
+        statistic = jnp.where(rough < 2**30, wrapped.astype(jnp.float32), rough) / 2
         return report(
             statistic,
             pvalue,

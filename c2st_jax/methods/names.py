@@ -4,6 +4,7 @@ from typing import Any
 
 from c2st_jax.core import Method, suggest, with_fields
 from c2st_jax.methods.ecdf import KolmogorovSmirnov, Kuiper
+from c2st_jax.methods.fused import Fused
 from c2st_jax.methods.hotelling import Hotelling
 from c2st_jax.methods.knn import KnnC2ST
 from c2st_jax.methods.linear_mmd import LinearMMD
@@ -14,6 +15,7 @@ from c2st_jax.methods.quadratic_mmd import QuadraticMMD
 from c2st_jax.methods.smooth_cf import SmoothCF
 
 _METHODS: dict[str, Method] = {
+    "auto": Fused(),
     "c2st_nn": NeuralC2ST(),
     "c2st_score": NeuralC2ST(statistic="score"),
     "c2st_knn": KnnC2ST(),

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from c2st_jax.numerics.control import matmul
+from c2st_jax.numerics.control import matmul, replace_if
 
 # Up to this many features, subtracting is as fast as a matrix product and has no cancellation.
 DIRECT_FEATURES = 4
@@ -22,19 +23,44 @@ def squared_distances(a: Array, b: Array) -> Array:
     return jnp.where(squared <= 1e-6 * norms, 0, squared)
 
 
-def median_distance(rows: Array) -> Array:
-    """The median of the non-zero distances between rows, or 1 when all rows are equal."""
+def resolved_distances(a: Array, b: Array, length: Array) -> Array:
+    """Squared distances that stay accurate at `length`, however far the rows are from their centre."""
+    squared = squared_distances(a, b)
+    if a.shape[1] <= DIRECT_FEATURES:
+        return squared
+
+    def by_subtraction() -> Array:
+        def add(total: Array, columns: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + (columns[0][:, None] - columns[1][None]) ** 2, None
+
+        return lax.scan(add, jnp.zeros_like(squared), (a.T, b.T))[0]
+
+    # Rounding matters only between near rows, which are about equally far from the centre.
+    reach = jnp.minimum((a**2).sum(1).max(), (b**2).sum(1).max())
+    return replace_if(reach > 1e3 * length**2, by_subtraction, squared)
+
+
+def distance_quantiles(rows: Array, shares: ArrayLike) -> Array:
+    """Quantiles of the non-zero distances between rows, or 1 when all rows are equal."""
     bits = lax.bitcast_convert_type(squared_distances(rows, rows), jnp.int32)
     zeros = jnp.sum(bits == 0, dtype=jnp.int32)
-    rank = zeros + (bits.size - zeros + 1) // 2
 
-    # Positive floats are ordered as their bits are, so the median can be built bit by bit.
-    def settle_bit(i: Array, found: Array) -> Array:
-        trial = found | (jnp.int32(1 << 30) >> i.astype(jnp.int32))
-        return jnp.where(jnp.sum((bits < trial).sum(0, dtype=jnp.int32)) < rank, trial, found)
+    def quantile(share: Array) -> Array:
+        rank = zeros + jnp.ceil(share * (bits.size - zeros).astype(jnp.float32)).astype(jnp.int32)
 
-    median = lax.bitcast_convert_type(lax.fori_loop(0, 31, settle_bit, jnp.int32(0)), jnp.float32)
-    return jnp.where(zeros < bits.size, jnp.sqrt(median), 1)
+        # Positive floats are ordered as their bits are, so a quantile can be built bit by bit.
+        def settle_bit(i: Array, found: Array) -> Array:
+            trial = found | (jnp.int32(1 << 30) >> i.astype(jnp.int32))
+            return jnp.where(jnp.sum((bits < trial).sum(0, dtype=jnp.int32)) < rank, trial, found)
+
+        squared = lax.bitcast_convert_type(lax.fori_loop(0, 31, settle_bit, jnp.int32(0)), jnp.float32)
+        return jnp.where(zeros < bits.size, jnp.sqrt(squared), 1)
+
+    return lax.map(quantile, jnp.asarray(shares, jnp.float32)) if jnp.ndim(shares) else quantile(jnp.float32(shares))
+
+
+def median_distance(rows: Array) -> Array:
+    return distance_quantiles(rows, 0.5)
 
 
 class Scaler(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.numerics.distances import squared_distances
+from c2st_jax.numerics.distances import resolved_distances
 from c2st_jax.numerics.rules import CALLABLE, one_of
 
 Kernel = str | Callable[..., Array]
@@ -32,7 +32,7 @@ def radial(kernel: str, squared: Array) -> Array:
 def gram(kernel: Kernel, a: Array, b: Array, bandwidth: Array) -> Array:
     """The (len(a), len(b)) kernel matrix."""
     if isinstance(kernel, str):
-        return radial(kernel, squared_distances(a, b) * bandwidth**-2)
+        return radial(kernel, resolved_distances(a, b, bandwidth) * bandwidth**-2)
     extra = (bandwidth,) if has_bandwidth(kernel) else ()
     if _takes_matrices(kernel, a.shape[1], extra):
         return kernel(a, b, *extra).astype(jnp.float32)

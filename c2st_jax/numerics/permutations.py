@@ -1,8 +1,9 @@
 """Permutation and sign-flip nulls. Column 0 is always the observed data, and takes the same code path."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,6 +13,7 @@ from c2st_jax.numerics.control import in_blocks, matmul
 from c2st_jax.numerics.shuffles import shuffle_rounds, swap_or_not
 from c2st_jax.numerics.words import as_uniform, random_words, scramble
 
+T = TypeVar("T")
 EPS = float(np.finfo(np.float32).eps)
 BLOCK_CELLS = 2**17
 
@@ -65,37 +67,49 @@ def parallel_labeller(key: Array, total: int, count: int) -> Labeller:
     return lambda needed, rows: (needed, swap_or_not(words, rows[:, None], total) < needed[None])
 
 
-def _label_block(key: Array, needed: Array, rows: Array, n: int, total: int) -> tuple[Array, Array]:
-    needed, taken = control.by_platform(
-        cpu=lambda: sequential_labeller(key, total, len(needed))(needed, rows),
-        accelerator=lambda: parallel_labeller(key, total, len(needed))(needed, rows),
-    )
-    return needed, jnp.where(jnp.arange(len(needed))[None] == 0, (rows < n)[:, None], taken)
+def _labeller(key: Array, n: int, total: int, columns: int) -> Labeller:
+    """The one that suits the device, with the observed labels in column 0."""
+    on_cpu, elsewhere = sequential_labeller(key, total, columns), parallel_labeller(key, total, columns)
+
+    def label(needed: Array, rows: Array) -> tuple[Array, Array]:
+        needed, taken = control.by_platform(needed, rows, cpu=on_cpu, accelerator=elsewhere)
+        return needed, jnp.where(jnp.arange(columns)[None] == 0, (rows < n)[:, None], taken)
+
+    return label
 
 
 def relabellings(key: Array, n: int, m: int, permutations: int) -> Array:
     """(n + m, 1 + permutations) booleans with n true in each column: the rows that count as x."""
     needed = jnp.full(permutations + 1, n, jnp.int32)
-    return _label_block(key, needed, jnp.arange(n + m, dtype=jnp.int32), n, n + m)[1]
+    return _labeller(key, n, n + m, permutations + 1)(needed, jnp.arange(n + m, dtype=jnp.int32))[1]
+
+
+def fold_relabellings(
+    key: Array, of_block: Callable[[Array, Array, Array], T], values: Array, n: int, permutations: int, size: int
+) -> T:
+    """The sum of `of_block(values, real, labels)` over blocks of at most `size` rows, in bounded memory.
+
+    `labels` is that block of `relabellings` as floats. Padding has zero values and is 0 in `real`.
+    """
+    total = len(values)
+    label = _labeller(key, n, total, permutations + 1)
+
+    def add_block(state: tuple[Array, T], block: tuple[Array, Array, Array]) -> tuple[tuple[Array, T], None]:
+        (needed, sums), (rows, part, real) = state, block
+        needed, taken = label(needed, rows)
+        return (needed, jax.tree.map(jnp.add, sums, compiled(part, real, taken.astype(jnp.float32)))), None
+
+    rows, parts = in_blocks(jnp.arange(total, dtype=jnp.int32), size), in_blocks(values, size)
+    real, compiled = in_blocks(jnp.ones(total, jnp.float32), size), jax.jit(of_block)
+    shapes = compiled.eval_shape(parts[0], real[0], jnp.zeros((rows.shape[1], permutations + 1), jnp.float32))
+    start = jnp.full(permutations + 1, n, jnp.int32), jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+    return lax.scan(add_block, start, (rows, parts, real))[0][1]
 
 
 def permuted_sums(key: Array, values: Array, n: int, permutations: int) -> Array:
-    """(k, 1 + permutations): the sums of (rows, k) values over n relabelled rows, in bounded memory."""
-    total, columns = len(values), permutations + 1
-    size = max(BLOCK_CELLS // columns, 64)
-    if total <= 2 * size:
-        return matmul(values.T, relabellings(key, n, total - n, permutations).astype(jnp.float32))
-    on_cpu, elsewhere = sequential_labeller(key, total, columns), parallel_labeller(key, total, columns)
-
-    def add_block(state: tuple[Array, Array], block: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
-        (needed, sums), (rows, part) = state, block
-        needed, taken = control.by_platform(needed, rows, cpu=on_cpu, accelerator=elsewhere)
-        taken = jnp.where(jnp.arange(columns)[None] == 0, (rows < n)[:, None], taken)
-        return (needed, sums + matmul(part.T, taken.astype(jnp.float32))), None
-
-    start = jnp.full(columns, n, jnp.int32), jnp.zeros((values.shape[1], columns), jnp.float32)
-    blocks = in_blocks(jnp.arange(total, dtype=jnp.int32), size), in_blocks(values, size)
-    return lax.scan(add_block, start, blocks)[0][1]
+    """(k, 1 + permutations): the sums of (rows, k) values over n relabelled rows."""
+    size = max(BLOCK_CELLS // (permutations + 1), 64)
+    return fold_relabellings(key, lambda part, real, labels: matmul(part.T, labels), values, n, permutations, size)
 
 
 def flipped_sums(key: Array, values: Array, flips: int) -> Array:

@@ -43,6 +43,11 @@ def sort_keys(values: Array) -> Array:
     return jnp.where(bits < 0, -(bits & jnp.iinfo(bits.dtype).max), bits)  # -0.0 equals 0.0
 
 
+def from_sort_keys(keys: Array) -> Array:
+    """The float32 values behind int32 keys."""
+    return jnp.sign(keys) * lax.bitcast_convert_type(jnp.abs(keys), jnp.float32)
+
+
 def pool(x_keys: Array, y_keys: Array) -> Pooled:
     # A sort that carries the labels along is five times slower than finding x's rows afterwards.
     keys = sort_integers(jnp.concatenate([x_keys, y_keys]))

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.core import check_fields, pytree, static
+from c2st_jax.core import Builtin, check_fields, pytree, static
 from c2st_jax.numerics.rules import BOOLEAN
 from c2st_jax.numerics.shuffles import choose
 
 
 @pytree
-class BaseProblem:
+class BaseProblem(Builtin):
     """With `pooled=True`, the rows of both samples are dealt out afresh, so the null is true."""
 
     pooled: bool = static(default=False, rule=BOOLEAN, kw_only=True)

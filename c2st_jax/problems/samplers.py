@@ -18,7 +18,7 @@ _PARAMS = NONE | Rule(lambda v: isinstance(v, dict), "a dict of the function's k
 class JaxSampler(BaseProblem):
     """`function(key, n, m, **params)` returns the two samples, and must work under `jit` and `vmap`.
 
-    The `params` are traced, so `sweep=` can vary them by name within one compilation.
+    `sweep=` can vary the `params` by name. Floats and arrays are traced; integers and strings are compiled in.
     """
 
     function: Callable[..., tuple[Array, Array]] = static(rule=CALLABLE)

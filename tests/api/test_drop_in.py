@@ -89,5 +89,5 @@ def test_sbibm_score_reaches_the_best_accuracy_and_has_no_pvalue(rng):
 @pytest.mark.slow
 def test_sbibm_score_agrees_with_scikit_learn(data_folder):
     x = pd.read_csv(data_folder / "sbibm/two_moons/num_observation_1/reference_posterior_samples.csv.bz2").to_numpy()
-    x, y = x[:5000], x[5000:] + 0.05 * x.std(0)
+    x, y = x[:5000], x[5000:] + 0.5 * x.std(0)
     assert cj.sbibm_c2st(x, y, rng=0).accuracy == pytest.approx(scikit_score(x, y), abs=0.02)

@@ -39,10 +39,11 @@ def test_every_multivariate_method_finds_the_feature_and_the_rows(name, frames):
     found.plot().canvas.draw()  # the name would be bad mathematics
 
 
-def test_five_planted_outliers_come_first(rng):
+@pytest.mark.parametrize("name", ["auto", "c2st_nn"])
+def test_five_planted_outliers_come_first(name, rng):
     x, y = pd.DataFrame(rng.normal(size=(30, 2)), range(100, 130)), pd.DataFrame(rng.normal(size=(70, 2)))
     x.iloc[:5] += 10
-    rows = cj.c2st(x, y, rng=0).explain().rows
+    rows = cj.two_sample_test(x, y, name, rng=0).explain().rows
     assert rows["sample"].value_counts().to_dict() == {"y": 70, "x": 30}
     assert sorted(rows.index[:5]) == [100, 101, 102, 103, 104]
 

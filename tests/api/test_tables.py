@@ -90,7 +90,11 @@ def test_dependent_rows_warn_unless_grouped(rng, recwarn):
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in ("c2st_knn", "ks", "me") else pytest.param(n, marks=pytest.mark.slow) for n in DISTINCT]
+    "name",
+    [
+        n if n in ("c2st_knn", "ks", "me_grid", "hotelling") else pytest.param(n, marks=pytest.mark.slow)
+        for n in DISTINCT
+    ],
 )
 def test_groups_hold_the_level_on_chains_and_keep_power(name, rng):
     def pvalue(shift):
@@ -155,3 +159,22 @@ def test_feature_tests_name_levels_and_missingness(rng):
     table = cj.feature_tests(people(rng, "ab"), people(rng, "bc", missing=0.3), alpha=1e-6)
     assert {"team=a", "team=c", "age is missing"} <= set(table.feature[table.reject])
     assert set(table.column[table.reject]) == {"team", "age"}
+
+
+def test_one_small_group_does_not_cost_the_others_their_rows(rng):
+    labels = np.r_[np.repeat(np.arange(20), 25), 99]
+    result = cj.two_sample_test(*rng.normal(size=(2, 501)), "hotelling", groups=(labels, labels + 100))
+    assert result.details["rows_unused"] == (1, 1)
+
+
+def test_too_few_groups_to_ever_reject_warn(rng):
+    labels = np.arange(40) // 4
+    with pytest.warns(UserWarning, match="only 8 and 8 groups here, too few to reject"):
+        cj.two_sample_test(
+            rng.normal(size=40), rng.normal(99, size=40), "mmd_linear", groups=(labels, labels + 10), rng=0
+        )
+
+
+def test_a_missing_value_leaves_a_bandwidth_in_the_datas_units(rng):
+    x, y = (pd.DataFrame({"v": np.r_[np.nan, rng.normal(0, spread, 99)]}) for spread in (1000, 3000))
+    assert cj.two_sample_test(x, y, "mmd_quadratic", bandwidth=1000.0, rng=0).pvalue <= 0.01

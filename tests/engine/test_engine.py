@@ -171,3 +171,36 @@ jax.config.update("jax_num_cpu_devices", 2)  # refused once a backend has starte
 print(heavy, unchanged, len(jax.devices("cpu")))
 """
     assert run_python(code) == "set() True 2"
+
+
+def test_a_kernel_that_reads_a_changed_variable_is_compiled_again(rng):
+    (x, y), gain = rng.normal(size=(2, 20)), [1.0]
+
+    def kernel(a, b):
+        return gain[0] * a @ b.T
+
+    before = cj.two_sample_test(x, y + 3, "mmd_quadratic", kernel=kernel).statistic
+    gain[0] = 2.0
+    assert cj.two_sample_test(x, y + 3, "mmd_quadratic", kernel=kernel).statistic == pytest.approx(2 * before, 1e-4)
+
+
+def test_a_users_own_validate_is_left_alone_and_their_method_gets_group_labels(rng):
+    class Counts:
+        memory = 3
+
+        def validate(self):
+            raise AssertionError
+
+        def __call__(self, key, x, y, *, groups=None):
+            return cj.Outcome(statistic=len(np.union1d(*groups)), log_pvalue=0.0)
+
+    groups = np.arange(20) % 5, np.arange(24) % 6 + 9
+    assert cj.two_sample_test(rng.normal(size=20), rng.normal(size=24), Counts(), groups=groups).statistic == 11
+
+
+def test_integer_draws_and_integer_parameters_survive():
+    def seconds(key, n, m, d):
+        times = 1_700_000_000 + jax.random.randint(key, (n + m, d), 0, 30)
+        return times[:n], times[n:] + 30
+
+    assert study(cj.problems.JaxSampler(seconds, {"d": 1}), "hotelling", n=40, trials=9).table.power.item() == 1

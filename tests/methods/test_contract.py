@@ -71,7 +71,7 @@ def test_traces_in_64_bit_mode_and_with_groups(name):
     method, d = cj.methods.by_name(name), features_for(name)
     with jax.enable_x64(True):
         x, y = jnp.zeros((48, d), jnp.float64), jnp.zeros((40, d), jnp.float64)
-        for groups in (None, 2):
+        for groups in (None, (np.arange(48) // 2, np.arange(48, 88) // 2)):
             outcome = jax.eval_shape(lambda x, y, g=groups: method(jax.random.key(0), x, y, groups=g), x, y)
             assert outcome.log_pvalue.shape == ()
 

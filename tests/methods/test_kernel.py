@@ -139,3 +139,30 @@ def test_hotelling_ignores_constant_and_collinear_features(pair):
     result = cj.two_sample_test(*wider, "hotelling", null="asymptotic")
     assert result.statistic == pytest.approx(t2, rel=1e-4)
     assert result.pvalue == pytest.approx(stats.f.sf(t2 * (n + m - d - 1) / (d * (n + m - 2)), d, n + m - d - 1), 1e-3)
+
+
+class PlainSubclass(cj.methods.MeanEmbedding):
+    pass
+
+
+@pytest.mark.parametrize("kind", [cj.methods.MeanEmbedding, PlainSubclass])
+def test_whole_number_locations_stay_where_they_are_put(kind, rng):
+    method = kind(steps=0, init_locations=[[100], [101]])
+    locations = cj.two_sample_test(*rng.normal(100.5, 0.1, size=(2, 20)), method).details["locations"]
+    np.testing.assert_allclose(locations, [[100], [101]], atol=1e-4)
+
+
+def test_mmd_resolves_a_bandwidth_far_below_the_spread(pair):
+    x, y = (rows + np.outer(np.arange(len(rows)) % 2, [3e4, 0, 0, 0, 0, 0]) for rows in pair)
+    rows = np.concatenate([x, y])
+    result = cj.two_sample_test(x, y, "mmd_quadratic", bandwidth=4.0, rng=0)
+    assert result.statistic == pytest.approx(mmd(gaussian(rows, rows, 4), np.arange(511) < 300), rel=5e-3)
+
+
+def test_hotelling_keeps_a_narrow_direction(rng):
+    start, length = 1000 * rng.normal(size=110), rng.normal(size=110) + (np.arange(110) >= 60)
+    narrow, plain = (
+        cj.two_sample_test(*np.split(np.column_stack([start, end]), [60]), "hotelling").statistic
+        for end in (start + length, length)
+    )
+    assert narrow == pytest.approx(plain, rel=2e-3)

@@ -12,7 +12,7 @@ NAMES = cj.methods.NAMES
 SIZES = [(20, 20), (200, 200), (500, 30)]
 LARGE = [2000, 5000, 10_000]
 CHECKS = len(NAMES) * (3 * len(SIZES) + len(LARGE))
-QUADRATIC = ("c2st_knn", "mmd_quadratic")
+COSTLY = ("auto", "c2st_knn", "mmd_quadratic")
 
 
 def null_laws(d):
@@ -23,11 +23,11 @@ def null_laws(d):
         rows = jnp.select([law == 0, law == 1], [z, jnp.exp(z)], z > 1.645)
         return rows[:n], rows[n:]
 
-    return cj.problems.JaxSampler(sample, {"law": 0})
+    return cj.problems.JaxSampler(sample, {"law": 0.0})
 
 
 def null_pvalues(method, d, n, m):
-    return study(null_laws(d), method, n=n, m=m, sweep={"law": [0, 1, 2]}, trials=2000).pvalues
+    return study(null_laws(d), method, n=n, m=m, sweep={"law": [0.0, 1.0, 2.0]}, trials=2000).pvalues
 
 
 def default(name):
@@ -54,7 +54,7 @@ def test_level(name, size):
 @pytest.mark.parametrize("name", NAMES)
 def test_level_on_large_samples(name, n):
     problem = cj.problems.GaussianNull(features_for(name))
-    pvalues = study(problem, default(name), n=n, trials=200 if name in QUADRATIC else 2000).pvalues[0]
+    pvalues = study(problem, default(name), n=n, trials=200 if name in COSTLY else 2000).pvalues[0]
     print(f"level {name} {n} gaussian {(pvalues <= 0.05).mean():.4f} {(pvalues <= 0.01).mean():.4f}")
     assert holds_level(pvalues, CHECKS)
 

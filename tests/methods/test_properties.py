@@ -24,7 +24,7 @@ def test_units_change_nothing(name, rng):
         assert cj.two_sample_test(x * power_of_two, y * power_of_two, name, rng=0).pvalue == plain.pvalue
 
 
-@pytest.mark.parametrize("name", ["c2st_nn", "c2st_knn", "hotelling"])
+@pytest.mark.parametrize("name", ["auto", "c2st_nn", "c2st_knn", "hotelling"])
 def test_each_feature_may_have_its_own_units(name, rng):
     x, y = shifted_pair(rng, name, shift=0.7)
     units = [2.0**-90, 2.0**70]

@@ -127,3 +127,9 @@ def test_ks_on_binary_values_is_fishers_test(rng):
 
 def test_negative_zero_ties_with_zero():
     assert cj.two_sample_test(np.zeros(20, np.float32), -np.zeros(20, np.float32), "ks").statistic == 0
+
+
+def test_a_small_u_among_many_rows_is_exact():
+    x, y = np.arange(50_000.0), np.arange(50_000.0) + 50_000
+    y[0] = 49_996.5
+    assert cj.two_sample_test(x, y, "mann_whitney").statistic == 3
