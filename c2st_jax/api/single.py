@@ -59,7 +59,9 @@ def two_sample_test(
         warn_of_dependence(samples.x, samples.y)
     warn_of_few_permutations(label, int(results.resamples))
     if (smallest_pvalue := hook(chosen, "smallest_pvalue")) and results.pvalue > 0.05:
-        n, m = (int(rows) // samples.group for rows in results.details.get("rows_tested", results.details["rows_used"]))
+        n, m = (
+            int(rows) // samples.group for rows in results.details.get("rows_tested", (len(samples.x), len(samples.y)))
+        )
         if smallest_pvalue(n, m) > 0.05:
             units = "rows" if groups is None else "groups"
             warn(

@@ -23,12 +23,12 @@ def people(rng, levels="abc", missing=0.0):
 
 
 def test_new_missing_values_are_detected_and_named(rng):
-    result = cj.two_sample_test(people(rng), people(rng, missing=0.3), rng=0)
+    result = cj.two_sample_test(people(rng), people(rng, missing=0.3), "c2st_score", rng=0)
     assert result.pvalue <= 0.01
     assert result.explain().features.feature[0] == "age"
 
 
-@pytest.mark.parametrize("name", ["c2st_nn", "mmd_quadratic"])
+@pytest.mark.parametrize("name", ["auto", "mmd_quadratic"])
 def test_changed_levels_are_detected_and_column_order_is_not(name, rng):
     x, y = people(rng, "ab"), people(rng, "bc")
     result = cj.two_sample_test(x, y, name, rng=0)

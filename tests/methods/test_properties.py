@@ -8,6 +8,7 @@ from support import DISTINCT, RISK, UNIVARIATE, features_for, holds_level, shift
 import c2st_jax as cj
 
 NO_SPLIT = {name: {} for name in (*UNIVARIATE, "hotelling")} | {"mmd_quadratic": {"bandwidth": "median"}}
+SPLITTING = ("c2st_nn", "c2st_knn", "mmd_linear", "mmd_quadratic", "me", "scf")
 # Rounding differs between units, and training amplifies it into a slightly different classifier.
 TRAINED = ("c2st_nn", "me", "scf")
 
@@ -44,7 +45,7 @@ def test_without_a_split_order_and_swapping_leave_the_statistic(name, rng):
     assert [shuffled.pvalue, swapped.pvalue] == pytest.approx([plain.pvalue] * 2, abs=error)
 
 
-@pytest.mark.parametrize("name", [name for name in DISTINCT if name not in (*UNIVARIATE, "hotelling")])
+@pytest.mark.parametrize("name", [*SPLITTING, pytest.param("auto", marks=pytest.mark.slow)])
 def test_with_a_split_they_leave_its_distribution(name, rng):
     xs, ys = rng.normal(size=(2, 3, 300, 60, features_for(name)))
     ys *= 1.7
