@@ -12,7 +12,7 @@ seq 1 40 >a.csv
 seq 31 70 >b.csv
 for source in dist/*.whl "git+file://$root"; do
     env/bin/pip uninstall --quiet --yes c2st-jax 2>/dev/null
-    env/bin/pip install --quiet "$source"
+    env/bin/pip install --quiet --no-compile "$source"
     env/bin/c2st test a.csv b.csv --method ks --json --no-cache >result.json
     env/bin/python - <<'PYTHON'
 import json, math
