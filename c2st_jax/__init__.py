@@ -10,6 +10,8 @@ from c2st_jax.api.sbibm import CrossValidatedAccuracy, sbibm_c2st
 from c2st_jax.api.single import c2st, two_sample_test
 from c2st_jax.api.study import Study
 from c2st_jax.api.theory import c2st_power
+from c2st_jax.apps.independence import IndependenceResult, independence_test
+from c2st_jax.apps.ranking import Ranking, rank_models
 from c2st_jax.core import Method, Outcome, Problem
 
 __version__ = "0.1.0"
@@ -19,18 +21,22 @@ __all__ = [
     "C2STResult",
     "CrossValidatedAccuracy",
     "Explanation",
+    "IndependenceResult",
     "Method",
     "Outcome",
     "Problem",
+    "Ranking",
     "Result",
     "Study",
     "batch_test",
     "c2st",
     "c2st_power",
     "feature_tests",
+    "independence_test",
     "methods",
     "power",
     "problems",
+    "rank_models",
     "sbibm_c2st",
     "two_sample_test",
 ]

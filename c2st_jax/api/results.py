@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from c2st_jax.api.explanation import Explanation
 
 
+def plain(value: Any) -> Any:
+    """A detail as users get it: a Python number, or an array in float64."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return value.item() if value.ndim == 0 else value.astype(np.float64 if value.dtype.kind == "f" else value.dtype)
+
+
 def describe_pvalue(pvalue: float, log_pvalue: float, resamples: int = 0) -> str:
     if resamples and pvalue * (resamples + 1) < 1.5:
         return f"p = {pvalue:.3g}, the smallest that {resamples:,} permutations can give"

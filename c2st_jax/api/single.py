@@ -10,7 +10,7 @@ from c2st_jax.api.estimators import EstimatorTest
 from c2st_jax.api.explanation import explain
 from c2st_jax.api.intervals import balanced_accuracy_interval
 from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_dependence, warn_of_few_permutations
-from c2st_jax.api.results import C2STResult, Result
+from c2st_jax.api.results import C2STResult, Result, plain
 from c2st_jax.api.runners import DeviceTest, Fit, Runner
 from c2st_jax.core import hook, with_fields
 from c2st_jax.engine.keys import as_seed
@@ -82,15 +82,9 @@ def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: 
     return result
 
 
-def _plain(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | np.generic):
-        return value
-    return value.item() if value.ndim == 0 else value.astype(np.float64 if value.dtype.kind == "f" else value.dtype)
-
-
 def _as_result(runner: Runner, fit: Fit, samples: Samples, seed: int) -> Result:
     results = fit.results
-    details = {name: _plain(value) for name, value in results.details.items() if name != "model"}
+    details = {name: plain(value) for name, value in results.details.items() if name != "model"}
     n, m = samples.given
     used = details.get("rows_used", (len(samples.x), len(samples.y)))
     details |= {

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from c2st_jax import __version__
-from c2st_jax.cli import figure1, test
+from c2st_jax.cli import figure1, rank, test
 from c2st_jax.cli.common import in_flags, use_compile_cache
 
 
@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument("--json", action="store_true", help="print one JSON object")
     shared.add_argument("--no-cache", action="store_true", help="keep no compiled programs on disk")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("test", test), ("figure1", figure1)):
+    for name, module in (("test", test), ("rank", rank), ("figure1", figure1)):
         # An abbreviation that works today would stop working when a later flag shares its start.
         command = commands.add_parser(
             name, parents=[shared], help=module.__doc__, description=module.__doc__, allow_abbrev=False

@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ from c2st_jax.api.choice import DEFAULT_METHOD, as_method
 from c2st_jax.api.results import C2STResult
 from c2st_jax.api.single import two_sample_test
 from c2st_jax.cli.common import print_json
+from c2st_jax.cli.reading import add_reading_arguments, read_options
 from c2st_jax.inputs.arrays import as_matrix
-from c2st_jax.inputs.files import ReadOptions, find_column, read_pair, read_table, spreadsheet_safe
+from c2st_jax.inputs.files import find_column, read_pair, read_table, spreadsheet_safe
 from c2st_jax.methods import NAMES
 
 
@@ -44,25 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="write the explanation there: features.csv, rows.csv and a plot",
     )
-    add = parser.add_argument_group("reading", "Each is detected unless given.").add_argument
-    add("--encoding")
-    add("--delimiter", help="a character, 'tab' or 'space'")
-    add("--decimal", help="the decimal mark")
-    add("--thousands", help="the thousands separator")
-    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
-    add("--skip-rows", type=int, metavar="N", help="rows above the table")
-    add("--day-first", dest="dayfirst", action="store_const", const=True, help="01/02 is 1 February")
-    add("--month-first", dest="dayfirst", action="store_const", const=False, help="01/02 is 2 January")
-    add("--sheet", help="a sheet's name, or its position from 1")
-    add("--key", help="an array's name in an .npz")
-    add(
-        "--text",
-        dest="text_columns",
-        action="append",
-        metavar="COLUMN",
-        help="read this column as categories",
-    )
-    add("--na", dest="na_values", action="append", metavar="TEXT", help="another spelling of a missing value")
+    add_reading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -104,9 +86,7 @@ def _as_frame(table: Any, path: Path) -> pd.DataFrame:
 
 
 def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ReadOptions)}
-    given = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
-    options = ReadOptions(**{name: value for name, value in given.items() if value is not None})
+    options = read_options(arguments)
     files = arguments.files
     if len(files) != (2 if arguments.by is None else 1):
         raise ValueError("Give two files, or one file and --by COLUMN.")

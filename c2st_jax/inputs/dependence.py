@@ -57,6 +57,17 @@ def dependence_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
     return messages
 
 
+def pairing_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
+    """The same for two variables on one set of rows. Dependent rows do harm only when both have them."""
+    harm = "The test assumes independent rows, so its p-value may be far too small."
+    joint = np.concatenate([x, y], axis=1)
+    if _has_equal_repeats(np.unique(_row_hashes(joint), return_counts=True)[1]):
+        return [f"Rows are repeated more than chance explains. {harm} Drop the duplicates."]
+    if _has_serial_correlation(x) and _has_serial_correlation(y):
+        return [f"Both x and y are serially correlated, as time series are. {harm} Thin or difference the rows."]
+    return []
+
+
 @lru_cache(maxsize=8)
 def _hash_multipliers(columns: int) -> np.ndarray:
     return np.random.default_rng(0).integers(2**64, size=columns, dtype=np.uint64) | np.uint64(1)

@@ -101,14 +101,14 @@ def _listing(names: Iterable[Hashable], limit: int = 20) -> str:
     return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if len(shown) > limit else "")
 
 
-def encode_frames(x: pd.DataFrame, y: pd.DataFrame) -> EncodedFrames:
+def encode_frames(x: pd.DataFrame, y: pd.DataFrame, *, warns: bool = True) -> EncodedFrames:
     """Encode two frames with the same column names, and warn about row ids and timestamps."""
     x, y = select_columns(x, y)
     encoded: list[tuple[Hashable, str, np.ndarray]] = []
     mixed = False
     for (label, in_x), (_, in_y) in zip(x.items(), y.items(), strict=True):
         block = _encode_column(label, in_x, in_y)
-        if block.warning:
+        if block.warning and warns:
             warnings.warn(f"column {label!r} {block.warning}", UserWarning, stacklevel=2)
         encoded += [(label, name, values) for name, values in block.features.items()]
         mixed |= not block.unchanged

@@ -47,12 +47,12 @@ def as_samples(
 ) -> Samples:
     if nan_policy not in ("raise", "omit", "propagate"):
         raise ValueError(f"nan_policy must be 'raise', 'omit' or 'propagate'; got {nan_policy!r}.")
-    if _is_table(x) or _is_table(y):
+    if is_table(x) or is_table(y):
         x, y = _as_frames(x, y)
         if groups is not None and not isinstance(groups, tuple | list):
             x, y, groups = _pop_column(x, y, groups)
         x, y = select_columns(x, y, columns=columns, exclude=exclude)
-        kept = [_complete(frame) if nan_policy == "omit" else np.ones(len(frame), bool) for frame in (x, y)]
+        kept = [complete_rows(frame) if nan_policy == "omit" else np.ones(len(frame), bool) for frame in (x, y)]
         _check_rows_left(kept)
         samples = _from_frames(x[kept[0]], y[kept[1]])
     else:
@@ -70,7 +70,7 @@ def as_samples(
     return samples.take(blocks.x_rows, blocks.y_rows, group=blocks.size)
 
 
-def _is_table(values: Any) -> bool:
+def is_table(values: Any) -> bool:
     """A numeric Series is an array with an index: NaN in it is an error, not a feature."""
     if isinstance(values, pd.Series):
         return not pd.api.types.is_numeric_dtype(values)
@@ -83,7 +83,7 @@ def _as_frames(x: Any, y: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
     if isinstance(x, pd.DataFrame) and isinstance(y, pd.DataFrame):
         return x, y
     a, b = (
-        pd.DataFrame(v if _is_table(v) or isinstance(v, pd.Series) else as_matrix(v, name))
+        pd.DataFrame(v if is_table(v) or isinstance(v, pd.Series) else as_matrix(v, name))
         for v, name in ((x, "x"), (y, "y"))
     )
     _check_same_width(a.shape[1], b.shape[1])
@@ -97,7 +97,7 @@ def _pop_column(x: pd.DataFrame, y: pd.DataFrame, name: Any) -> tuple[pd.DataFra
     return x.drop(columns=name), y.drop(columns=name), (x[name], y[name])
 
 
-def _complete(frame: pd.DataFrame) -> np.ndarray:
+def complete_rows(frame: pd.DataFrame) -> np.ndarray:
     return ~(frame.isna() | frame.isin([np.inf, -np.inf])).any(axis=1).to_numpy()
 
 

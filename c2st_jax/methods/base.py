@@ -34,15 +34,7 @@ class BaseMethod(Builtin):
         group = _group_size(groups, len(x), len(y))
         self.validate(Shape(len(x), len(y), x.shape[1], group))
         x, y = self._cast(x, y)
-        outcome = self._test(key, x, y, group)
-        finite = jnp.isfinite(x).all() & jnp.isfinite(y).all()
-        ok = outcome.ok & finite & ~jnp.isnan(outcome.statistic) & ~jnp.isnan(outcome.log_pvalue)
-        return dataclasses.replace(
-            outcome,
-            statistic=jnp.where(ok, outcome.statistic, jnp.nan),
-            log_pvalue=jnp.where(ok, jnp.minimum(outcome.log_pvalue, 0), jnp.nan),
-            ok=ok,
-        )
+        return with_failures_marked(self._test(key, x, y, group), x, y)
 
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
         raise NotImplementedError
@@ -87,6 +79,18 @@ class BaseMethod(Builtin):
                 raise ValueError(
                     f"{name} has {rows // shape.group} {_unit(shape)}, and {self.title} needs at least {self.min_rows}."
                 )
+
+
+def with_failures_marked(outcome: Outcome, *data: Array) -> Outcome:
+    ok = outcome.ok & ~jnp.isnan(outcome.statistic) & ~jnp.isnan(outcome.log_pvalue)
+    for rows in data:
+        ok &= jnp.isfinite(rows).all()
+    return dataclasses.replace(
+        outcome,
+        statistic=jnp.where(ok, outcome.statistic, jnp.nan),
+        log_pvalue=jnp.where(ok, jnp.minimum(outcome.log_pvalue, 0), jnp.nan),
+        ok=ok,
+    )
 
 
 def _group_size(groups: Any, n: int, m: int) -> int:

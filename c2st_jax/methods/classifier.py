@@ -121,14 +121,18 @@ class ClassifierTest(HeldOutScores):
         scaler, classifier = details["model"]
         return self._log_odds(classifier, scaler(z))
 
+    def fit_witness(self, key: Array, x: Array, y: Array) -> tuple[dict[str, Any], Array | bool]:
+        """The details behind a witness trained on all these shuffled rows, and whether training succeeded."""
+        scaler = fit_scaler(jnp.concatenate([x, y]), per_feature=self.standardize)
+        training = scaler(x), scaler(y)
+        classifier, fitted = self._fit(key, *training)
+        return {"model": (scaler, classifier)} | self._describe(classifier, *training), fitted
+
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
         shuffle_key, fit_key, order_key, null_key = subkeys(key, 4)
         split = split_pair(*shuffle_pair(shuffle_key, x, y, group), self.train_fraction, group)
-        scaler = fit_scaler(jnp.concatenate([split.x_train, split.y_train]), per_feature=self.standardize)
-        training = scaler(split.x_train), scaler(split.y_train)
-        classifier, fitted = self._fit(fit_key, *training)
-        details = {"model": (scaler, classifier), "rows_used": row_counts(x, y)}
-        details |= self._describe(classifier, *training)
+        details, fitted = self.fit_witness(fit_key, split.x_train, split.y_train)
+        details |= {"rows_used": row_counts(x, y)}
         # Rounding depends on a row's position in an array, so the position must not tell its sample.
         held_out = jnp.concatenate([split.x_test, split.y_test])
         order = choose(order_key, len(held_out), len(held_out))

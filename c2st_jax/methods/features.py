@@ -109,28 +109,33 @@ class FeatureTest(KernelMethod):
         scaler, parameters, direction, middle = details["model"]
         return middle - matmul(direction, self._features(parameters, self._lift(scaler(z))))
 
+    def fit_witness(self, key: Array, x: Array, y: Array) -> tuple[dict[str, Any], Array | bool]:
+        """The details behind a witness tuned on all these shuffled rows, and whether tuning succeeded."""
+        coordinates = self._coordinates(x, y)
+        x, y = coordinates.scaler(x), coordinates.scaler(y)
+        parameters, converged = self._tune(key, x, y, coordinates)
+        training = self._features(parameters, self._lift(jnp.concatenate([x, y])))
+        direction = self._discriminant(differences(training))[0]
+        bandwidth = jnp.exp(parameters.log_bandwidth if self.per_feature else parameters.log_bandwidth[0])
+        details = self._bandwidth_details(bandwidth, coordinates) | {
+            "model": (coordinates.scaler, parameters, direction, matmul(direction, training.mean(1))),
+            "locations": self._locations(parameters, coordinates),
+        }
+        return details, converged
+
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
         shuffle_key, start_key, swap_key, null_key = subkeys(key, 4)
         size = min(len(x), len(y))
         x, y = (rows[:size] for rows in shuffle_pair(shuffle_key, x, y, group))
         split = split_pair(x, y, self.train_fraction, group)
-        coordinates = self._coordinates(split.x_train, split.y_train)
-        x_train, y_train, x_test, y_test = (coordinates.scaler(rows) for rows in split)
-        parameters, converged = self._tune(start_key, x_train, y_train, coordinates)
-
-        training = self._features(parameters, self._lift(jnp.concatenate([x_train, y_train])))
-        direction = self._discriminant(differences(training))[0]
+        details, converged = self.fit_witness(start_key, split.x_train, split.y_train)
+        scaler, parameters, *_ = details["model"]
+        x_test, y_test = scaler(split.x_test), scaler(split.y_test)
         first, second, signs = swap_at_random(swap_key, x_test, y_test, group)
         z = differences(self._features(parameters, self._lift(jnp.concatenate([first, second]))))
         z = group_means(z.T * jnp.where((first == second).all(1), 0, signs)[:, None], group).T
         statistic = z.shape[1] * self._discriminant(z)[1]
-        bandwidth = jnp.exp(parameters.log_bandwidth if self.per_feature else parameters.log_bandwidth[0])
-        details = self._bandwidth_details(bandwidth, coordinates) | {
-            "model": (coordinates.scaler, parameters, direction, matmul(direction, training.mean(1))),
-            "locations": self._locations(parameters, coordinates),
-            "rows_used": jnp.full(2, size, jnp.int32),
-            "rows_tested": jnp.full(2, len(x_test), jnp.int32),
-        }
+        details |= {"rows_used": jnp.full(2, size, jnp.int32), "rows_tested": jnp.full(2, len(x_test), jnp.int32)}
         return report(statistic, self._pvalue(null_key, z, statistic), details, converged)
 
     def _whitener(self, z: Array) -> Array:

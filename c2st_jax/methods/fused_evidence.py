@@ -1,18 +1,15 @@
-"""From the features' sums under each relabelling to the evidence of each family of statistics.
-
-Evidence is an approximate -log p. It only puts the statistics on one scale: the fused test's p-value
-comes from the relabellings, and is exact however rough the approximation is.
-"""
+"""From the features' sums under each relabelling to the evidence of each family of statistics."""
 
 import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.scipy.special import logsumexp
 
 from c2st_jax.methods.fused_features import Features
 from c2st_jax.numerics.control import matmul
+from c2st_jax.numerics.evidence import of_single, of_squares, of_sum, of_total
 
 # Prior weights of the families, with up to `_FEW_FEATURES` features and with more. With many, a kernel
 # sees little that the sums over features miss.
@@ -37,34 +34,6 @@ SINGLE_FEATURE_KINDS = ("location", "spread", "tails", "shape")
 _COMPONENTS = np.array([3, 8, 20, 50, 120], np.float32)
 
 
-def _of_deviate(t: Array) -> Array:
-    """Close to -log P(Z > t), and smooth."""
-    t = jnp.maximum(t + 0.8, 0)
-    return 0.5 * jnp.maximum(t - 0.8, 0) ** 2 + jnp.log1p(1.25 * t + 0.35 * t**2 / (1 + 0.3 * t))
-
-
-def _of_single(z: Array) -> Array:
-    return 0.5 * z**2 + jnp.log1p(0.8 * jnp.abs(z) + 0.3 * z**2 / (1 + 0.65 * jnp.abs(z)))
-
-
-def _of_sum(total: Array, terms: Array | float) -> Array:
-    """For sums of squares with about `terms` equal terms, by Wilson and Hilferty's cube root."""
-    mean, variance = (lax.stop_gradient(f(total, axis=-1, keepdims=True)) for f in (jnp.mean, jnp.var))
-    dof = jnp.clip(jnp.minimum(2 * mean**2 / (variance + 1e-6), terms), 1, None)
-    relative = jnp.maximum(1 + (total - mean) * lax.rsqrt(variance + 1e-6) * jnp.sqrt(2 / dof), 1e-6)
-    return _of_deviate((jnp.exp(jnp.log(relative) / 3) - 1 + 2 / (9 * dof)) * jnp.sqrt(4.5 * dof))
-
-
-def _of_squares(z: Array) -> Array:
-    return _of_sum((z**2).sum(0), len(z))
-
-
-def _of_total(z: Array) -> Array:
-    """For a change of one sign in many features."""
-    total = z.sum(0)
-    return _of_single(total * lax.rsqrt(lax.stop_gradient((total**2).mean()) + 1e-3))
-
-
 def _spectral_weights(components: int) -> Array:
     """(statistics, components). Each falls smoothly around its own number of components."""
     return 1 / (1 + (jnp.arange(0.5, components, dtype=jnp.float32)[None] / _COMPONENTS[:, None]) ** 4)
@@ -78,25 +47,25 @@ def _family_evidence(z: Features, spectra: Array) -> dict[str, Array]:
     """
     location, spread, waves = z.marginal[:, 0], z.marginal[:, 1], z.marginal[:, 4:] ** 2
     orders = [order for order in (4, 8, 16) if order <= waves.shape[1]]
-    shape = jnp.stack([_of_sum(waves[:, :order].sum(1), order) for order in orders])
+    shape = jnp.stack([of_sum(waves[:, :order].sum(1), order) for order in orders])
     weights = _spectral_weights(spectra.shape[1])
     terms = ((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2)[None, :, None]
-    smooth = _of_sum(matmul(weights, spectra**2), terms)
+    smooth = of_sum(matmul(weights, spectra**2), terms)
     families = {
-        "location": _of_single(location),
-        "spread": _of_single(spread),
-        "tails": jnp.logaddexp(*(_of_single(z.marginal[:, side]) for side in (2, 3))) - math.log(2),
+        "location": of_single(location),
+        "spread": of_single(spread),
+        "tails": jnp.logaddexp(*(of_single(z.marginal[:, side]) for side in (2, 3))) - math.log(2),
         "shape": logsumexp(shape, axis=0) - math.log(len(orders)),
         "density": logsumexp(smooth, axis=1) - math.log(len(weights)),
-        "region": _of_single(z.kernels).reshape(-1, location.shape[1]),
+        "region": of_single(z.kernels).reshape(-1, location.shape[1]),
     }
     if len(location) > 1:
-        families["all locations"] = jnp.stack([_of_total(location), _of_squares(location), _of_squares(z.axes[0])])
-        families["all spreads"] = jnp.stack([_of_total(spread), _of_squares(spread), _of_total(z.axes[1])])
-        families["principal axes"] = _of_single(z.axes).reshape(-1, location.shape[1])
+        families["all locations"] = jnp.stack([of_total(location), of_squares(location), of_squares(z.axes[0])])
+        families["all spreads"] = jnp.stack([of_total(spread), of_squares(spread), of_total(z.axes[1])])
+        families["principal axes"] = of_single(z.axes).reshape(-1, location.shape[1])
     if len(z.products):
-        families["correlation"] = _of_single(z.products)
-        families["all correlations"] = jnp.stack([_of_total(z.products), _of_squares(z.products)])
+        families["correlation"] = of_single(z.products)
+        families["all correlations"] = jnp.stack([of_total(z.products), of_squares(z.products)])
     return families
 
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,9 +9,8 @@ from jax import Array, lax
 from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.distances import Scaler, distance_quantiles, fit_scaler, squared_distances
 from c2st_jax.numerics.linear import whitener
-from c2st_jax.numerics.ranks import from_sort_keys, sort_keys
-from c2st_jax.numerics.sorting import at, count_leading
-from c2st_jax.numerics.waves import sin_cos
+from c2st_jax.numerics.ranks import from_sort_keys, midranks_among, normal_scores, sorted_columns
+from c2st_jax.numerics.waves import rank_cosines
 
 # Each kernel's bandwidth is set by the distance within which this share of the pairs of rows lie.
 PAIR_SHARES = np.array([0.006, 0.025, 0.1, 0.4], np.float32)
@@ -81,7 +79,7 @@ def _leading_span(points: Array) -> Array:
 
 def fit_basis(reference: Array, landmarks: int) -> Basis:
     """`reference` holds pooled rows in random order. The first become the landmarks."""
-    keys = lax.sort(sort_keys(reference.T), is_stable=False)
+    keys = sorted_columns(reference)
     # Scale by the central 98% of each feature, so that a few far rows do not squeeze the rest.
     cut = len(reference) // 100
     low, high = (from_sort_keys(keys[:, i])[None] for i in (cut, -1 - cut))
@@ -99,21 +97,15 @@ def coordinates(basis: Basis, rows: Array) -> Array:
     return basis.rescaler(_softened(basis.scaler(rows)))
 
 
-def _midranks(sorted_keys: Array, values: Array) -> Array:
-    """Within (0, 1), among one feature's reference values."""
-    size, keys = len(sorted_keys), sort_keys(values)
-    below = count_leading(lambda i: at(sorted_keys, i) < jnp.stack([keys, keys + 1]), size, (2, len(keys)))
-    return ((below[0] + below[1]).astype(jnp.float32) + 1) / (2 * size + 2)
-
-
 def featurise(basis: Basis, rows: Array) -> Features:
     """Each feature is roughly centred, and of order one unless the data make it constant."""
     d = rows.shape[1]
-    ranks = jax.vmap(_midranks)(basis.sorted_keys, rows.T)
-    normal = 2**0.5 * lax.erf_inv(2 * ranks - 1)
+    ranks = midranks_among(basis.sorted_keys, rows)
+    normal = normal_scores(ranks)
     tails = [jnp.maximum(side * normal - 1.5, 0) * 7 - 0.2 for side in (1, -1)]
-    angles = np.pi * np.arange(1, wave_count(d) + 1, dtype=np.float32)[None, :, None] * ranks[:, None]
-    marginal = jnp.concatenate([jnp.stack([normal, normal**2 - 1, *tails], 1), sin_cos(angles)[1]], axis=1)
+    marginal = jnp.concatenate(
+        [jnp.stack([normal, normal**2 - 1, *tails], 1), rank_cosines(ranks, wave_count(d))], axis=1
+    )
     first, second = feature_pairs(d)
     points = coordinates(basis, rows)
     along = _softened(matmul(points, basis.axes).T)

@@ -1,6 +1,6 @@
 """Hotelling's test of equal means."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,7 +8,8 @@ from jax import Array
 from c2st_jax.core import Outcome, Shape, pytree, static
 from c2st_jax.methods.base import BaseMethod, report, row_counts
 from c2st_jax.numerics.control import matmul
-from c2st_jax.numerics.distances import fit_scaler
+from c2st_jax.numerics.distances import Scaler, fit_scaler
+from c2st_jax.numerics.linear import principal_axes
 from c2st_jax.numerics.permutations import EPS, PValue, permuted_sums, resampled_pvalue, sum_tolerance
 from c2st_jax.numerics.rules import one_of
 from c2st_jax.numerics.shuffles import group_means
@@ -50,17 +51,8 @@ class Hotelling(BaseMethod):
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
         rows = group_means(jnp.concatenate([x, y]), group)
         n, total = len(x) // group, len(rows)
-        scaler = fit_scaler(rows, per_feature=True)
-        rows = scaler(rows)
-        rows -= rows.mean(0, keepdims=True)
         # Whitening by the total scatter ignores the labels, so one factorisation serves every permutation.
-        # The first pass magnifies narrow directions, which a float32 scatter matrix cannot tell from none.
-        variances, axes = _principal_axes(rows)
-        rough = axes * jnp.maximum(variances, 16 * EPS * variances[-1] + 1e-30)[None] ** -0.5
-        variances, axes = _principal_axes(matmul(rows, rough))
-        kept = variances > 5e-4
-        whitener = matmul(rough, axes * jnp.where(kept, variances**-0.5, 0)[None])
-        white = matmul(rows, whitener)
+        white, scaler, whitener, kept = whitening(rows)
         x_mean, y_mean = white[:n].mean(0), white[n:].mean(0)
         shift = y_mean - x_mean
         along = matmul(white, shift)
@@ -78,6 +70,23 @@ class Hotelling(BaseMethod):
         return report((total - 2) * ratio, pvalue, details)
 
 
-def _principal_axes(rows: Array) -> tuple[Array, Array]:
-    # LAPACK is safe here only because a CPU runs this method one trial at a time: see numerics.linear.
-    return jnp.linalg.eigh(matmul(rows.T, rows))
+class Whitening(NamedTuple):
+    """`rows` have orthonormal columns where `kept`, and zeros elsewhere."""
+
+    rows: Array
+    scaler: Scaler
+    matrix: Array
+    kept: Array
+
+
+def whitening(rows: Array) -> Whitening:
+    scaler = fit_scaler(rows, per_feature=True)
+    rows = scaler(rows)
+    rows -= rows.mean(0, keepdims=True)
+    # The first pass magnifies narrow directions, which a float32 scatter matrix cannot tell from none.
+    variances, axes = principal_axes(rows)
+    rough = axes * jnp.maximum(variances, 16 * EPS * variances[-1] + 1e-30)[None] ** -0.5
+    variances, axes = principal_axes(matmul(rows, rough))
+    kept = variances > 5e-4
+    matrix = matmul(rough, axes * jnp.where(kept, variances**-0.5, 0)[None])
+    return Whitening(matmul(rows, matrix), scaler, matrix, kept)

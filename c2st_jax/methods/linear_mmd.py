@@ -1,11 +1,13 @@
 """The linear-time maximum mean discrepancy test."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from c2st_jax.core import Outcome, Shape, pytree, static
 from c2st_jax.methods.base import check_split, report
-from c2st_jax.methods.kernel import MEDIAN_ROWS, MMD, ROUGH_MEDIAN_ROWS, bandwidth_grid, leading_rows
+from c2st_jax.methods.kernel import MEDIAN_ROWS, MMD, ROUGH_MEDIAN_ROWS, Coordinates, bandwidth_grid, leading_rows
 from c2st_jax.numerics.distances import median_distance
 from c2st_jax.numerics.kernels import paired, radial
 from c2st_jax.numerics.permutations import (
@@ -51,18 +53,27 @@ class LinearMMD(MMD):
     def smallest_pvalue(self, n: int, m: int) -> float:
         return 0.5 ** (n // 2)
 
+    def fit_witness(self, key: Array, x: Array, y: Array) -> tuple[dict[str, Any], bool]:
+        """The details behind the witness of these shuffled rows."""
+        coordinates = self._coordinates(x, y)
+        x, y = coordinates.scaler(x), coordinates.scaler(y)
+        return self._details(coordinates, self._bandwidth(x, y, coordinates, 1), x, y), True
+
+    def _bandwidth(self, x: Array, y: Array, coordinates: Coordinates, group: int) -> Array:
+        if self._tunes_bandwidth:
+            return self._most_powerful(x, y, group)
+        return self._untuned_bandwidth(leading_rows(x, y, MEDIAN_ROWS), coordinates)
+
     def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
         shuffle_key, swap_key, null_key = subkeys(key, 3)
         size = min(len(x), len(y))
         x, y = (rows[:size] for rows in shuffle_pair(shuffle_key, x, y, group))
         fraction = self.train_fraction if self._tunes_bandwidth else 0
         x_train, y_train, x_test, y_test = split_pair(x, y, fraction, group)
-        coordinates = self._coordinates(x_train, y_train) if self._tunes_bandwidth else self._coordinates(x, y)
+        x_tuning, y_tuning = (x_train, y_train) if self._tunes_bandwidth else (x, y)
+        coordinates = self._coordinates(x_tuning, y_tuning)
         scale = coordinates.scaler
-        if self._tunes_bandwidth:
-            bandwidth = self._most_powerful(scale(x_train), scale(y_train), group)
-        else:
-            bandwidth = self._untuned_bandwidth(scale(leading_rows(x, y, MEDIAN_ROWS)), coordinates)
+        bandwidth = self._bandwidth(scale(x_tuning), scale(y_tuning), coordinates, group)
         half = len(x_test) // group // 2 * group
         (xa, xb), (ya, yb) = (scale(rows[: 2 * half]).reshape(2, half, -1) for rows in (x_test, y_test))
         xa, ya, signs = swap_at_random(swap_key, xa, ya, group)

@@ -7,6 +7,8 @@ runs a chunk. They also cost more to call than a 5 x 5 factorisation takes.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from c2st_jax.numerics.control import matmul
+
 
 def whitener(matrix: Array) -> Array:
     """The inverse W of the Cholesky factor of a positive definite matrix: W matrix W' = I."""
@@ -20,3 +22,8 @@ def whitener(matrix: Array) -> Array:
 
     table = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1)
     return lax.fori_loop(0, size, eliminate, table)[:, size:]
+
+
+def principal_axes(rows: Array) -> tuple[Array, Array]:
+    """The eigenvalues of rows' rows, smallest first, and their vectors. This calls LAPACK: keep `cpu_width` at 1."""
+    return jnp.linalg.eigh(matmul(rows.T, rows))

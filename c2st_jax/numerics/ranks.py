@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -56,3 +57,22 @@ def pool(x_keys: Array, y_keys: Array) -> Pooled:
     tie_start = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), position, 0))
     tie_end = lax.cummin(jnp.where(jnp.pad(changes, (0, 1)), position + 1, total), reverse=True)
     return Pooled(keys, tie_start, tie_end)
+
+
+def sorted_columns(reference: Array) -> Array:
+    """(d, rows): the sort keys of each column, in order."""
+    return lax.sort(sort_keys(reference.T), is_stable=False)
+
+
+def midranks_among(columns: Array, rows: Array) -> Array:
+    """(d, rows): each value's midrank, within (0, 1), among the `sorted_columns` of some reference rows."""
+
+    def of_column(column: Array, keys: Array) -> Array:
+        below = count_leading(lambda i: at(column, i) < jnp.stack([keys, keys + 1]), len(column), (2, len(keys)))
+        return ((below[0] + below[1]).astype(jnp.float32) + 1) / (2 * len(column) + 2)
+
+    return jax.vmap(of_column)(columns, sort_keys(rows.T))
+
+
+def normal_scores(midranks: Array) -> Array:
+    return 2**0.5 * lax.erf_inv(2 * midranks - 1)

@@ -30,3 +30,8 @@ def sin_cos(angle: Array) -> tuple[Array, Array]:
 def _sin_cos_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     sin, cos = sin_cos(primals[0])
     return (sin, cos), (cos * tangents[0], -sin * tangents[0])
+
+
+def rank_cosines(midranks: Array, count: int) -> Array:
+    """(d, count, rows): the first half-waves over (d, rows) ranks in (0, 1), as in Neyman's smooth test."""
+    return sin_cos(math.pi * jnp.arange(1, count + 1, dtype=jnp.float32)[None, :, None] * midranks[:, None])[1]

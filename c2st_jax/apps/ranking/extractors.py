@@ -1,0 +1,38 @@
+"""From `features` and `weights` to a function of a batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from c2st_jax.inputs.images.weights import read_weights
+from c2st_jax.inputs.sets.base import BATCH
+from c2st_jax.numerics.rules import CALLABLE, NONE, one_of
+
+REPOSITORIES = {"resnet18": "timm/resnet18.a1_in1k", "resnet34": "timm/resnet34.a1_in1k"}
+_IMAGENET_SIDE = 224
+
+
+class Extractor(NamedTuple):
+    function: Callable[[Any], Any] | None
+    image_size: int | None
+    title: str
+
+
+def as_extractor(features: Any, weights: Any, image_size: int | None) -> Extractor:
+    (one_of(*REPOSITORIES) | CALLABLE | NONE).check("features", features)
+    if not isinstance(features, str):
+        if weights is not None:
+            raise ValueError("weights= are those of a ResNet. Name it with features='resnet18', or 'resnet34'.")
+        return Extractor(features, image_size, "pixels" if features is None else "your features")
+    network: list[Callable[[np.ndarray], np.ndarray]] = []
+
+    def resnet(images: np.ndarray) -> np.ndarray:
+        if not network:  # bad input is refused before anything is downloaded
+            from c2st_jax.nets.resnet import resnet_features  # Flax is slow to import
+
+            stored = read_weights(REPOSITORIES[features] if weights is None else weights)
+            network.append(resnet_features(features, stored, BATCH))
+        return network[0](images)
+
+    return Extractor(resnet, image_size or _IMAGENET_SIDE, f"{features} features")

@@ -1,0 +1,144 @@
+"""The result of `rank_models`."""
+
+import dataclasses
+import html
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax.core import suggest
+from c2st_jax.inputs.sets import SampleSet
+from c2st_jax.numerics.rules import at_least
+
+_BASELINE = "(real against real)"
+_MOST_TIES_NAMED = 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Ranking:
+    """Models from best to worst. Lower statistics are better, and `baseline` shows what a perfect model scores.
+
+    A model's `rank` in `table` is one more than the number of models that beat it, and is missing for one that
+    is broken or copies. `comparisons` lists the pairs that were told apart. `copies` matches samples to the
+    training rows that they copy, and is None without a training set. Passing `seed` as `rng` repeats the run.
+    """
+
+    table: pd.DataFrame
+    baseline: pd.Series
+    comparisons: pd.DataFrame
+    copies: pd.DataFrame | None
+    notes: tuple[str, ...]
+    n: int
+    alpha: float
+    seed: int
+    _measured_on: str
+    _sets: dict[Any, SampleSet]
+    _realism: Callable[[np.ndarray], np.ndarray]
+    _scored: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def realism(self, model: Any) -> pd.Series:
+        """The log odds that each sample is real, highest first, under its position, index label or file name.
+
+        The first call trains two networks, so that each sample is scored by one that never saw it.
+        """
+        order = self._by_realism(model)
+        labels = self._sets[model].labels[self._sets[model].positions[order]]
+        return pd.Series(self._scored[model][order], labels, name="realism")
+
+    def most_realistic(self, model: Any, count: int = 5) -> list[Any]:
+        at_least(1).check("count", count)
+        return self.realism(model).index[:count].tolist()
+
+    def least_realistic(self, model: Any, count: int = 5) -> list[Any]:
+        """The least realistic comes first."""
+        at_least(1).check("count", count)
+        return self.realism(model).index[::-1][:count].tolist()
+
+    def plot(self) -> Any:
+        """Draw the three statistics with their intervals and the baseline, and return the Figure."""
+        from c2st_jax.plots.ranking import draw_statistics  # matplotlib is slow to import
+
+        return draw_statistics(self.table, self.baseline, self._marks())
+
+    def plot_samples(self, models: Any = None, count: int = 6) -> Any:
+        """Draw the most and least realistic images of a model, a list of them or all, and return the Figure."""
+        at_least(1).check("count", count)
+        scored = [model for model in self.table.model if model in self._sets]
+        chosen = scored if models is None else models if isinstance(models, list) else [models]
+        if not chosen:
+            raise ValueError("There is no model to draw: a broken one has no scores.")
+        rows, marks = {}, dict(zip(self.table.model, self._marks(), strict=True))
+        for model in chosen:
+            pictures = self._scored_set(model).pictures
+            if pictures is None:
+                raise ValueError("These samples are not images. Use most_realistic() and least_realistic().")
+            positions = self._sets[model].positions[self._by_realism(model)]
+            label = f"{model} ({marks[model]})" if marks[model] else str(model)
+            rows[label] = pictures.batch(positions[:count]), pictures.batch(positions[::-1][:count])
+        from c2st_jax.plots.ranking import draw_samples
+
+        return draw_samples(rows)
+
+    def _scored_set(self, model: Any) -> SampleSet:
+        if model in self._sets:
+            return self._sets[model]
+        problems = dict(zip(self.table.model, self.table.problem, strict=True))
+        if model in problems:
+            raise ValueError(f"The samples of {model!r} were not scored: it {problems[model]}.")
+        raise ValueError(f"There is no model {model!r}. {suggest(str(model), map(str, problems))}")
+
+    def _by_realism(self, model: Any) -> np.ndarray:
+        if model not in self._scored:
+            self._scored[model] = self._realism(self._scored_set(model).rows)
+        if not np.isfinite(self._scored[model]).all():
+            raise ValueError(f"The network that scores the samples of {model!r} failed to train.")
+        return np.argsort(-self._scored[model], kind="stable")
+
+    def _marks(self) -> list[str]:
+        copying = self.table.get("copying", [False] * len(self.table))
+        return [
+            "COPIES" if copies else "BROKEN" if pd.isna(rank) else ""
+            for copies, rank in zip(copying, self.table["rank"], strict=True)
+        ]
+
+    def _heading(self) -> str:
+        return (
+            f"Models against real data on {self._measured_on}, {self.n:,} samples each (seed {self.seed}). "
+            "Lower is better; 95% intervals."
+        )
+
+    def _footnotes(self) -> list[str]:
+        if self.copies is None:
+            return [*self.notes, "Copying was not checked, as no training set was given."]
+        return [*self.notes, *([] if self.table.copying.any() else ["No model was found to copy its training set."])]
+
+    def _shown(self) -> pd.DataFrame:
+        rows = [
+            {"rank": mark or str(row["rank"]), "model": str(row["model"])} | _cells(row) | _ties(row["tied_with"])
+            for row, mark in zip(self.table.to_dict("records"), self._marks(), strict=True)
+        ]
+        return pd.DataFrame([*rows, {"rank": "", "model": _BASELINE} | _cells(self.baseline) | _ties(())])
+
+    def __repr__(self) -> str:
+        lines = [line.rstrip() for line in self._shown().to_string(index=False).splitlines()]
+        return "\n".join([self._heading(), *lines, *self._footnotes()])
+
+    def _repr_html_(self) -> str:
+        heading, *notes = (f"<p>{html.escape(line)}</p>" for line in (self._heading(), *self._footnotes()))
+        return "".join([heading, self._shown().to_html(index=False), *notes])
+
+
+def _cells(row: Any) -> dict[str, str]:
+    def cell(name: str, digits: int) -> str:
+        value, low, high = (f"{row[name + end]:z.{digits}f}" for end in ("", "_low", "_high"))
+        return "-" if np.isnan(row[name]) else f"{value} [{low}, {high}]"
+
+    pvalue = "-" if np.isnan(row["pvalue"]) else "<1e-9" if row["pvalue"] < 1e-9 else f"{row['pvalue']:.2g}"
+    return {"MMD": cell("mmd", 4), "C2ST-KNN": cell("knn", 2), "C2ST-NN": cell("nn", 2), "p": pvalue}
+
+
+def _ties(models: tuple[Any, ...]) -> dict[str, str]:
+    more = f" and {len(models) - _MOST_TIES_NAMED} more" if len(models) > _MOST_TIES_NAMED else ""
+    return {"tied with": ", ".join(map(str, models[:_MOST_TIES_NAMED])) + more}

@@ -1,0 +1,137 @@
+"""Rank generative models by how hard their samples are to tell from real data."""
+
+import argparse
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from c2st_jax.apps.ranking import Ranking, rank_models
+from c2st_jax.apps.ranking.extractors import REPOSITORIES
+from c2st_jax.apps.ranking.scores import STATISTICS
+from c2st_jax.cli.common import print_json
+from c2st_jax.cli.reading import add_reading_arguments, read_options
+from c2st_jax.inputs.files import ReadOptions, find_column, read_pair, read_table, spreadsheet_safe
+
+_PASSED_ON = "features", "weights", "image_size", "pixel_range", "standardize", "n", "by", "alpha"
+_KEYWORD = re.compile(rf"(?<![\w/.-])({'|'.join(_PASSED_ON)})=(?:'(\w+)'|(?=[\s.]))")
+_MOST_DRAWN = 24
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("real", type=Path, metavar="REAL", help="held-out data: a table, an .npy or .npz, or a folder of images")
+    add("models", nargs="+", type=Path, metavar="MODEL", help="the samples of one model, in the same form")
+    add("--train", type=Path, metavar="PATH", help="the models' training set, to check for copying")
+    add("--features", choices=list(REPOSITORIES), help="compare images by a network's features, not their pixels")
+    add("--weights", metavar="FILE", help="its safetensors file, or its Hugging Face repository")
+    add("--image-size", type=int, metavar="SIDE", help="crop and resize images to this many pixels a side")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of float images (default: detected)")
+    add("--columns", action="append", metavar="NAMES", help="use only these columns, separated by commas")
+    add("--exclude", action="append", metavar="NAMES", help="leave out these columns")
+    add("--standardize", action=argparse.BooleanOptionalAction, help="scale each feature (default: unless images)")
+    add("--n", type=int, help="samples to score of each model (default: as many as all have, up to 5,000)")
+    add("--by", action="append", choices=STATISTICS, help="order by this; may be repeated (default: mmd, nn, knn)")
+    add("--alpha", type=float, help="the level of the tests for ties and for copying (default: 0.01)")
+    add("--out", type=Path, metavar="FOLDER", help="write the table, each sample's realism and the plots there")
+    add_reading_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    names = _names(arguments.models)
+    if arguments.out:
+        arguments.out.mkdir(parents=True, exist_ok=True)  # fail now, not after the work
+    paths = [*arguments.models, *([arguments.train] if arguments.train else [])]
+    real, others = _read(arguments.real, paths, read_options(arguments))
+    options = {name: value for name in _PASSED_ON if (value := getattr(arguments, name)) is not None}
+    options |= {name: _columns([real, *others], getattr(arguments, name)) for name in ("columns", "exclude")}
+    models, train = dict(zip(names, others, strict=False)), others[-1] if arguments.train else None
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            ranking = rank_models(
+                real, models, train=train, rng=arguments.seed, progress=sys.stderr.isatty(), **options
+            )
+        except ValueError as error:
+            raise ValueError(_in_flags(str(error))) from None
+    for warning in caught:
+        if arguments.json or str(warning.message) not in ranking.notes:  # the notes are printed below
+            warnings.warn(_in_flags(str(warning.message)), warning.category, stacklevel=1)
+    scored = ranking.table.model[ranking.table.nn.notna()].tolist()
+    if arguments.json:
+        print_json(_as_json(ranking, scored))
+    else:
+        print(_in_flags(repr(ranking)))
+    if arguments.out:
+        _save(ranking, scored, arguments.out, images=isinstance(real, Path) or real.ndim > 2)
+    return 0 if ranking.table.mmd.notna().any() else 1
+
+
+def _in_flags(message: str) -> str:
+    return _KEYWORD.sub(lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".strip(), message)
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """The shortest way to name the models that tells them apart."""
+    for names in ([path.name if path.is_dir() else path.stem for path in paths], list(map(str, paths))):
+        if all(names) and len(set(names)) == len(paths):
+            return names
+    raise ValueError(f"{max(paths, key=paths.count)} is given twice. Name each model once.")
+
+
+def _read(real: Path, paths: list[Path], options: ReadOptions) -> tuple[Any, list[Any]]:
+    """Each file is read beside the real one, so that a doubtful cell means the same in both."""
+    if real.is_dir() or any(path.is_dir() for path in paths):
+        first, *others = (path if path.is_dir() else read_table(path, options) for path in (real, *paths))
+        return first, others
+    chosen, others = None, []
+    for path in paths:
+        reading, other = read_pair(real, path, options)
+        chosen = chosen if isinstance(chosen, pd.DataFrame) else reading
+        others.append(other)
+    return chosen, others
+
+
+def _columns(sets: list[Any], texts: list[str] | None) -> list[Any] | None:
+    """The labels that these texts name, in any of the tables. A name may itself hold a comma."""
+    if not texts:
+        return None
+    labels = [label for values in sets if isinstance(values, pd.DataFrame) for label in values.columns]
+    if not labels and getattr(sets[0], "ndim", None) != 2:
+        raise ValueError("--columns and --exclude choose from a table, and these data have no columns.")
+    known = pd.DataFrame(columns=list(dict.fromkeys(labels)) or list(map(str, range(sets[0].shape[1]))))
+    found = [find_column(known, name) for text in texts for name in ([text] if text in known else text.split(","))]
+    return found if labels else list(map(int, found))
+
+
+def _as_json(ranking: Ranking, scored: list[str]) -> dict[str, Any]:
+    def records(frame: pd.DataFrame | None) -> Any:
+        return None if frame is None else frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+    return {
+        **{name: getattr(ranking, name) for name in ("n", "alpha", "seed", "notes")},
+        **{name: records(getattr(ranking, name)) for name in ("table", "comparisons", "copies")},
+        "baseline": ranking.baseline.to_dict(),
+        "most_realistic": {model: ranking.most_realistic(model) for model in scored},
+        "least_realistic": {model: ranking.least_realistic(model) for model in scored},
+    }
+
+
+def _save(ranking: Ranking, scored: list[str], folder: Path, images: bool) -> None:
+    import matplotlib
+
+    matplotlib.use("Agg")
+    tables = {"ranking": ranking.table.assign(tied_with=ranking.table.tied_with.map("; ".join))}
+    if ranking.copies is not None:
+        tables["copies"] = ranking.copies
+    if scored:
+        scores = {model: ranking.realism(model) for model in scored}
+        flat = {model: values.set_axis(values.index.to_flat_index()) for model, values in scores.items()}
+        tables["realism"] = pd.concat(flat, names=["model", "sample"]).reset_index()
+    for name, table in tables.items():
+        spreadsheet_safe(table).to_csv(folder / f"{name}.csv", index=False)
+    ranking.plot().savefig(folder / "ranking.png", dpi=110)
+    if images and scored:
+        ranking.plot_samples(scored[:_MOST_DRAWN]).savefig(folder / "samples.png", dpi=110)

@@ -1,0 +1,34 @@
+"""The flags that settle how a file is read."""
+
+import argparse
+import dataclasses
+
+from c2st_jax.inputs.files import ReadOptions
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading", "Each is detected unless given.").add_argument
+    add("--encoding")
+    add("--delimiter", help="a character, 'tab' or 'space'")
+    add("--decimal", help="the decimal mark")
+    add("--thousands", help="the thousands separator")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
+    add("--skip-rows", type=int, metavar="N", help="rows above the table")
+    add("--day-first", dest="dayfirst", action="store_const", const=True, help="01/02 is 1 February")
+    add("--month-first", dest="dayfirst", action="store_const", const=False, help="01/02 is 2 January")
+    add("--sheet", help="a sheet's name, or its position from 1")
+    add("--key", help="an array's name in an .npz")
+    add(
+        "--text",
+        dest="text_columns",
+        action="append",
+        metavar="COLUMN",
+        help="read this column as categories",
+    )
+    add("--na", dest="na_values", action="append", metavar="TEXT", help="another spelling of a missing value")
+
+
+def read_options(arguments: argparse.Namespace) -> ReadOptions:
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ReadOptions)}
+    given = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    return ReadOptions(**{name: value for name, value in given.items() if value is not None})

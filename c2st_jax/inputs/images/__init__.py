@@ -1,0 +1,1 @@
+"""Image arrays and image files, to batches of one size, layout and range of values."""
