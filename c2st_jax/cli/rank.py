@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--features", choices=list(REPOSITORIES), help="compare images by a network's features, not their pixels")
     add("--weights", metavar="FILE", help="its safetensors file, or its Hugging Face repository")
     add("--image-size", type=int, metavar="SIDE", help="crop and resize images to this many pixels a side")
-    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of float images (default: detected)")
+    add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image arrays (default: detected)")
     add("--columns", action="append", metavar="NAMES", help="use only these columns, separated by commas")
     add("--exclude", action="append", metavar="NAMES", help="leave out these columns")
     add("--standardize", action=argparse.BooleanOptionalAction, help="scale each feature (default: unless images)")
@@ -103,7 +103,7 @@ def _columns(sets: list[Any], texts: list[str] | None) -> list[Any] | None:
         raise ValueError("--columns and --exclude choose from a table, and these data have no columns.")
     known = pd.DataFrame(columns=list(dict.fromkeys(labels)) or list(map(str, range(sets[0].shape[1]))))
     found = [find_column(known, name) for text in texts for name in ([text] if text in known else text.split(","))]
-    return found if labels else list(map(int, found))
+    return found if labels else [int(str(label)) for label in found]
 
 
 def _as_json(ranking: Ranking, scored: list[str]) -> dict[str, Any]:

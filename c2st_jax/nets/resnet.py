@@ -27,7 +27,11 @@ class ResNet(nn.Module):
     def __call__(self, images: Array) -> Array:
         def layer(inputs: Array, convolution: str, norm: str, filters: int, side: int, stride: int) -> Array:
             # PyTorch pads both ends alike. With a stride of 2, "SAME" does not.
-            options: dict[str, Any] = {"padding": side // 2, "use_bias": False, "precision": lax.Precision.HIGHEST}
+            padding = side // 2
+            if min(inputs.shape[1:3]) < side:  # XLA's CPU convolution is very slow on a map smaller than its kernel
+                padded = jnp.pad(inputs, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+                inputs, padding = lax.optimization_barrier(padded), 0
+            options: dict[str, Any] = {"padding": padding, "use_bias": False, "precision": lax.Precision.HIGHEST}
             outputs = nn.Conv(filters, (side, side), stride, name=convolution, **options)(inputs)
             return nn.BatchNorm(use_running_average=True, epsilon=1e-5, name=norm)(outputs)
 

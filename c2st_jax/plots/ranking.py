@@ -28,6 +28,7 @@ def draw_statistics(table: pd.DataFrame, baseline: pd.Series, marks: list[str]) 
     if noise > 0 and table.mmd.max() > 30 * noise:
         axes[0].set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(noise)))
         axes[0].xaxis.set_major_formatter("{x:g}")
+        axes[0].set_xlim(min(table.mmd_low.min(), baseline["mmd_low"]) - noise, 1.5 * table.mmd_high.max())
     labels = [
         f"{literal(str(model)[:40])} ({mark or rank})"
         for model, rank, mark in zip(table.model, table["rank"], marks, strict=True)

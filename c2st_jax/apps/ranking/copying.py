@@ -4,6 +4,9 @@ A sample's ratio is its distance to the nearest training row over that to the se
 it is not lowered by keeping to a dense region. Held-out real rows show how often each ratio arises honestly.
 """
 
+import functools
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +25,11 @@ class Nearest(NamedTuple):
 
 
 class Copying(NamedTuple):
-    """`suspects` are the samples under the ratio at which the evidence is strongest, and any exact copies."""
+    """`suspects` are the samples under the most telling ratio, and `excess` estimates the share that are copies."""
 
     pvalue: float
     exact: int
+    exact_by_chance: bool
     excess: float
     suspects: np.ndarray
     nearest: Nearest
@@ -51,27 +55,61 @@ class _Targets:
         return Nearest(self._positions[rows], ratios)
 
 
+class _Singletons:
+    """The rows that occur once in the training and held-out rows together.
+
+    A model that does not know which of them it trained on lands on both kinds alike, whatever it draws from.
+    """
+
+    def __init__(self, train: np.ndarray, held_out: np.ndarray, scaling: Scaling) -> None:
+        pooled = np.concatenate([train, held_out])
+        keys = row_keys(pooled)
+        counts = Counter(keys)
+        self._once = np.array([counts[key] == 1 for key in keys])
+        self._trained_on = np.arange(len(pooled)) < len(train)
+        self._targets = _Targets(pooled, scaling)
+
+    def pvalues(self, sample: np.ndarray) -> list[float]:
+        nearest, sides = self._targets.nearest(sample), (self._once & self._trained_on, self._once & ~self._trained_on)
+        hits = (np.unique(nearest.row[nearest.ratio <= ratio]) for ratio in _RATIOS)
+        return [excess_pvalue(sides[0][h].sum(), sides[0].sum(), sides[1][h].sum(), sides[1].sum()) for h in hits]
+
+
+class _Check:
+    """The evidence at each ratio, under one scaling."""
+
+    def __init__(self, train: np.ndarray, held_out: np.ndarray, scaling: Scaling) -> None:
+        self._train, self._held_out = _Targets(train, scaling), _Targets(held_out, scaling)
+        self._singletons = functools.cache(lambda: _Singletons(train, held_out, scaling))
+        self.control = self._train.nearest(held_out)
+
+    def __call__(self, sample: np.ndarray) -> Iterator[Copying]:
+        nearest, decoys, control = self._train.nearest(sample), self._held_out.nearest(sample), self.control
+        exact = int((nearest.ratio <= EXACT).sum())
+        # Where rows repeat by chance, a model that favours common values matches more of them than real data do.
+        by_chance = bool(min(control.ratio.min(), decoys.ratio.min()) <= EXACT)
+        floors = self._singletons().pvalues(sample) if by_chance else [0.0] * len(_RATIOS)
+        for ratio, floor in zip(_RATIOS, floors, strict=True):
+            close = nearest.ratio <= ratio
+            hits, control_hits = _count_hits(nearest, control, ratio)
+            pvalue = max(excess_pvalue(hits, len(sample), control_hits, len(control.row)), floor)
+            # A model that is as often this near to rows it never saw has found a mode, not copied.
+            if not by_chance and close.sum() <= 2 * (decoys.ratio <= ratio).sum():
+                pvalue = 1.0
+            honest = (control.ratio <= ratio).mean()
+            excess = float((close.mean() - honest) / (1 - honest)) if close.mean() > honest else 0.0
+            yield Copying(pvalue, exact, by_chance, excess, np.flatnonzero(close), nearest)
+
+
 class CopyCheck:
     """Looks under each scaling: slight noise on a nearly constant feature hides a copy once it is standardised."""
 
     def __init__(self, train: np.ndarray, held_out: np.ndarray, scalings: list[Scaling]) -> None:
-        self._train, self._held_out = ([_Targets(rows, s) for s in scalings] for rows in (train, held_out))
-        self._controls = [targets.nearest(held_out) for targets in self._train]
-        self.exact_by_chance = bool((self._controls[0].ratio <= EXACT).any())
+        self._checks = [_Check(train, held_out, scaling) for scaling in scalings]
+        self.chance_matches = float((self._checks[0].control.ratio <= EXACT).mean())
 
     def __call__(self, sample: np.ndarray) -> Copying:
-        found = []
-        for train, held_out, control in zip(self._train, self._held_out, self._controls, strict=True):
-            nearest, decoys = train.nearest(sample), held_out.nearest(sample)
-            for ratio in _RATIOS:
-                close = nearest.ratio <= ratio
-                hits, control_hits = _count_hits(nearest, control, ratio)
-                pvalue = excess_pvalue(hits, len(sample), control_hits, len(control.row))
-                # A model that is as often this near to rows it never saw has found a mode, not copied.
-                pvalue = pvalue if close.sum() > 2 * (decoys.ratio <= ratio).sum() else 1.0
-                excess = max(close.mean() - (control.ratio <= ratio).mean(), 0)
-                exact = int((nearest.ratio <= EXACT).sum())
-                found.append(Copying(pvalue, exact, float(excess), np.flatnonzero(close), nearest))
+        found = [copying for check in self._checks for copying in check(sample)]
         strongest = min(found, key=lambda copying: (copying.pvalue, -copying.excess))
         return strongest._replace(pvalue=min(strongest.pvalue * len(found), 1.0))
 

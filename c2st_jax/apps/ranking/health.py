@@ -10,6 +10,7 @@ from c2st_jax.inputs.sets import SampleSet
 from .scaling import Scaling
 
 _DIVERGED, _CONSTANT, _COLLAPSED = 100, 0.01, 0.2  # as multiples of the real data's spread
+_STRAY = 3  # as a multiple of the farthest real row
 _CHANCE = 1e-6  # a pattern is reported when independent rows would show it less often than this
 
 
@@ -19,7 +20,7 @@ def row_keys(rows: np.ndarray) -> list[bytes]:
 
 def excess_pvalue(hits: int, rows: int, control_hits: int, control_rows: int) -> float:
     """Fisher's exact test that hits are no commoner among the rows than among the controls."""
-    return float(stats.hypergeom.sf(hits - 1, rows + control_rows, hits + control_hits, rows))
+    return float(stats.hypergeom.sf(hits - 1, rows + control_rows, hits + control_hits, rows)) if hits else 1.0
 
 
 def shared_rows(rows: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -32,9 +33,11 @@ def shared_rows(rows: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def examine(model: SampleSet, real: np.ndarray, scaling: Scaling) -> None:
-    """Record the model's fault and doubts. `real` is scaled."""
+    """Record the model's fault and doubts."""
+    real = scaling(real)
     rows, real_spread = scaling.exact(model.rows), np.sqrt(real.var(0, dtype=np.float64).sum())
-    distance = np.median(np.linalg.norm(rows, axis=1)) / real_spread
+    radii, farthest = np.linalg.norm(rows, axis=1), np.linalg.norm(real, axis=1).max()
+    distance = np.median(radii) / real_spread
     spread = np.sqrt((rows - rows[0]).var(0).sum()) / real_spread
     if distance > _DIVERGED:
         model.fault = f"has diverged, or has other units: it lies {distance:.3g} times as far out as the real data"
@@ -42,6 +45,10 @@ def examine(model: SampleSet, real: np.ndarray, scaling: Scaling) -> None:
         model.fault = f"is {'nearly ' if spread > 1e-5 else ''}constant"
     if model.fault:
         return
+    # Every statistic is bounded, so a few wild samples hardly move it.
+    strays = int((radii > _STRAY * farthest).sum())
+    if radii.max() > _DIVERGED**2 * farthest or excess_pvalue(strays, len(rows), 0, len(real)) < _CHANCE:
+        model.doubts.append(f"has {strays:,} of {len(rows):,} samples far outside the real data")
     if spread < _COLLAPSED:
         model.doubts.append(f"has collapsed to {spread:.0%} of the real data's spread")
     scaled, count = scaling(model.rows), min(len(rows), len(real))

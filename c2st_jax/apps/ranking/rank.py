@@ -53,7 +53,7 @@ def rank_models(
             reach it as float32 (batch, height, width, channels) with black at 0 and white at 1.
         weights: the ResNet's safetensors file, or its Hugging Face repository.
         image_size: the side that images are cropped and resized to.
-        pixel_range: the values of black and white in float images. Detected by default.
+        pixel_range: the values of black and white in image arrays. Detected by default.
         columns, exclude: the columns of a table to use, or to leave out.
         standardize: whether each feature gets unit variance. By default, unless these are images or `features`.
         n: the samples to score of each model. By default half of `real` or all of the smallest model, up to 5,000.
@@ -81,30 +81,28 @@ def rank_models(
     held_out, entered = sets["real"], {model: sets[title] for model, title in titles.items()}
     if (held_out.rows == held_out.rows[0]).all():
         raise ValueError("real is constant, so there is no distribution to compare with. Check the data.")
-    n = min([len(held_out.rows) // 2, *(len(found.rows) for found in entered.values() if not found.fault)])
-
     per_feature = held_out.pictures is None and features is None if standardize is None else standardize
-    # These rows train the baseline's classifiers and are in no model's test, which keeps those tests exact.
-    spare = held_out.rows[n : n + n // 2]
-    scalings = [fit_scaling(spare, per_feature)]
-    if per_feature:
-        usable = [found.rows for found in sets.values() if not found.fault]
-        scalings = [with_indicators(scalings[0], usable), fit_scaling(spare, False)]
-    scaling, scaled_real = scalings[0], scalings[0](held_out.rows)
+    usable = [found.rows for found in sets.values() if not found.fault]
+    whole = _scalings(held_out.rows, per_feature, usable)
     for found in entered.values():
         if not found.fault:
-            examine(found, scaled_real, scaling)
+            examine(found, held_out.rows, whole[0])
     sound = {model: found for model, found in entered.items() if not found.fault}
-    check = None if train is None else _copy_check(sets["train"], held_out, scalings)
+    check = None if train is None else _copy_check(sets["train"], held_out, whole)
 
+    n = min([len(held_out.rows) // 2, *(len(found.rows) for found in sound.values())])
+    # These rows train the baseline's classifiers and are in no model's test, which keeps those tests exact.
+    spare = held_out.rows[n : n + n // 2]
+    scaling = _scalings(spare, per_feature, usable)[0]
+    scaled_real = scaling(held_out.rows[: 2 * n])
     scorer = Scorer(scaled_real[:n], median_bandwidth(scaling(spare)), seed)
-    baseline, scores, copying = scorer(scaled_real[n : 2 * n]), {}, {}
+    baseline, scores, copying = scorer(scaled_real[n:]), {}, {}
     for model, found in tqdm(sound.items(), desc="scoring", unit="model", disable=not progress, delay=5):
         scores[model] = scorer(scaling(found.rows[:n]))
         _record_failures(found, scores[model], by)
         if check:
             copying[model] = check(found.rows)
-            _record_copying(found, copying[model], alpha, check.exact_by_chance)
+            _record_copying(found, copying[model], alpha)
     comparisons = compare({model: scores[model] for model in sound if not sound[model].fault}, by, alpha)
     table = _table(entered, scores, comparisons, by)
     if check:
@@ -158,6 +156,12 @@ def _pick(seed: int, n: int | None, name: str, count: int) -> np.ndarray:
     return np.random.default_rng([seed, times]).permutation(count)[: times * (n or MOST_BY_DEFAULT)]
 
 
+def _scalings(real: np.ndarray, per_feature: bool, sets: list[np.ndarray]) -> list[Scaling]:
+    """The scaling asked for, then the common one if that is another."""
+    common = fit_scaling(real, per_feature=False)
+    return [with_indicators(fit_scaling(real, per_feature=True), sets), common] if per_feature else [common]
+
+
 def _realism(real: np.ndarray, scaling: Scaling, seed: int, rows: np.ndarray) -> np.ndarray:
     return realism(real, scaling(rows), seed)
 
@@ -172,7 +176,10 @@ def _copy_check(train: SampleSet, real: SampleSet, scalings: list[Scaling]) -> C
         )
     if shared.any():
         real.doubts.append(f"has {shared.sum():,} samples that are also in train, which flatters a model that overfits")
-    return CopyCheck(train.rows, real.rows[~shared], scalings)
+    check = CopyCheck(train.rows, real.rows[~shared], scalings)
+    if check.chance_matches > 0.1:
+        real.notes.append(f"equals a training row in {check.chance_matches:.0%} of its samples, so copies can hide")
+    return check
 
 
 def _record_failures(model: SampleSet, scores: Scores, by: tuple[str, ...]) -> None:
@@ -184,12 +191,12 @@ def _record_failures(model: SampleSet, scores: Scores, by: tuple[str, ...]) -> N
         model.doubts.append(message)
 
 
-def _record_copying(model: SampleSet, found: Copying, alpha: float, exact_by_chance: bool) -> None:
-    exact = f"{found.exact:,} of {len(model.rows):,} samples are exact copies"
+def _record_copying(model: SampleSet, found: Copying, alpha: float) -> None:
+    exact = f"{found.exact:,} of {len(model.rows):,} equal a training row"
     if found.pvalue <= alpha:
         model.fault = f"COPIES its training set: about {found.excess:.0%} of its samples; {exact}"
-    elif found.exact and not exact_by_chance:
-        model.doubts.append(f"may copy its training set: {exact}, too few to rule out chance")
+    elif found.exact and not found.exact_by_chance:
+        model.doubts.append(f"may copy its training set: of its samples, {exact}, too few to rule out chance")
 
 
 def _table(

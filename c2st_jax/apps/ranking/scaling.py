@@ -23,7 +23,7 @@ class Scaling(NamedTuple):
 
 
 def fit_scaling(real: np.ndarray, per_feature: bool) -> Scaling:
-    """Unit variance for each feature, or on average. No model has a say, so none can blur the others."""
+    """Unit variance for each real feature, or on average. Pooled with a wild model, all others would look alike."""
     offsets = real.astype(np.float64) - real[0]  # a constant feature becomes exactly zero
     extent = np.abs(offsets).max() or 1.0
     spread = (offsets / extent).std(0) * extent

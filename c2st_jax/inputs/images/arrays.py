@@ -52,11 +52,14 @@ def channels_last(array: np.ndarray, name: str) -> np.ndarray:
     )
 
 
-def span_of_dtype(pixels: np.ndarray) -> Span | None:
-    """Unsigned integers of 8 and 16 bits fill their type, unless they are a mask of 0 and 1."""
-    if pixels.dtype.kind == "b" or (pixels.dtype.kind == "u" and pixels.itemsize <= 2):
-        return 0.0, float(np.iinfo(pixels.dtype).max if pixels.max() > 1 else 1)
-    return None
+def span_of_unsigned(pixels: np.ndarray, stated: Span | None) -> Span | None:
+    """For bool, uint8 and uint16: the stated span if it can be theirs, else the least of 1, 8 and 16 bits."""
+    if pixels.dtype.kind not in "bu" or pixels.itemsize > 2:
+        return None
+    brightest = int(pixels.max())
+    if stated and stated[0] == 0 and brightest <= stated[1]:
+        return stated
+    return 0.0, next(white for white in (1.0, 255.0, 65535.0) if brightest <= white)
 
 
 def bulk(pixels: np.ndarray) -> Span:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from c2st_jax.inputs.images.arrays import ImageArray, Span, bulk, channels_last, fits, span_of_dtype, usual_span
+from c2st_jax.inputs.images.arrays import ImageArray, Span, bulk, channels_last, fits, span_of_unsigned, usual_span
 from c2st_jax.inputs.images.batches import Fitted
 from c2st_jax.inputs.images.files import ImageFiles
 
@@ -51,7 +51,7 @@ def _size(native: tuple[int, ...], request: Request) -> tuple[int, int]:
 
 def _spans(arrays: dict[str, np.ndarray], found: dict[str, SampleSet], request: Request) -> dict[str, Span]:
     """Black and white of each array: from its dtype, else `pixel_range`, the real array's, or its own values."""
-    typed = {name: span_of_dtype(pixels) for name, pixels in arrays.items()}
+    typed = {name: span_of_unsigned(pixels, request.pixel_range) for name, pixels in arrays.items()}
     spans = {name: span for name, span in typed.items() if span}
     # Raw pixels of one kind need no scale: any will do, if all share it.
     any_will_do = not request.features and not spans and len(arrays) == len(found)

@@ -18,8 +18,8 @@ def read_sets(given: dict[str, Any], request: Request) -> dict[str, SampleSet]:
     sets = {name: _opened(values, name) for name, values in given.items()}
     images = [name for name, values in sets.items() if getattr(values, "ndim", 3) > 2]
     if images and len(images) < len(sets):
-        other = next(name for name in sets if name not in images)
-        raise ValueError(f"{images[0]} holds images but {other} holds rows of features. Give all in one form.")
+        table = next(name for name in sets if name not in images)
+        raise ValueError(f"{images[0]} holds images but {table} holds rows of features. Give all in one form.")
     if not images and (request.images_only or request.image_size or request.pixel_range):
         raise ValueError(
             "A ResNet, image_size= and pixel_range= need images, and these are rows of features. Give folders, or "
