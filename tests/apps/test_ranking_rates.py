@@ -38,7 +38,9 @@ def test_the_mmds_interval_covers_its_true_value(n, d, trials, rng):
         misses = ((truth < low) | (high < truth)).sum()
         print(f"MMD, n {n}, d {d}, {name}: coverage {1 - misses / trials:.3f}")
         assert misses <= most_rejections(trials, 0.05, len(GENERATORS))
-        assert np.median(high - low) < 2 * 4 * np.std(estimates)  # it does not cover by being wide
+        # Near zero an interval must reach values whose estimates vary far more, so only this one can be tight.
+        if name == "shifted":
+            assert np.median(high - low) < 1.5 * 4 * np.std(estimates)
 
 
 @SLOW
