@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +10,24 @@ import numpy as np
 from tqdm import tqdm
 
 from c2st_jax.core import Shape, hook
+from c2st_jax.engine import cluster
+from c2st_jax.engine.checkpoint import Checkpoint
 from c2st_jax.engine.grid import Setting, compile_groups
-from c2st_jax.engine.jobs import Job, Results, join
+from c2st_jax.engine.jobs import Job, Recipe, Results, join, recipe_for
 from c2st_jax.engine.local import Finished, run_locally
 from c2st_jax.engine.programs import EVERY_DETAIL
-from c2st_jax.engine.resources import Chunking, check_fits, choose_chunking, device_memory, local_devices
-from c2st_jax.engine.sources import Stock, pairs_source, problem_source
+from c2st_jax.engine.resources import (
+    Chunking,
+    Machine,
+    check_fits,
+    choose_chunking,
+    device_memory,
+    local_devices,
+    this_machine,
+)
+from c2st_jax.engine.sources import Rows, Stock, pairs_source
 from c2st_jax.engine.stacking import invariance
+from c2st_jax.engine.trials import Trials
 from c2st_jax.numerics.rules import NONE, POSITIVE, at_least
 
 
@@ -39,14 +50,18 @@ class Execution:
     def memory(self) -> float:
         return self.memory_limit or device_memory(local_devices()[0])
 
-    def chunking(self, method: Any, shape: Shape, rows: int) -> Chunking:
-        check_fits(method, shape, self.memory)
-        return choose_chunking(method, shape, rows, local_devices()[0].platform, self.memory, self.chunk_size)
+    def chunking(self, method: Any, shape: Shape, rows: int, machine: Machine | None = None) -> Chunking:
+        platform, memory, _ = machine or this_machine()
+        memory = self.memory_limit or memory
+        check_fits(method, shape, memory)
+        return choose_chunking(method, shape, rows, platform, memory, self.chunk_size)
+
+    def bar(self, total: int, done: int = 0) -> tqdm:
+        return tqdm(total=total, initial=done, unit="test", disable=not self.progress, smoothing=0)
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Finished]:
-        total = sum(int(job.todo.sum()) for job in jobs)
         with (
-            tqdm(total=total, unit="test", disable=not self.progress, smoothing=0) as bar,
+            self.bar(sum(int(job.todo.sum()) for job in jobs)) as bar,
             contextlib.closing(run_locally(jobs, self.workers, self.memory)) as chunks,  # type: ignore[type-var]
         ):
             for finished in chunks:
@@ -54,43 +69,65 @@ class Execution:
                 bar.update(len(finished.rows.trials))
 
 
-class Trials:
-    """The results of a study, as (settings, trials) arrays that fill up as chunks finish."""
-
-    def __init__(self, settings: int, trials: int) -> None:
-        self.statistics, self.pvalues = np.full((2, settings, trials), np.nan)
-        self.resamples = np.zeros(settings, np.int64)
-        self.details: list[dict[str, np.ndarray]] = [{} for _ in range(settings)]
-
-    def add(self, settings: np.ndarray, trials: np.ndarray, results: Results) -> None:
-        self.statistics[settings, trials] = results.statistic
-        self.pvalues[settings, trials] = results.pvalue
-        np.maximum.at(self.resamples, settings, results.resamples)
-        for name, values in results.details.items():
-            for setting, trial, value in zip(settings, trials, values, strict=True):
-                kept = self.details[setting]
-                if name not in kept:
-                    kept[name] = np.zeros((self.pvalues.shape[1], *value.shape), value.dtype)
-                kept[name][trial] = value
-
-
 def run_settings(
-    settings: Sequence[Setting], trials: int, seed: int, keep: tuple[str, ...], execution: Execution
+    settings: Sequence[Setting],
+    trials: int,
+    seed: int,
+    keep: tuple[str, ...],
+    execution: Execution,
+    *,
+    checkpoint: Checkpoint | None = None,
+    executor: Any = None,
 ) -> Trials:
-    members: dict[Job, np.ndarray] = {}
-    stocks: dict[Any, Stock] = {}
-    for group in compile_groups(settings):
+    """Run the trials that the checkpoint lacks, on this machine or on the cluster of a Dask client."""
+    machine = this_machine() if executor is None else cluster.machine_of(executor, execution.progress)
+    groups, results = compile_groups(settings), Trials(len(settings), trials)
+    chunkings: dict[int, Chunking] = {}
+    for group in groups:
         first = settings[group[0]]
-        problems = [settings[i].problem for i in group]
-        source = problem_source(problems, first.shape, invariance(first.method), stocks)
-        chunking = execution.chunking(first.method, first.shape, trials * len(group))
-        todo = np.ones((trials, len(group)), bool)
-        job = Job([settings[i].method for i in group], source, first.shape, seed, todo, chunking, keep)
-        members[job] = np.array(group)
-    results = Trials(len(settings), trials)
-    for job, rows, finished in execution.run(list(members)):
-        results.add(members[job][rows.settings], rows.trials, finished)
+        chunkings |= dict.fromkeys(group, execution.chunking(first.method, first.shape, trials * len(group), machine))
+    with contextlib.ExitStack() as stack:
+        if checkpoint is not None:
+            chunkings = checkpoint.resume(settings, seed, keep, machine, chunkings, execution.chunk_size, results)
+            stack.callback(checkpoint.close)
+        members, todos = _unfinished(groups, chunkings, results.finished)
+        recipes = [recipe_for([settings[i] for i in m], seed, chunkings[m[0]], keep, machine.platform) for m in members]
+        if executor is None:
+            chunks = _run_recipes(recipes, todos, execution)
+        else:
+            chunks = cluster.run_on_cluster(executor, recipes, todos)
+        stack.enter_context(contextlib.closing(chunks))
+        bar = stack.enter_context(execution.bar(results.finished.size, int(results.finished.sum())))
+        for index, rows, finished in chunks:
+            chosen = members[index][rows.settings]
+            if checkpoint is not None:
+                checkpoint.save(chosen, rows.trials, finished)
+            results.add(chosen, rows.trials, finished)
+            bar.update(len(chosen))
     return results
+
+
+def _unfinished(
+    groups: list[list[int]], chunkings: dict[int, Chunking], finished: np.ndarray
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The settings of each job that has work left, and its `todo`. A checkpoint may hold a group at two widths."""
+    members = [
+        np.array([i for i in group if chunkings[i] == chunking])
+        for group in groups
+        for chunking in dict.fromkeys(chunkings[i] for i in group)
+    ]
+    members = [chosen for chosen in members if not finished[chosen].all()]
+    return members, [~finished[chosen].T for chosen in members]
+
+
+def _run_recipes(
+    recipes: Sequence[Recipe], todos: Sequence[np.ndarray], execution: Execution
+) -> Generator[tuple[int, Rows, Results]]:
+    stocks: dict[Any, Stock] = {}
+    jobs = {recipe.job(stocks, todo): i for i, (recipe, todo) in enumerate(zip(recipes, todos, strict=True))}
+    with contextlib.closing(run_locally(list(jobs), execution.workers, execution.memory)) as chunks:  # type: ignore[type-var]
+        for job, rows, results in chunks:
+            yield jobs[job], rows, results
 
 
 def _pairs_job(method: Any, xs: np.ndarray, ys: np.ndarray, group: int, seed: int, execution: Execution) -> Job:

@@ -31,7 +31,7 @@ def expand(
 ) -> list[Setting]:
     """Every setting, validated. A method is not repeated for a field that it lacks."""
     values = {key: _as_list(key, given) for key, given in sweep.items()}
-    targets = {key: _targets(key, problem, methods) for key in sweep}
+    targets = {key: target_of(key, problem, methods) for key in sweep}
     feature_counts: dict[Hashable, int] = {}
     settings = []
     for label, method in methods.items():
@@ -63,7 +63,7 @@ def _as_list(key: str, given: Any) -> list[Any]:
     return [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
 
 
-def _targets(key: str, problem: Any, methods: Mapping[str, Any]) -> tuple[set[str | None], str]:
+def target_of(key: str, problem: Any, methods: Mapping[str, Any]) -> tuple[set[str | None], str]:
     """The labels whose methods a key sets (None for the problem), and the field."""
     owner, _, field = str(key).rpartition(".")
     labels: set[str | None] = {
@@ -103,17 +103,22 @@ def compile_groups(settings: Sequence[Setting]) -> list[list[int]]:
     return list(groups.values())
 
 
+def reported_details(setting: Setting) -> set[str]:
+    """The details of a setting's method that are arrays, and so can be kept."""
+    n, m, d, _ = setting.shape
+    data = (jax.ShapeDtypeStruct((rows, d), np.float32) for rows in (n, m))
+    outcome = jax.eval_shape(lambda x, y: setting.method(jax.random.key(0), x, y), *data)
+    details = outcome.details if isinstance(outcome.details, dict) else {"details": outcome.details}
+    return {name for name, value in details.items() if isinstance(value, jax.ShapeDtypeStruct)}
+
+
 def check_kept(settings: Sequence[Setting], keep: Sequence[str]) -> None:
     """Raise unless each name is a detail of some method. Methods that lack it keep nothing."""
     if not keep:
         return
     valid: set[str] = set()
     for group in compile_groups(settings):
-        method, (n, m, d, _) = settings[group[0]].method, settings[group[0]].shape
-        data = (jax.ShapeDtypeStruct((rows, d), np.float32) for rows in (n, m))
-        outcome = jax.eval_shape(lambda x, y, method=method: method(jax.random.key(0), x, y), *data)
-        details = outcome.details if isinstance(outcome.details, dict) else {"details": outcome.details}
-        valid |= {name for name, value in details.items() if isinstance(value, jax.ShapeDtypeStruct)}
+        valid |= reported_details(settings[group[0]])
         if valid.issuperset(keep):
             return
     unknown = next(name for name in keep if name not in valid)

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from c2st_jax.core import Outcome, Shape, hook
-from c2st_jax.engine import stacking
+from c2st_jax.engine import lanes, stacking
+from c2st_jax.engine.grid import Setting
 from c2st_jax.engine.keys import trial_keys
 from c2st_jax.engine.programs import Program, method_function
 from c2st_jax.engine.resources import Chunking
-from c2st_jax.engine.sources import Rows, Source, padded
+from c2st_jax.engine.sources import Rows, Source, Stock, padded, problem_source
 from c2st_jax.numerics.units import Units
 
 
@@ -38,6 +39,7 @@ class Job:
     todo: np.ndarray
     chunking: Chunking
     keep: tuple[str, ...] | None = ()
+    first_lanes: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self._structure = stacking.flatten(self.methods[0])[1]
@@ -45,10 +47,7 @@ class Job:
         self._programs: dict[Any, Program] = {}
 
     def chunks(self) -> Iterator[Rows]:
-        rows, size = np.flatnonzero(self.todo), self.chunking.size
-        for first in range(0, len(rows), size):
-            trials, settings = np.divmod(rows[first : first + size], len(self.methods))
-            yield Rows(settings, trials)
+        return lanes.chunks(self.todo, self.first_lanes, self.chunking)
 
     def _program(self, chunking: Chunking, device: Any) -> Program:
         if (chunking, device) not in self._programs:
@@ -71,10 +70,13 @@ class Job:
         self.source.compile(self.chunking.size, device)
 
     def run(self, rows: Rows, device: Any) -> Results:
-        chunking, count = self.chunking, len(rows.trials)
-        if count > chunking.size:
-            cut = range(0, count, chunking.size)
-            return join([self.run(Rows(*(a[i : i + chunking.size] for a in rows)), device) for i in cut])
+        """The results of any number of rows, in their order."""
+        chunking = self.chunking
+        chunk_of = lanes.places(rows, self.first_lanes, chunking.width) // chunking.size
+        if chunk_of.any():
+            parts = join([self.run(part, device) for part in lanes.split(rows, self.first_lanes, chunking)])
+            back = np.argsort(np.argsort(chunk_of, kind="stable"))
+            return jax.tree.map(lambda a: a[back], parts)
         try:
             return self._run(rows, chunking, device)
         except jax.errors.JaxRuntimeError as error:
@@ -94,14 +96,47 @@ class Job:
             leaves = [new.reshape(count, *old.shape[1:]) for new, old in zip(leaves, self._leaves, strict=True)]
         else:
             leaves = [leaf[rows.settings] for leaf in self._leaves]
-        arguments = [padded(leaf, size) for leaf in leaves], padded(method_keys, size), x, y, np.int32(count)
-        outcome = jax.tree.map(lambda a: np.asarray(a)[:count], self._program(chunking, device)(*arguments))
+        arguments = [padded(leaf, size) for leaf in leaves], padded(method_keys, size), x, y
+        places = lanes.places(rows, self.first_lanes, chunking.width)
+        if (places != np.arange(count)).any():
+            occupants = np.zeros(size, np.int64)
+            occupants[places] = np.arange(count)
+            arguments = jax.tree.map(lambda a: np.asarray(a)[occupants], arguments)
+        outcome = self._program(chunking, device)(*arguments, np.int32(places.max() + 1))
+        outcome = jax.tree.map(lambda a: np.asarray(a)[places], outcome)
         details = outcome.details
         if units is not None and details and hook(methods[0], "restore"):
             each = (jax.tree.map(lambda a, i=i: a[i], outcome.details) for i in range(count))
             restored = [method.restore(*row) for method, *row in zip(methods, each, units, strict=True)]
             details = jax.tree.map(lambda *rows: np.stack(rows), *restored)
         return _in_float64(outcome)._replace(details=details, units=units)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """What a study's job is made from. Unlike a job, it holds nothing that is tied to a process or a device."""
+
+    methods: Sequence[Any]
+    problems: Sequence[Any]
+    shape: Shape
+    seed: int
+    chunking: Chunking
+    keep: tuple[str, ...]
+    first_lanes: np.ndarray | None
+
+    def job(self, stocks: dict[Any, Stock], todo: np.ndarray | None = None) -> Job:
+        source = problem_source(self.problems, self.shape, stacking.invariance(self.methods[0]), stocks)
+        todo = np.zeros((0, len(self.methods)), bool) if todo is None else todo
+        return Job(self.methods, source, self.shape, self.seed, todo, self.chunking, self.keep, self.first_lanes)
+
+
+def recipe_for(
+    settings: Sequence[Setting], seed: int, chunking: Chunking, keep: tuple[str, ...], platform: str
+) -> Recipe:
+    methods, problems = [s.method for s in settings], [s.problem for s in settings]
+    # An accelerator's chunk is often wider than a setting has trials, so fixed lanes would leave much of it idle.
+    first_lanes = np.array(list(map(lanes.first_lane, methods, problems))) if platform == "cpu" else None
+    return Recipe(methods, problems, settings[0].shape, seed, chunking, keep, first_lanes)
 
 
 def _in_float64(outcome: Outcome) -> Results:

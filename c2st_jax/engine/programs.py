@@ -38,8 +38,8 @@ class Program:
         with self._lock:
             if self._compiled is None:
                 traced = self._trace() if self._key is None else None
-                lowered = traced and traced.lower()
-                identity = self._key or _fingerprint(traced, lowered)
+                lowered: Any = traced and traced.lower()
+                identity = self._key or (trace_digest(traced, lowered), lowered.in_tree, lowered.out_tree)
                 shapes, x64 = tuple(jax.tree.leaves(self._arguments)), jax.config.jax_enable_x64  # type: ignore[attr-defined]
                 with _cache_lock:
                     lock, slot = _slot((identity, shapes, self._device, self._alone, x64))
@@ -76,12 +76,12 @@ def _slot(key: Hashable) -> tuple[threading.Lock, list[Any]]:
     return threading.Lock(), []
 
 
-def _fingerprint(traced: Any, lowered: Any) -> Hashable:
+def trace_digest(traced: Any, lowered: Any) -> str:
     digest = hashlib.sha256(lowered.as_text().encode())
     for constant in traced.jaxpr.consts:  # JAX may keep these out of the text
         is_key = jax.dtypes.issubdtype(getattr(constant, "dtype", np.float32), jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    return digest.digest(), lowered.in_tree, lowered.out_tree
+    return digest.hexdigest()
 
 
 def as_key(data: Array) -> Array:

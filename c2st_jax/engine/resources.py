@@ -1,6 +1,8 @@
 """The devices, cores and memory at hand, and the chunk sizes that suit them."""
 
+import functools
 import os
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +20,30 @@ class Chunking(NamedTuple):
 
     size: int
     width: int
+
+
+class Machine(NamedTuple):
+    """Where chunks run: the kind of device, its bytes, and the versions that can change a result."""
+
+    platform: str
+    memory: float
+    versions: dict[str, str]
+
+
+def this_machine() -> Machine:
+    device = local_devices()[0]
+    return Machine(device.platform, device_memory(device), versions())
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {}
+    for name in ("c2st-jax", "jax", "flax", "numpy"):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = "unknown"
+    return found
 
 
 def local_devices() -> list[Any]:

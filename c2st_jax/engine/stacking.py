@@ -24,7 +24,7 @@ class Opaque:
 
 def holds_user_code(value: Any) -> bool:
     """Whether tracing may read something that the fields do not show, such as a global variable."""
-    if isinstance(value, tuple | list):
+    if type(value) in (tuple, list):  # a named tuple may have methods
         return any(map(holds_user_code, value))
     if isinstance(value, Builtin) and type(value).__module__.startswith("c2st_jax."):
         return holds_user_code(list(field_values(value).values()))

@@ -1,0 +1,171 @@
+"""Runs chunks on the workers of a Dask client. Dask places the tasks, and reruns those of a worker that dies."""
+
+import contextlib
+import itertools
+import math
+import secrets
+import sys
+import time
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
+from typing import Any
+
+import numpy as np
+
+from c2st_jax.engine import lanes
+from c2st_jax.engine.jobs import Recipe, Results
+from c2st_jax.engine.resources import Machine, this_machine
+from c2st_jax.engine.shipping import pack
+from c2st_jax.engine.sources import Rows
+
+_PREFIX = "c2st-jax"
+# Dask spends longer on a task than a cheap test does on a chunk, so a task takes chunks for about this long.
+_TASK_SECONDS, _MOST_CHUNKS_A_TASK = 0.5, 256
+_TASKS_A_THREAD = 3
+_SHIPPING_ATTEMPTS = 3
+
+
+def import_distributed() -> Any:
+    try:
+        import distributed
+    except ImportError as error:
+        raise ImportError("Running on a cluster needs Dask: pip install 'c2st-jax[dask]'.") from error
+    return distributed
+
+
+def check_client(executor: Any) -> None:
+    client_class = getattr(sys.modules.get("distributed"), "Client", ())  # a client has imported it already
+    if not isinstance(executor, client_class):
+        raise TypeError(
+            f"executor must be a dask.distributed.Client; got {type(executor).__name__}. Pass Client(cluster) or "
+            "Client(address), after pip install 'c2st-jax[dask]'. This machine's cores are used without an executor."
+        )
+    if executor.asynchronous:
+        raise ValueError("executor is an asynchronous Client. Make one with asynchronous=False.")
+    if executor.status in ("closing", "closed"):
+        raise ValueError("executor is a closed Client. Connect a new one.")
+
+
+def machine_of(client: Any, progress: bool) -> Machine:
+    """Ask a worker, since a laptop may drive GPUs. A task, unlike `client.run`, makes an empty cluster scale up."""
+    if progress and not client.nthreads():
+        print("Waiting for the cluster's first worker.", file=sys.stderr)
+    try:
+        with _explaining_losses():
+            return client.submit(this_machine, pure=False).result()
+    except (ImportError, RuntimeError) as error:
+        raise ValueError(
+            f"The cluster cannot run c2st_jax ({error.__cause__ or error}). Install the same packages on the scheduler "
+            "and the workers as here."
+        ) from error
+
+
+def run_on_cluster(
+    client: Any, recipes: Sequence[Recipe], todos: Sequence[np.ndarray]
+) -> Generator[tuple[int, Rows, Results]]:
+    """Yield (job, rows, results) as tasks finish."""
+    if not recipes:
+        return
+    from distributed import as_completed
+
+    from c2st_jax.engine.cluster_worker import run_chunks
+
+    load = _Load(client)
+    tasks = (
+        (index, rows) for index, recipe in enumerate(recipes) for rows in load.batches(index, recipe, todos[index])
+    )
+    pending: dict[Any, tuple[int, Rows]] = {}
+    completed = as_completed(loop=client.loop)
+    with _shipped(client, recipes) as shipment, _explaining_losses():
+        try:
+            while True:
+                # A short queue keeps the memory of the client and the scheduler flat.
+                for index, rows in itertools.islice(tasks, max(_TASKS_A_THREAD * load.threads - len(pending), 0)):
+                    future = client.submit(run_chunks, shipment, index, rows, pure=False)
+                    pending[future] = index, rows
+                    completed.add(future)
+                if not pending:
+                    return
+                done = completed.next_batch()
+                for future, (results, seconds) in zip(done, client.gather(done), strict=True):
+                    index, rows = pending.pop(future)
+                    load.seconds_a_chunk[index] = seconds / math.ceil(len(rows.trials) / recipes[index].chunking.size)
+                    yield index, rows, results
+        finally:
+            if pending and client.status == "running":
+                with contextlib.suppress(OSError):
+                    client.cancel(list(pending))
+
+
+class _Load:
+    """How many threads the cluster has, and how many chunks make a task."""
+
+    def __init__(self, client: Any) -> None:
+        self._client, self._threads, self._counted = client, 1, -math.inf
+        self.seconds_a_chunk: dict[int, float] = {}
+
+    @property
+    def threads(self) -> int:
+        if time.monotonic() - self._counted > 1:
+            self._threads, self._counted = max(sum(self._client.nthreads().values()), 1), time.monotonic()
+        return self._threads
+
+    def batches(self, index: int, recipe: Recipe, todo: np.ndarray) -> Iterator[Rows]:
+        chunks = lanes.chunks(todo, recipe.first_lanes, recipe.chunking)
+        left = int(todo.sum()) // recipe.chunking.size
+        while True:
+            fitting = _TASK_SECONDS / max(self.seconds_a_chunk.get(index, math.inf), 1e-9)
+            count = max(int(min(fitting, left / self.threads, _MOST_CHUNKS_A_TASK)), 1)
+            batch, left = list(itertools.islice(chunks, count)), left - count
+            if not batch:
+                return
+            yield Rows(*map(np.concatenate, zip(*batch, strict=True)))
+
+
+@contextlib.contextmanager
+def _shipped(client: Any, recipes: Sequence[Recipe]) -> Iterator[str]:
+    from c2st_jax.engine.cluster_worker import Shipment
+
+    shipment, name = Shipment(pack(recipes)), f"{_PREFIX}/{client.id}/{secrets.token_hex(4)}"
+    for abandoned in client.run_on_scheduler(_abandoned_shipments):
+        _unship(client, abandoned)
+    try:
+        for attempt in range(1, _SHIPPING_ATTEMPTS + 1):
+            try:
+                client.register_plugin(shipment, name=name)
+                break
+            except OSError:  # a worker died meanwhile
+                if attempt == _SHIPPING_ATTEMPTS:
+                    raise
+        yield name
+    finally:
+        _unship(client, name)
+
+
+def _unship(client: Any, name: str) -> None:
+    # A worker that died or never got the data must not cost the study its results.
+    if client.status == "running":
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            client.unregister_worker_plugin(name)
+
+
+def _abandoned_shipments(dask_scheduler: Any) -> list[str]:
+    """Those of clients that were killed before they could clean up."""
+    ours = [name for name in dask_scheduler.worker_plugins if name.startswith(f"{_PREFIX}/")]
+    return [name for name in ours if name.removeprefix(f"{_PREFIX}/").rpartition("/")[0] not in dask_scheduler.clients]
+
+
+@contextlib.contextmanager
+def _explaining_losses() -> Iterator[None]:
+    from distributed import KilledWorker
+
+    advice = "With a checkpoint, a rerun goes on from the finished trials."
+    try:
+        yield
+    except KilledWorker as error:
+        raise OSError(
+            "One task was on several workers when they died, which usually means that they lack memory. Give them "
+            f"more, or fewer threads each. {advice}"
+        ) from error
+    except CancelledError as error:
+        raise ConnectionError(f"The scheduler was lost, or the study's tasks were cancelled. {advice}") from error
