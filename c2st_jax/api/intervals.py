@@ -13,6 +13,18 @@ def clopper_pearson(
     return low, high
 
 
+def paired_difference_interval(
+    only_first: np.ndarray, only_second: np.ndarray, pairs: np.ndarray, confidence: float = 0.95
+) -> tuple[np.ndarray, np.ndarray]:
+    """Bonett and Price's interval for a difference of paired proportions, from the pairs that disagree.
+
+    It is Wald's with one more pair of each disagreeing kind, so it keeps its width when none disagree.
+    """
+    first, second = (only_first + 1) / (pairs + 2), (only_second + 1) / (pairs + 2)
+    half = ndtri((1 + confidence) / 2) * np.sqrt((first + second - (first - second) ** 2) / (pairs + 2))
+    return np.maximum(first - second - half, -1), np.minimum(first - second + half, 1)
+
+
 def balanced_accuracy_interval(
     recalls: np.ndarray, counts: np.ndarray, confidence: float = 0.95
 ) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Power studies."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,10 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled, suited_to
-from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
 from c2st_jax.api.study import Study
-from c2st_jax.engine.collect import Execution, run_settings
-from c2st_jax.engine.grid import Setting, check_kept, expand
-from c2st_jax.engine.keys import as_seed
+from c2st_jax.api.study_runs import Design
+from c2st_jax.engine.collect import Execution
+from c2st_jax.engine.grid import Setting, check_kept, expand, target_of
 from c2st_jax.inputs.samples import as_samples
 from c2st_jax.numerics.rules import FRACTION, at_least
 from c2st_jax.problems import Resample
@@ -30,6 +30,8 @@ def power(
     trials: int = 500,
     alpha: float = 0.05,
     rng: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Any = None,
     progress: bool = True,
     keep: Sequence[str] | str = (),
     workers: int | None = None,
@@ -46,7 +48,11 @@ def power(
             or of every method that has it; "c2st_nn.learning_rate" is a field of the method with that label.
         trials: draws at each setting. A trial's draws depend on the seed and its number alone.
         alpha: the level. A trial rejects when its p-value is at most this.
-        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the study.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the study. With
+            None, a checkpoint's seed is used.
+        checkpoint: a folder in which finished trials are saved. A rerun skips them, and more trials or
+            settings extend the study. A folder that holds another seed, problem or method is refused.
+        executor: a `dask.distributed.Client`, to run on its cluster and not on this machine.
         progress: whether to show a progress bar.
         keep: names of details to keep for each trial, such as "locations".
         workers: how many chunks run at once; by default one for each core or device.
@@ -57,31 +63,15 @@ def power(
     >>> power(MeanShift(shift=2.0), "ks", n=50, trials=20, rng=0, progress=False).table.power.item()
     1.0
     """
-    at_least(1).check("trials", trials)
     FRACTION.check("alpha", alpha)
-    execution, seed = Execution(workers, chunk_size, memory_limit, progress), as_seed(rng)
     sweep, keep = dict(sweep or {}), (keep,) if isinstance(keep, str) else tuple(keep)
+    execution = Execution(workers, chunk_size, memory_limit, progress)
     problem, labelled = _with_checked_data(problem, as_labelled(methods))
     settings = expand(problem, labelled, _sizes(n, m), sweep)
     check_kept(settings, keep)
-    table = _describe(settings, sweep)
-    results = run_settings(settings, trials, seed, keep, execution)
-    for label in labelled:
-        rows = (table.method == label).to_numpy()
-        failed, resamples = np.isnan(results.pvalues[rows]), results.resamples[rows]
-        if failed.any():
-            counts = f"{failed.sum():,} of {failed.size:,} trials of {label} failed"
-            warn(f"{counts}, and are left out of its power. {FAILURE_CAUSES}", RuntimeWarning)
-        if resamples.any():
-            warn_of_few_permutations(label, int(resamples[resamples > 0].min()), alpha)
-    return Study(
-        settings=table,
-        pvalues=results.pvalues,
-        statistics=results.statistics,
-        details=results.details,
-        alpha=float(alpha),
-        seed=seed,
-    )
+    problem_keys = tuple(key for key in sweep if None in target_of(key, problem, labelled)[0])
+    design = Design(settings, _describe(settings, sweep), problem_keys, keep, execution)
+    return Study(**design.run(trials, float(alpha), rng, checkpoint, executor))
 
 
 def _sizes(n: Any, m: Any) -> list[tuple[int, int]]:
@@ -116,4 +106,9 @@ def _describe(settings: list[Setting], sweep: Mapping[str, Any]) -> pd.DataFrame
             f"The sweep's {name!r} is also a column of the table. Write 'problem.{name}' or 'LABEL.{name}'."
         )
     rows = [{"method": s.label, "n": s.shape.n, "m": s.shape.m} | s.swept for s in settings]
-    return pd.DataFrame(rows, columns=["method", "n", "m", *sweep])
+    table = pd.DataFrame(rows, columns=["method", "n", "m", *sweep])
+    for key in sweep:
+        values = [row.get(key, np.nan) for row in rows]
+        if any(value is None for value in values):  # pandas would make it NaN, which means "does not apply"
+            table[key] = pd.Series(values, dtype=object)
+    return table

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.lines import Line2D
 
-from c2st_jax.core import suggest
 from c2st_jax.plots.canvas import literal, new_panels
+from c2st_jax.plots.settings import captions, check_setting, is_numeric, varying, with_text_settings
 
 _MOST_PANELS = 9
 _MARKERS = "osD^vPX"
@@ -35,27 +35,24 @@ def finish_axes(ax: Any, name: str, values: Any, alpha: float) -> None:
 
 
 def plot_study(table: pd.DataFrame, settings: list[str], alpha: float, x: str | None, ax: Any) -> Any:
-    table = table.assign(**{c: table[c].map(str, na_action="ignore") for c in settings if not _is_numeric(table[c])})
+    table = with_text_settings(table, settings)
     counts = {column: table[column].nunique() for column in settings}
     if x is None:
         x = max(counts, key=lambda column: (counts[column] > 1, table[column].notna().all(), counts[column]))
-    elif x not in counts:
-        raise ValueError(f"x must be a setting of the study; got {x!r}. {suggest(x, settings)}")
-    others = [column for column in settings if column != x and counts[column] > 1]
-    if len(table[["n", "m"]].drop_duplicates()) == counts["n"] and "m" in others:
-        others.remove("m")  # it follows n
+    check_setting("x", x, settings)
+    others = varying(table, settings, besides=[x])
     by_panel = [column for column in others if table[column].notna().all()] if ax is None else []
     if by_panel and table.groupby(by_panel).ngroups > _MOST_PANELS:
         by_panel = []
     by_line = [column for column in others if column not in by_panel]
-    lines = [", ".join([row.method, *_settings(row, by_line)]) for _, row in table.iterrows()]
+    lines = [", ".join([row.method, *captions(row, by_line)]) for _, row in table.iterrows()]
     styles = {line: {"color": f"C{i % 10}", "marker": _MARKERS[i % 7]} for i, line in enumerate(dict.fromkeys(lines))}
     table = table.assign(_line=lines)
     panels = [rows for _, rows in table.groupby(by_panel, sort=False)] if by_panel else [table]
     figure, axes = new_panels(len(panels), sharey=True) if ax is None else (ax.figure, [ax])
     for panel, rows in zip(axes, panels, strict=True):
         _draw_panel(panel, rows, x, styles, alpha)
-        panel.set_title(literal(", ".join(_settings(rows.iloc[0], by_panel))))
+        panel.set_title(literal(", ".join(captions(rows.iloc[0], by_panel))))
     handles = [Line2D([], [], label=literal(line), **style) for line, style in styles.items()]  # type: ignore[arg-type]
     if ax is None:
         figure.legend(handles=handles, loc="outside lower center", ncols=min(2 * len(axes) + 1, 6), frameon=False)
@@ -64,20 +61,8 @@ def plot_study(table: pd.DataFrame, settings: list[str], alpha: float, x: str | 
     return figure
 
 
-def _is_numeric(values: pd.Series) -> bool:
-    return pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
-
-
-def _settings(row: pd.Series, columns: list[str]) -> list[str]:
-    return [
-        f"{c.rpartition('.')[2]}={row[c] if isinstance(row[c], str) else format(row[c], 'g')}"
-        for c in columns
-        if pd.notna(row[c])
-    ]
-
-
 def _draw_panel(ax: Any, table: pd.DataFrame, x: str, styles: dict[str, Any], alpha: float) -> None:
-    levels, numeric = table[x].dropna().unique(), _is_numeric(table[x])
+    levels, numeric = table[x].dropna().unique(), is_numeric(table[x])
     if len(levels) == 1 and table[x].notna().all():
         for place, (line, rows) in enumerate(table.groupby("_line", sort=False)):
             draw_curve(ax, [place] * len(rows), rows, **styles[str(line)])
