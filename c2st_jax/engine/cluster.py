@@ -1,6 +1,7 @@
 """Runs chunks on the workers of a Dask client. Dask places the tasks, and reruns those of a worker that dies."""
 
 import contextlib
+import importlib
 import itertools
 import math
 import secrets
@@ -14,7 +15,7 @@ import numpy as np
 
 from c2st_jax.engine import lanes
 from c2st_jax.engine.jobs import Recipe, Results
-from c2st_jax.engine.resources import Machine, this_machine
+from c2st_jax.engine.resources import Machine
 from c2st_jax.engine.shipping import pack
 from c2st_jax.engine.sources import Rows
 
@@ -50,13 +51,18 @@ def machine_of(client: Any, progress: bool) -> Machine:
     """Ask a worker, since a laptop may drive GPUs. A task, unlike `client.run`, makes an empty cluster scale up."""
     if progress and not client.nthreads():
         print("Waiting for the cluster's first worker.", file=sys.stderr)
+    # Lambdas travel by value. A task that names a function of a missing package could bring its worker down.
     try:
+        client.run_on_scheduler(lambda: bool(importlib.import_module("c2st_jax")))
         with _explaining_losses():
-            return client.submit(this_machine, pure=False).result()
-    except (ImportError, RuntimeError) as error:
+            asked = client.submit(
+                lambda: importlib.import_module("c2st_jax.engine.resources").this_machine(), pure=False
+            )
+            return asked.result()
+    except ImportError as error:
         raise ValueError(
-            f"The cluster cannot run c2st_jax ({error.__cause__ or error}). Install the same packages on the scheduler "
-            "and the workers as here."
+            f"The cluster cannot import c2st_jax ({error}). Install the same packages on the scheduler and the "
+            "workers as here."
         ) from error
 
 

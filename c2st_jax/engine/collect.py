@@ -88,8 +88,8 @@ def run_settings(
         chunkings |= dict.fromkeys(group, execution.chunking(first.method, first.shape, trials * len(group), machine))
     with contextlib.ExitStack() as stack:
         if checkpoint is not None:
-            chunkings = checkpoint.resume(settings, seed, keep, machine, chunkings, execution.chunk_size, results)
             stack.callback(checkpoint.close)
+            chunkings = checkpoint.resume(settings, seed, keep, machine, chunkings, execution.chunk_size, results)
         members, todos = _unfinished(groups, chunkings, results.finished)
         recipes = [recipe_for([settings[i] for i in m], seed, chunkings[m[0]], keep, machine.platform) for m in members]
         if executor is None:

@@ -3,18 +3,20 @@
 A description has the fields. A fingerprint stands for a user's code, which no field shows.
 """
 
+import contextlib
 import dataclasses
 import hashlib
+import inspect
 import json
 import numbers
-import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
-from c2st_jax.core import Shape, field_values, hook
+from c2st_jax.core import Builtin, Shape, field_values, hook
 from c2st_jax.engine import stacking
 from c2st_jax.engine.encoding import encode, is_numeric_array
 from c2st_jax.engine.programs import as_key, trace_digest
@@ -23,7 +25,6 @@ CODE = {"code": True}
 NO_USER_CODE = ""
 
 _PROBE_DRAWS = 8
-_CALLBACK = re.compile(r"custom_call @\w*callback")
 
 
 def digest(value: Any) -> str:
@@ -57,8 +58,7 @@ class Identities:
         if is_numeric_array(value) and value.ndim == 0:
             value = value.item()
         if _is_plain(value):
-            value = encode(value)
-            return int(value) if isinstance(value, float) and value.is_integer() else value
+            return encode(value)
         if is_numeric_array(value):
             return self._once(stacking.Opaque(value), lambda: {"sha256": _array_digest(value)})
         if isinstance(value, tuple | list):
@@ -72,9 +72,15 @@ class Identities:
             self._defaults[name] = {}
             for field in dataclasses.fields(value):
                 if field.default is not dataclasses.MISSING and field.name in field_values(value):
-                    self._defaults[name][field.name] = self.describe(field.default)
-        fields = {field: self.describe(item) for field, item in field_values(value).items()}
+                    self._defaults[name][field.name] = self._field(value, field.name, field.default)
+        fields = {field: self._field(value, field, item) for field, item in field_values(value).items()}
         return {"type": name, "revision": hook(value, "revision", 0), "fields": fields}
+
+    def _field(self, node: Any, name: str, value: Any) -> Any:
+        """3 and 3.0 are one value to a built-in. A user's code may treat them differently."""
+        described = self.describe(value)
+        is_ours = isinstance(node, Builtin) and hasattr(node, name)
+        return int(described) if is_ours and isinstance(described, float) and described.is_integer() else described
 
     def completed(self, stored: Any) -> Any:
         """A stored description, with the defaults of the fields that its classes have gained since."""
@@ -91,8 +97,19 @@ class Identities:
             key = n, m, *map(stacking.Opaque, field_values(problem).values())
             generators = map(np.random.default_rng, range(_PROBE_DRAWS))
             draws = (rows for rng in generators for rows in problem.sample_on_host(rng, n, m))
-            return self._once(key, lambda: digest(list(map(_array_digest, draws))))
+            return self._once(key, lambda: digest([list(map(_array_digest, draws)), self._data_read_by(problem)]))
         return self._traced(problem, ("problem", n, m), lambda node, key: node.sample(key, n, m))
+
+    def _data_read_by(self, sampler: Any) -> list[Any]:
+        """The arrays and tables that a host function names. A few draws would miss a change to one of many rows."""
+        values = list(field_values(sampler).values())
+        if inspect.isfunction(sampler.function):
+            with contextlib.suppress(ValueError):  # a variable that is not set yet
+                named = inspect.getclosurevars(sampler.function)
+                values += [value for _, value in sorted((dict(named.globals) | dict(named.nonlocals)).items())]
+        tables = (value for value in values if isinstance(value, pd.DataFrame | pd.Series))
+        columns = [pd.DataFrame(table).select_dtypes("number").to_numpy(float, na_value=np.nan) for table in tables]
+        return [*map(_array_digest, columns), *(self.describe(value) for value in values if is_numeric_array(value))]
 
     def method_fingerprint(self, method: Any, shape: Shape) -> str | None:
         def call(node: Any, key: Any, x: Any, y: Any) -> Any:
@@ -113,8 +130,7 @@ class Identities:
         def trace() -> str | None:
             inputs = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in map(stacking.on_host, leaves)]
             traced = jax.jit(program).trace(inputs, jax.ShapeDtypeStruct((2,), np.uint32), *data)
-            lowered = traced.lower(lowering_platforms=("cpu",))
-            return None if _CALLBACK.search(lowered.as_text()) else trace_digest(traced, lowered)
+            return trace_digest(traced, traced.lower(lowering_platforms=("cpu",)))
 
         code = self._once((role, structure, tuple(map(np.shape, leaves))), trace)
         return code and digest([code, self.describe(leaves)])

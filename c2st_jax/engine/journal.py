@@ -145,7 +145,7 @@ class Journal:
         try:
             yield
         except OSError as error:
-            if error.__cause__ is not None:
+            if error.__cause__ is not None:  # explained already
                 raise
             raise OSError(
                 error.errno,

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -39,7 +40,7 @@ class Program:
             if self._compiled is None:
                 traced = self._trace() if self._key is None else None
                 lowered: Any = traced and traced.lower()
-                identity = self._key or (trace_digest(traced, lowered), lowered.in_tree, lowered.out_tree)
+                identity = self._key or (trace_digest(traced, lowered) or object(), lowered.in_tree, lowered.out_tree)
                 shapes, x64 = tuple(jax.tree.leaves(self._arguments)), jax.config.jax_enable_x64  # type: ignore[attr-defined]
                 with _cache_lock:
                     lock, slot = _slot((identity, shapes, self._device, self._alone, x64))
@@ -76,8 +77,12 @@ def _slot(key: Hashable) -> tuple[threading.Lock, list[Any]]:
     return threading.Lock(), []
 
 
-def trace_digest(traced: Any, lowered: Any) -> str:
-    digest = hashlib.sha256(lowered.as_text().encode())
+def trace_digest(traced: Any, lowered: Any) -> str | None:
+    """Equal for programs that compute the same. None when a host callback hides a part of the program."""
+    text = lowered.as_text()
+    if re.search(r"custom_call @\w*callback", text):
+        return None
+    digest = hashlib.sha256(text.encode())
     for constant in traced.jaxpr.consts:  # JAX may keep these out of the text
         is_key = jax.dtypes.issubdtype(getattr(constant, "dtype", np.float32), jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
