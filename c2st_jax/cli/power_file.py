@@ -84,6 +84,8 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _hint(line: str) -> str:
+    if line.lstrip().startswith("```"):
+        return "Remove the lines of backticks that came with the pasted text."
     if "\\" in line:
         return "Write a Windows path with / or in 'single quotes'."
     if re.search("[\u2018\u2019\u201c\u201d]", line):
@@ -101,7 +103,8 @@ def _check(table: dict[str, Any], kinds: dict[str, tuple[type, ...]], place: str
         items = value if isinstance(value, list) and list in allowed else [value]
         if not all(type(item) in allowed and type(item) is not list for item in items):
             words = [_WORDS[kind] for kind in allowed if kind is not list] + ["a list of those"] * (list in allowed)
-            raise ValueError(f"{key} must be {' or '.join(words)}; got {value!r}.")
+            unquoted = ", without quotes" if any(isinstance(item, str) for item in items) and str not in allowed else ""
+            raise ValueError(f"{key} must be {' or '.join(words)}{unquoted}; got {value!r}.")
 
 
 def _flattened(sweep: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from c2st_jax.plots.canvas import literal, new_panels
 from c2st_jax.plots.settings import captions, check_setting, is_numeric, varying, with_text_settings
 
 _MOST_PANELS = 9
+_TYPE_I_RANGE = 0.25  # rates that all lie below it could not be read on an axis up to 1
 _MARKERS = "osD^vPX"
 
 
@@ -52,6 +53,8 @@ def plot_study(table: pd.DataFrame, settings: list[str], alpha: float, x: str | 
     figure, axes = new_panels(len(panels), sharey=True) if ax is None else (ax.figure, [ax])
     for panel, rows in zip(axes, panels, strict=True):
         _draw_panel(panel, rows, x, styles, alpha)
+        if (highest := max(table.ci_high.max(), alpha)) < _TYPE_I_RANGE:
+            panel.set_ylim(0, max(1.1 * highest, 2 * alpha))
         panel.set_title(literal(", ".join(captions(rows.iloc[0], by_panel))))
     handles = [Line2D([], [], label=literal(line), **style) for line, style in styles.items()]  # type: ignore[arg-type]
     if ax is None:
