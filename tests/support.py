@@ -4,6 +4,7 @@ import numpy as np
 from scipy import stats
 
 import c2st_jax as cj
+from c2st_jax.engine.jobs import Job
 
 # The chance that a correct implementation fails one statistical test, however many checks it makes.
 RISK = 1e-3
@@ -35,6 +36,22 @@ def features_for(name):
 
 def study(problem, methods, **options):
     return cj.power(problem, methods, **{"rng": 1, "progress": False} | options)
+
+
+def count_trials(monkeypatch, interrupt_after=None):
+    """A list that gains the size of each chunk run. Ctrl-C comes once, after that many trials."""
+    counts, run = [], Job._run
+
+    def counted(job, rows, *arguments):
+        nonlocal interrupt_after
+        if interrupt_after is not None and sum(counts) >= interrupt_after:
+            interrupt_after = None
+            raise KeyboardInterrupt
+        counts.append(len(rows.trials))
+        return run(job, rows, *arguments)
+
+    monkeypatch.setattr(Job, "_run", counted)
+    return counts
 
 
 def shifted_pair(rng, name, shift=0.0):
