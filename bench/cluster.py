@@ -1,7 +1,8 @@
 """What a Dask cluster adds to each chunk, and from that how many threads one client can keep busy.
 
 The client and the scheduler run in this process, and the one worker in another. So this process's CPU time is the
-part of a study that no number of workers shortens.
+part of a study that no number of workers shortens. One worker gets the shortest tasks, so the number of threads
+derived here is a cautious one.
 """
 
 import argparse

@@ -20,8 +20,9 @@ from c2st_jax.engine.shipping import pack
 from c2st_jax.engine.sources import Rows
 
 _PREFIX = "c2st-jax"
-# Dask spends longer on a task than a cheap test does on a chunk, so a task takes chunks for about this long.
-_TASK_SECONDS, _MOST_CHUNKS_A_TASK = 0.5, 256
+# Dask spends longer on a task than a cheap test does on a chunk, so a task takes several chunks. Its length grows
+# with the threads, which keeps the client to about this many tasks a second.
+_TASKS_A_SECOND, _TASK_SECONDS, _MOST_CHUNKS_A_TASK = 40, (0.5, 10), 4096
 _TASKS_A_THREAD = 3
 _SHIPPING_ATTEMPTS = 3
 
@@ -120,7 +121,8 @@ class _Load:
         chunks = lanes.chunks(todo, recipe.first_lanes, recipe.chunking)
         left = int(todo.sum()) // recipe.chunking.size
         while True:
-            fitting = _TASK_SECONDS / max(self.seconds_a_chunk.get(index, math.inf), 1e-9)
+            seconds = np.clip(self.threads / _TASKS_A_SECOND, *_TASK_SECONDS)
+            fitting = seconds / max(self.seconds_a_chunk.get(index, math.inf), 1e-9)
             count = max(int(min(fitting, left / self.threads, _MOST_CHUNKS_A_TASK)), 1)
             batch, left = list(itertools.islice(chunks, count)), left - count
             if not batch:
