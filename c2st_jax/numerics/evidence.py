@@ -25,13 +25,3 @@ def of_sum(total: Array, terms: Array | float) -> Array:
     dof = jnp.clip(jnp.minimum(2 * mean**2 / (variance + 1e-6), terms), 1, None)
     relative = jnp.maximum(1 + (total - mean) * lax.rsqrt(variance + 1e-6) * jnp.sqrt(2 / dof), 1e-6)
     return _of_deviate((jnp.exp(jnp.log(relative) / 3) - 1 + 2 / (9 * dof)) * jnp.sqrt(4.5 * dof))
-
-
-def of_squares(z: Array) -> Array:
-    return of_sum((z**2).sum(0), len(z))
-
-
-def of_total(z: Array) -> Array:
-    """For a change of one sign in many features."""
-    total = z.sum(0)
-    return of_single(total * lax.rsqrt(lax.stop_gradient((total**2).mean()) + 1e-3))

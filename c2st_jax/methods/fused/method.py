@@ -1,0 +1,144 @@
+"""The fused test as a method: its p-value, its witness and its findings."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logsumexp
+
+from c2st_jax.core import Outcome, Shape, pytree, static
+from c2st_jax.methods.base import BaseMethod, report, row_counts
+from c2st_jax.methods.fused.families import Members, largest_excess, weigh
+from c2st_jax.methods.fused.features import Features, coordinates, feature_count, feature_rows, featurise, fit_basis
+from c2st_jax.methods.fused.gaps import BLOCK_ROWS, Gaps, gap_scale, measure_gaps
+from c2st_jax.methods.fused.weights import KINDS
+from c2st_jax.numerics.control import map_blocks, matmul
+from c2st_jax.numerics.distances import squared_distances
+from c2st_jax.numerics.permutations import resampled_pvalue
+from c2st_jax.numerics.rules import BOOLEAN, at_least, one_of
+from c2st_jax.numerics.shuffles import choose
+from c2st_jax.numerics.units import Units
+from c2st_jax.numerics.words import subkeys
+
+_REFERENCE_ROWS = 4095
+# Explanations look at the difference shrunk to about this much evidence, where no one family drowns the rest.
+_EXPLAINED_EVIDENCE = 20.0
+
+
+@pytree
+class Fused(BaseMethod):
+    """Many families of statistics, fused into one and calibrated on one set of permutations.
+
+    The families look at each feature's location, spread, tails and shape, at pairs of features, at principal
+    axes, at how far out and how isolated the rows are, and at the density through kernels of four widths around
+    `landmarks` pooled rows. None is tuned on the labels, so no row is spent on training and the p-value is exact.
+    Time and memory are linear in the rows. The statistic is about -log of a weighted harmonic mean of the
+    families' p-values. `explains=True` also fits the witness, which `explain()` does for itself.
+
+    >>> Fused(permutations=9999).landmarks
+    192
+    """
+
+    title = "the fused test"
+
+    landmarks: int = static(default=192, rule=at_least(8))
+    explains: bool = static(default=False, rule=BOOLEAN)
+    null: str = static(default="permutation", rule=one_of("permutation", "auto"))
+
+    def memory(self, shape: Shape) -> int:
+        cells = feature_count(shape.d, self.landmarks) * (self.permutations + max(BLOCK_ROWS, shape.group))
+        return super().memory(shape) + 20 * cells
+
+    def for_witness(self, shape: Shape) -> Self:
+        return dataclasses.replace(self, explains=True, permutations=199)  # these also scale the families
+
+    def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
+        return details | {"region": units.to_user(details["region"])} if "region" in details else details
+
+    def witness(self, details: dict[str, Any], z: Array) -> Array:
+        """The mix of features along which the evidence grows fastest, plus a smooth log density ratio.
+
+        Positive is like y. The second term singles out rows where the other sample has none.
+        """
+        if "model" not in details:
+            raise ValueError("The witness is fitted only on request. Run Fused(explains=True).")
+        basis, slopes, means, (anchors, is_y) = details["model"]
+
+        def of_block(rows: Array) -> Array:
+            near = -0.25 * squared_distances(anchors, coordinates(basis, rows)) / basis.bandwidths[-1] ** 2
+            in_y, in_x = (logsumexp(near, 0, b=(side / side.sum())[:, None]) for side in (is_y, ~is_y))
+            ratio = jnp.where(is_y.any() & ~is_y.all(), in_y - in_x, 0)
+            return matmul(slopes, featurise(basis, rows) - means) + jnp.arcsinh(ratio / 4) * 4
+
+        return map_blocks(of_block, z, BLOCK_ROWS)
+
+    def findings(self, details: dict[str, Any], features: list[Any]) -> list[tuple[str, float, str]]:
+        """(kind of difference, its share of the evidence, where it is strongest) for each family in use."""
+
+        def describe(kind: str, place: int) -> str:
+            if kind in ("location", "spread", "tails", "shape"):
+                return str(features[place])
+            if kind in ("correlation", "interaction"):
+                return " with ".join(str(features[i]) for i in sorted(details["feature_pairs"][:, place]))
+            if kind == "principal axes":
+                return f"axis {place + 1}"
+            if kind == "density":
+                return f"at a scale of {details['bandwidths'][place]:.2g} standard deviations"
+            if kind == "region":
+                named = zip(features[:6], details["region"], strict=False)
+                centre = ", ".join(f"{name} = {value:.4g}" for name, value in named)
+                return f"near {centre}{', ...' if len(features) > 6 else ''}"
+            return ""
+
+        rows = zip(KINDS, details["evidence_share"], details["strongest_place"], strict=True)
+        return [(kind, float(share), describe(kind, place)) for kind, share, place in rows if place >= 0]
+
+    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
+        reference_key, null_key = subkeys(key, 2)
+        pooled = jnp.concatenate([x, y])
+        n, total = len(x) // group, len(pooled) // group
+        chosen = choose(reference_key, len(pooled), min(len(pooled), _REFERENCE_ROWS))
+        basis = fit_basis(pooled[chosen], self.landmarks)
+        gaps = measure_gaps(null_key, basis, pooled.reshape(total, group, -1), n, self.permutations)
+        standardised, rows = gaps.standardised(), feature_rows(basis)
+        # -log of the weighted harmonic mean of the p-values.
+        fused = logsumexp(weigh(standardised, rows).evidence, axis=0)
+        effect_size = jnp.sqrt(largest_excess(standardised, rows) * total / (n * (total - n)))
+        details: dict[str, Any] = {"effect_size": effect_size, "rows_used": row_counts(x, y)}
+        if self.explains:
+            slopes, members = _steepest_ascent(gaps, rows, fused[0])
+            shares, places = _by_kind(members)
+            # A log density ratio's means in the two samples differ by about the squared effect size.
+            gain = jnp.maximum(effect_size**2, 0.1) / (gap_scale(n, total) * matmul(slopes, gaps.gaps[:, 0]) + 1e-12)
+            anchors = coordinates(basis, pooled[chosen[:BLOCK_ROWS]]), chosen[:BLOCK_ROWS] >= len(x)
+            details |= {
+                "model": (basis, gain * slopes, gaps.means, anchors),
+                "evidence_share": shares,
+                "strongest_place": places,
+                "bandwidths": basis.bandwidths,
+                "feature_pairs": basis.pairs,
+                "region": pooled[chosen[places[KINDS.index("region")]]],
+            }
+        return report(fused[0], resampled_pvalue(fused, 1e-3), details)
+
+
+def _steepest_ascent(gaps: Gaps, rows: Features, evidence: Array) -> tuple[Array, Members]:
+    """The gradient of the evidence in the observed gaps, and each member's evidence there."""
+
+    def observed_evidence(observed: Array) -> tuple[Array, Members]:
+        members = weigh(gaps._replace(gaps=gaps.gaps.at[:, 0].set(observed)).standardised(), rows)
+        return logsumexp(members.evidence[:, 0]), members
+
+    shrink = jnp.sqrt(_EXPLAINED_EVIDENCE / jnp.maximum(evidence, _EXPLAINED_EVIDENCE))
+    return jax.grad(observed_evidence, has_aux=True)(shrink * gaps.gaps[:, 0])
+
+
+def _by_kind(members: Members) -> tuple[Array, Array]:
+    """Each kind's share of the observed evidence, and its strongest place, or -1 where it is not in use."""
+    belongs = np.arange(len(KINDS), dtype=np.int32)[:, None] == members.kind[None]
+    evidence = jnp.where(belongs, members.evidence[None, :, 0], -jnp.inf)
+    places = jnp.where(belongs.any(1), jnp.asarray(members.place, jnp.int32)[evidence.argmax(1)], -1)
+    return jnp.exp(evidence - logsumexp(evidence)).sum(1), places
