@@ -66,7 +66,7 @@ def power(
     FRACTION.check("alpha", alpha)
     sweep, keep = dict(sweep or {}), (keep,) if isinstance(keep, str) else tuple(keep)
     execution = Execution(workers, chunk_size, memory_limit, progress)
-    problem, labelled = _with_checked_data(problem, as_labelled(methods))
+    problem, labelled = with_checked_data(problem, as_labelled(methods))
     settings = expand(problem, labelled, _sizes(n, m), sweep)
     check_kept(settings, keep)
     problem_keys = tuple(key for key in sweep if None in target_of(key, problem, labelled)[0])
@@ -84,7 +84,7 @@ def _sizes(n: Any, m: Any) -> list[tuple[int, int]]:
     return [(int(a), int(b)) for a, b in np.broadcast(ns, ms)]
 
 
-def _with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A `Resample` may hold anything that `two_sample_test` takes."""
     if isinstance(problem, type):
         raise TypeError(f"problem must be an instance. Write {problem.__name__}() in place of {problem.__name__}.")

@@ -1,0 +1,56 @@
+"""What `sample_size` returns."""
+
+import dataclasses
+import html
+import math
+from typing import Any
+
+import pandas as pd
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class SampleSize:
+    """`n` rows of x and `m` of y reach the target `power`. Both are None when it is out of reach.
+
+    `interval` is a 95% interval for n that covers the simulation's error, and its upper end may be infinite.
+    `extrapolated` says that n is beyond the pilot's size. `table` has the power at each size that was simulated.
+    """
+
+    n: int | None
+    m: int | None
+    interval: tuple[float, float]
+    extrapolated: bool
+    from_pilot: bool
+    method: str
+    power: float
+    alpha: float
+    seed: int
+    table: pd.DataFrame
+    _reason: str
+
+    @property
+    def reachable(self) -> bool:
+        return self.n is not None
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the simulated power against n, with the target and the answer, and return the Figure."""
+        from c2st_jax.plots.planning import plot_plan  # matplotlib is slow to import
+
+        return plot_plan(self.table, self.power, self.alpha, self.n, self.interval, self.extrapolated, ax)
+
+    def __repr__(self) -> str:
+        goal = f"Power {self.power:g} with {self.method} at alpha = {self.alpha:g}"
+        if self.n is None:
+            return f"{goal} is out of reach: {self._reason}."
+        sizes = f"n = {self.n:,} rows a sample" if self.m == self.n else f"n = {self.n:,} and m = {self.m:,} rows"
+        low, high = self.interval
+        ends = f"{low:,} to {high:,}" if math.isfinite(high) else f"{low:,} or more"
+        sentences = [f"{goal} needs {sizes} (95% interval {ends})."]
+        if self.extrapolated:
+            sentences.append("This is extrapolated from subsamples, beyond the pilot's size.")
+        if self.from_pilot:
+            sentences.append("It is conditional on the pilot: the interval leaves out how much another would differ.")
+        return " ".join(sentences)
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(repr(self))}</p>"
