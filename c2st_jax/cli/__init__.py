@@ -7,22 +7,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from c2st_jax import __version__
-from c2st_jax.cli import figure1, rank, test
+from c2st_jax.cli import cause, figure1, power, rank, test
 from c2st_jax.cli.common import in_flags, use_compile_cache
+
+
+def _shared_flags() -> argparse.ArgumentParser:
+    """A fresh set for each command, since argparse would share a default that one of them changes."""
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--seed", type=int, default=0, help="seed of all random draws (default: 0)")
+    shared.add_argument("--json", action="store_true", help="print one JSON object")
+    shared.add_argument("--no-cache", action="store_true", help="keep no compiled programs on disk")
+    return shared
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="c2st", description="Two-sample tests and power studies.")
     parser.add_argument("--version", action="version", version=f"c2st-jax {__version__}")
-    shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--seed", type=int, default=0, help="seed of all random draws (default: 0)")
-    shared.add_argument("--json", action="store_true", help="print one JSON object")
-    shared.add_argument("--no-cache", action="store_true", help="keep no compiled programs on disk")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("test", test), ("rank", rank), ("figure1", figure1)):
+    for name, module in (("test", test), ("power", power), ("rank", rank), ("cause", cause), ("figure1", figure1)):
         # An abbreviation that works today would stop working when a later flag shares its start.
         command = commands.add_parser(
-            name, parents=[shared], help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            name, parents=[_shared_flags()], help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)

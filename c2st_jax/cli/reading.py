@@ -2,8 +2,13 @@
 
 import argparse
 import dataclasses
+from pathlib import Path
+from typing import Any
 
-from c2st_jax.inputs.files import ReadOptions
+import pandas as pd
+
+from c2st_jax.inputs.arrays import as_matrix
+from c2st_jax.inputs.files import ReadOptions, find_column
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,3 +37,12 @@ def read_options(arguments: argparse.Namespace) -> ReadOptions:
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ReadOptions)}
     given = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
     return ReadOptions(**{name: value for name, value in given.items() if value is not None})
+
+
+def as_frame(table: Any, path: Path) -> pd.DataFrame:
+    return table if isinstance(table, pd.DataFrame) else pd.DataFrame(as_matrix(table, str(path))).rename(columns=str)
+
+
+def named_columns(frame: pd.DataFrame, texts: list[str]) -> list[Any]:
+    """The labels in these comma-separated texts. A name may itself hold a comma."""
+    return [find_column(frame, name) for text in texts for name in ([text] if text in frame else text.split(","))]

@@ -12,8 +12,7 @@ from c2st_jax.api.choice import DEFAULT_METHOD, as_method
 from c2st_jax.api.results import C2STResult
 from c2st_jax.api.single import two_sample_test
 from c2st_jax.cli.common import print_json
-from c2st_jax.cli.reading import add_reading_arguments, read_options
-from c2st_jax.inputs.arrays import as_matrix
+from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options
 from c2st_jax.inputs.files import find_column, read_pair, read_table, spreadsheet_safe
 from c2st_jax.methods import NAMES
 
@@ -81,10 +80,6 @@ def _field(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def _as_frame(table: Any, path: Path) -> pd.DataFrame:
-    return table if isinstance(table, pd.DataFrame) else pd.DataFrame(as_matrix(table, str(path))).rename(columns=str)
-
-
 def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
     options = read_options(arguments)
     files = arguments.files
@@ -93,9 +88,9 @@ def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
     if arguments.by is None:
         x, y = read_pair(files[0], files[1], options)
         if arguments.columns or arguments.exclude or arguments.groups:
-            x, y = _as_frame(x, files[0]), _as_frame(y, files[1])
+            x, y = as_frame(x, files[0]), as_frame(y, files[1])
         return x, y, list(map(str, files))
-    frame = _as_frame(read_table(files[0], options), files[0])
+    frame = as_frame(read_table(files[0], options), files[0])
     column = find_column(frame, arguments.by)
     labels = frame.pop(column)
     if labels.isna().any() and arguments.nan_policy != "omit":
@@ -113,11 +108,8 @@ def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
 
 
 def _columns(x: Any, y: Any, texts: list[str] | None) -> list[Any] | None:
-    """The labels that these texts name, in either frame. A name may itself hold a comma."""
-    if not texts:
-        return None
-    both = pd.DataFrame(columns=x.columns.union(y.columns, sort=False))
-    return [find_column(both, name) for text in texts for name in ([text] if text in both else text.split(","))]
+    """The labels that these texts name, in either frame."""
+    return named_columns(pd.DataFrame(columns=x.columns.union(y.columns, sort=False)), texts) if texts else None
 
 
 def _save(explanation: Any, folder: Path) -> None:

@@ -58,13 +58,14 @@ def as_paired(x: Any, y: Any, nan_policy: str) -> Paired:
 def _as_table(values: Any, name: str) -> Any:
     if is_table(values):
         return pd.DataFrame(values.to_pandas() if hasattr(values, "to_pandas") else values)
-    if (
-        isinstance(values, list | np.ndarray)
-        and np.ndim(values[:1]) == 1
-        and any(isinstance(v, str) for v in values[:9])
-    ):
-        return pd.DataFrame({name: values})  # class labels
+    if _holds_labels(values):
+        return pd.DataFrame({name: values})
     return as_matrix(values, name)
+
+
+def _holds_labels(values: Any) -> bool:
+    may_hold_text = isinstance(values, list) or (isinstance(values, np.ndarray) and values.dtype.kind in "UO")
+    return may_hold_text and any(isinstance(value, str) for value in values)
 
 
 def _as_variable(table: Any, given: Any, name: str) -> Variable:

@@ -1,0 +1,75 @@
+"""Decide which of two columns of a file causes the other."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from c2st_jax.apps.causal.direction import cause_effect
+from c2st_jax.apps.causal.scoring import JUDGES
+from c2st_jax.cli.common import print_json
+from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options
+from c2st_jax.inputs.files import read_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE", help="a table with one pair; give several for many pairs")
+    add(
+        "--columns",
+        action="append",
+        metavar="X,Y",
+        help="the two columns, if there are more (0 is the first, if unnamed)",
+    )
+    add("--ensemble", type=int, default=100, help="generators to train in each direction (default: 100)")
+    add("--judge", choices=list(JUDGES), default="knn", help="what compares them with the data (default: knn)")
+    add("--nan-policy", choices=["raise", "omit"], default="raise", help="'omit' drops rows with missing values")
+    add("--out", type=Path, metavar="FOLDER", help="write a plot of each pair there")
+    add_reading_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    pairs = [_read(path, arguments) for path in arguments.files]
+    if arguments.out:
+        arguments.out.mkdir(parents=True, exist_ok=True)  # fail now, not after the work
+    results = cause_effect(
+        *zip(*pairs, strict=True),
+        ensemble=arguments.ensemble,
+        judge=arguments.judge,
+        rng=arguments.seed,
+        nan_policy=arguments.nan_policy,
+        progress=len(pairs) > 1 and sys.stderr.isatty(),
+    )
+    reports = []
+    for index, (path, result) in enumerate(zip(arguments.files, results, strict=True)):
+        public = ["direction", "cause", "score", "interval", "score_xy", "score_yx", "judge", "ensemble", "n", "seed"]
+        names = {"file": path, "x": result.names[0], "y": result.names[1]}
+        reports.append(names | {name: getattr(result, name) for name in public})
+        if not arguments.json:
+            print(f"{path}: {result}" if len(pairs) > 1 else result)
+        if arguments.out:
+            _save(result, arguments.out / (f"{index}-{path.stem}.png" if len(pairs) > 1 else "cause.png"))
+    if arguments.json:
+        print_json({"pairs": reports} if len(pairs) > 1 else reports[0])
+    return int(pd.isna(results.score).any())
+
+
+def _read(path: Path, arguments: argparse.Namespace) -> tuple[pd.Series, pd.Series]:
+    frame = as_frame(read_table(path, read_options(arguments)), path)
+    columns = named_columns(frame, arguments.columns) if arguments.columns else list(frame.columns)
+    if len(columns) != 2 or columns[0] == columns[1]:
+        shown = ", ".join(map(str, frame.columns[:8]))
+        raise ValueError(f"{path} needs two different columns. Choose them with --columns X,Y from: {shown}.")
+    x, y = (frame[column].rename(f"column {column}" if str(column).isdigit() else column) for column in columns)
+    return x, y
+
+
+def _save(result: Any, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("Agg")
+    figure = result.plot()
+    figure.savefig(path, dpi=110)
+    plt.close(figure)

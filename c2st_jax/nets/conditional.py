@@ -1,0 +1,101 @@
+"""The generator and the discriminator of a conditional GAN for one cause and one effect."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from c2st_jax.numerics.control import matmul
+from c2st_jax.numerics.linear import whitener
+from c2st_jax.numerics.words import random_normal, subkeys
+
+_UNITS, _RIDGE = 16, 1e-4
+# Under Adam this factor sets how fast the generator leaves its least-squares start.
+_CORRECTION_GAIN = 0.3
+
+
+def _with_ones(columns: Array) -> Array:
+    return jnp.concatenate([columns, jnp.ones_like(columns[:1])])
+
+
+def _kinks_on_rows(key: Array, columns: Array) -> Array:
+    weights = random_normal(key, _UNITS, len(columns))
+    weights /= jnp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30
+    return jnp.concatenate([weights, -(weights * columns[:, :_UNITS].T).sum(1, keepdims=True)], axis=1)
+
+
+class Bends(nn.Module):
+    """A linear function of (features, rows) plus one layer of ReLUs. It starts at zero."""
+
+    @nn.compact
+    def __call__(self, columns: Array) -> Array:
+        kinks = self.param("kinks", _kinks_on_rows, columns)
+        output = self.param("output", nn.initializers.zeros, (_UNITS + len(columns) + 1,), jnp.float32)
+        return output @ _basis(kinks, columns)
+
+
+def _basis(kinks: Array, columns: Array) -> Array:
+    return jnp.concatenate([nn.relu(kinks @ _with_ones(columns)), _with_ones(columns)])
+
+
+def _curve(params: Any, values: Array) -> Array:
+    return Bends().apply({"params": params}, values[None])  # type: ignore[return-value]
+
+
+def _fitted(params: Any, inputs: Array, targets: Array) -> Any:
+    """The same kinks, with the output that least squares gives."""
+    basis = _basis(params["kinks"], inputs[None])
+    white = whitener(matmul(basis, basis.T) / len(inputs) + _RIDGE * jnp.eye(len(basis), dtype=jnp.float32))
+    return params | {"output": matmul(matmul(white, matmul(basis, targets) / len(inputs)), white)}
+
+
+class Curves(NamedTuple):
+    mechanism: Any
+    noise: Any
+
+
+class Generator(NamedTuple):
+    """effect = mechanism(cause) + noise(z). Each is a fixed start plus a correction in units of `spread`.
+
+    A network free to mix the cause with z could fit either direction. This form fits only one, as a rule.
+    """
+
+    start: Curves
+    correction: Curves
+    spread: Array
+
+    def mechanism(self, cause: Array) -> Array:
+        correction = _CORRECTION_GAIN * self.spread * _curve(self.correction.mechanism, cause)
+        return _curve(self.start.mechanism, cause) + correction
+
+    def noise(self, z: Array) -> Array:
+        return self.spread * (_curve(self.start.noise, z) + _CORRECTION_GAIN * _curve(self.correction.noise, z))
+
+
+def start_networks(key: Array, cause: Array, effect: Array, z: Array) -> tuple[Generator, Any]:
+    """A generator fitted by least squares to the effect and to its residuals' quantiles, and a discriminator."""
+    inputs = cause[None], z[None], jnp.stack([cause, z])
+    mechanism, noise, discriminator = (
+        Bends().init(own_key, columns)["params"] for own_key, columns in zip(subkeys(key, 3), inputs, strict=True)
+    )
+    regression = _fitted(mechanism, cause, effect)
+    residuals = effect - _curve(regression, cause)
+    spread = residuals.std() + 1e-6
+    levels = (jnp.arange(len(cause), dtype=jnp.float32) + 0.5) / len(cause)
+    quantiles = _fitted(noise, jax.scipy.special.ndtri(levels), jnp.sort(residuals, stable=False) / spread)
+    return Generator(Curves(regression, quantiles), Curves(mechanism, noise), spread), discriminator
+
+
+def real_and_fake_logits(generator: Generator, discriminator: Any, cause: Array, effect: Array, z: Array) -> Array:
+    """The discriminator's log odds of "real", for the real pairs and then for generated ones.
+
+    It sees each effect as a residual from the current mechanism. That loses nothing, and straightens a thin
+    curve that a small network could not follow.
+    """
+    mechanism = generator.mechanism(cause)
+    effects = jnp.stack([effect, mechanism + generator.noise(z)])
+    residuals = (effects - lax.stop_gradient(mechanism)[None]) / generator.spread
+    columns = jnp.stack([jnp.tile(cause, 2), residuals.ravel()])
+    return Bends().apply({"params": discriminator}, columns)  # type: ignore[return-value]
