@@ -4,14 +4,8 @@ XLA calls LAPACK for eigenvalues. Its threads wait for each other by spinning, s
 matrix takes 30 times as long. Their number also changes the rounding, and Dask's workers have one.
 """
 
-import contextlib
 import functools
-import threading
-from collections.abc import Iterator
 from typing import Any
-
-_lock = threading.Lock()
-_limits: list[Any] = []
 
 
 @functools.cache
@@ -22,15 +16,6 @@ def _controller() -> Any:
     return ThreadpoolController()
 
 
-@contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so the first thread in sets it and the last one out lifts it."""
-    with _lock:
-        _limits.append(_limits[0] if _limits else _controller().limit(limits=1, user_api="blas"))
-    try:
-        yield
-    finally:
-        with _lock:
-            limit = _limits.pop()
-            if not _limits:
-                limit.restore_original_limits()
+def one_blas_thread() -> Any:
+    """A context manager. The limit is the whole process's, and belongs to the first thread that sets it."""
+    return _controller().limit(limits=1, user_api="blas")

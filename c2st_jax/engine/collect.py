@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from c2st_jax.core import Shape, hook
 from c2st_jax.engine import cluster
+from c2st_jax.engine.blas import one_blas_thread
 from c2st_jax.engine.checkpoint import Checkpoint
 from c2st_jax.engine.grid import Setting, compile_groups
 from c2st_jax.engine.jobs import Job, Recipe, Results, join, recipe_for
@@ -149,6 +150,7 @@ def run_one(method: Any, x: np.ndarray, y: np.ndarray, group: int, seed: int, me
     """Trial 0 alone, on the calling thread, with every detail and the fitted model."""
     job = _pairs_job(method, x[None], y[None], group, seed, Execution(chunk_size=1, memory_limit=memory_limit))
     job.keep = None
-    results = job.run(next(job.chunks()), local_devices()[0])
+    with one_blas_thread():
+        results = job.run(next(job.chunks()), local_devices()[0])
     assert results.units is not None
     return jax.tree.map(lambda a: a[0], results._replace(units=None))._replace(units=results.units)

@@ -9,7 +9,6 @@ import numpy as np
 
 from c2st_jax.core import Outcome, Shape, hook
 from c2st_jax.engine import lanes, stacking
-from c2st_jax.engine.blas import one_blas_thread
 from c2st_jax.engine.grid import Setting
 from c2st_jax.engine.keys import trial_keys
 from c2st_jax.engine.programs import Program, method_function
@@ -103,9 +102,8 @@ class Job:
             occupants = np.zeros(size, np.int64)
             occupants[places] = np.arange(count)
             arguments = jax.tree.map(lambda a: np.asarray(a)[occupants], arguments)
-        program = self._program(chunking, device).compile()
-        with one_blas_thread():
-            outcome = jax.tree.map(lambda a: np.asarray(a)[places], program(*arguments, np.int32(places.max() + 1)))
+        outcome = self._program(chunking, device)(*arguments, np.int32(places.max() + 1))
+        outcome = jax.tree.map(lambda a: np.asarray(a)[places], outcome)
         details = outcome.details
         if units is not None and details and hook(methods[0], "restore"):
             each = (jax.tree.map(lambda a, i=i: a[i], outcome.details) for i in range(count))

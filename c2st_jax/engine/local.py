@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
+from c2st_jax.engine.blas import one_blas_thread
 from c2st_jax.engine.jobs import Job, Results
 from c2st_jax.engine.resources import core_count, local_devices, trial_memory
 from c2st_jax.engine.sources import Rows
@@ -61,13 +62,14 @@ def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Iter
         pending.difference_update(done)
         return filter(None, (future.result() for future in done))
 
-    try:
-        for task in tasks():
-            pending.add(pool.submit(task))
-            # A short queue keeps memory flat, and lets Ctrl-C stop the run after the chunks in hand.
-            if len(pending) >= 3 * len(slots):
+    with one_blas_thread():
+        try:
+            for task in tasks():
+                pending.add(pool.submit(task))
+                # A short queue keeps memory flat, and lets Ctrl-C stop the run after the chunks in hand.
+                if len(pending) >= 3 * len(slots):
+                    yield from finished()
+            while pending:
                 yield from finished()
-        while pending:
-            yield from finished()
-    finally:
-        pool.shutdown(cancel_futures=True)
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,23 @@
+import jax
+import numpy as np
+from support import study
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import c2st_jax as cj
+from c2st_jax.engine.blas import one_blas_thread
+
+
+def blas_threads():
+    return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
+
+
+def test_chunks_run_on_one_blas_thread_and_the_limit_is_lifted():
+    def count_threads(key, x, y):
+        threads = jax.pure_callback(lambda _: np.float32(max(blas_threads())), x[0, 0], x[0, 0])
+        return cj.Outcome(statistic=threads, log_pvalue=0.0)
+
+    with one_blas_thread():
+        pass  # loads every BLAS
+    with threadpool_limits(2, user_api="blas"):
+        assert set(study(cj.problems.GaussianNull(), count_threads, n=4, trials=100).statistics[0]) == {1}
+        assert blas_threads() == {2}
