@@ -1,5 +1,7 @@
 """Monte Carlo bounds, and the methods that several suites run over."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
@@ -28,6 +30,17 @@ def holds_level(pvalues, checks=1):
     pvalues = np.asarray(pvalues)
     within = ((pvalues <= alpha).sum() <= most_rejections(len(pvalues), alpha, 2 * checks) for alpha in (0.05, 0.01))
     return all(within) and not np.isnan(pvalues).any()
+
+
+def null_laws(d):
+    """Law 0 is Gaussian, 1 lognormal, and 2 binary with 5% ones."""
+
+    def sample(key, n, m, law):
+        z = jax.random.normal(key, (n + m, d))
+        rows = jnp.select([law == 0, law == 1], [z, jnp.exp(z)], z > 1.645)
+        return rows[:n], rows[n:]
+
+    return cj.problems.JaxSampler(sample, {"law": 0.0})
 
 
 def features_for(name):

@@ -1,8 +1,11 @@
 """What `auto` reports beyond its p-value. The shared suites cover its level and its contract."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from support import fewest_rejections, holds_level, null_laws, study
 
 import c2st_jax as cj
 
@@ -18,6 +21,7 @@ def changed(rng, **columns):
         ({"c": lambda y: y.c + 0.5}, "location", "c"),
         ({"e": lambda y: 1.5 * y.e}, "spread", "e"),
         ({"d": lambda y: 0.6 * y.b + 0.8 * y.d}, "correlation", "b with d"),
+        ({"f": lambda y: np.sign(np.cos(4 * y.a)) * y.f.abs()}, "interaction", "a with f"),
     ],
 )
 def test_the_default_test_names_the_kind_of_difference_and_its_place(change, kind, where, rng):
@@ -42,3 +46,50 @@ def test_more_features_than_rows(rng):
     y[:, 7] += 3
     assert cj.two_sample_test(x, y, rng=0).pvalue <= 0.005
     assert np.isfinite(cj.two_sample_test(x * 0, y * 0, rng=0).statistic)
+
+
+def clump(rng, rows):
+    return np.where(rng.uniform(size=(len(rows), 1)) < 0.12, 0.5 + 0.05 * rows, rows)
+
+
+def chained(rows):
+    """Each feature is nearly its neighbour."""
+    return np.cumsum(rows * np.r_[1, np.full(rows.shape[1] - 1, 0.1)], axis=1)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        pytest.param(lambda rng, x, y: (x, clump(rng, y)), id="a tight clump"),
+        pytest.param(lambda rng, x, y: (x, y * np.sqrt(28 / rng.chisquare(30, (len(y), 1)))), id="shared tails"),
+        pytest.param(lambda rng, x, y: (chained(x), chained(y) + 0.2 * (np.arange(100) == 70)), id="a narrow axis"),
+        pytest.param(lambda rng, x, y: (x, np.c_[y[:, :99], 0.9 * y[:, 7] + 0.436 * y[:, 99]]), id="one correlation"),
+    ],
+)
+def test_differences_that_no_single_feature_shows(draw, rng):
+    x, y = draw(rng, *rng.normal(size=(2, 200, 100)))
+    assert cj.two_sample_test(x, y, rng=0).pvalue <= 0.01
+
+
+@pytest.mark.slow
+def test_rare_values_do_not_drown_a_shift_when_the_sizes_differ():
+    def sample(key, n, m, rare):
+        z = jax.random.normal(key, (n + m, 30))
+        rows = jnp.where((jnp.arange(30) > 0)[None] & (rare > 0), z > 2.9, z)
+        return rows[:n], rows[n:].at[:, 0].add(0.9)
+
+    problem = cj.problems.JaxSampler(sample, {"rare": 0.0})
+    method = cj.methods.Fused(permutations=199)
+    gaussian, rare = study(problem, method, n=500, m=30, sweep={"rare": [0.0, 1.0]}, trials=200).table.rejections
+    assert gaussian > 100
+    assert rare >= fewest_rejections(200, gaussian / 200 - 0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("d", "n", "m"), [(10, 100, 100), (100, 150, 30), (600, 30, 30)])
+def test_level_with_many_features(d, n, m):
+    """Other families are in use here than at the two features of the shared suite."""
+    method = cj.methods.Fused(permutations=199)
+    found = study(null_laws(d), method, n=n, m=m, sweep={"law": [1.0, 2.0]}, trials=500)
+    print(found)
+    assert all(holds_level(pvalues, 6) for pvalues in found.pvalues)

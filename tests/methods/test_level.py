@@ -1,9 +1,7 @@
 """Every default p-value holds its level. The full grid is slow; one corner of it always runs."""
 
-import jax
-import jax.numpy as jnp
 import pytest
-from support import UNIVARIATE, features_for, fewest_rejections, holds_level, study
+from support import UNIVARIATE, features_for, fewest_rejections, holds_level, null_laws, study
 
 import c2st_jax as cj
 from c2st_jax.core import pytree
@@ -13,17 +11,6 @@ SIZES = [(20, 20), (200, 200), (500, 30)]
 LARGE = [2000, 5000, 10_000]
 CHECKS = len(NAMES) * (3 * len(SIZES) + len(LARGE))
 COSTLY = ("auto", "c2st_knn", "mmd_quadratic")
-
-
-def null_laws(d):
-    """Law 0 is Gaussian, 1 lognormal, and 2 binary with 5% ones."""
-
-    def sample(key, n, m, law):
-        z = jax.random.normal(key, (n + m, d))
-        rows = jnp.select([law == 0, law == 1], [z, jnp.exp(z)], z > 1.645)
-        return rows[:n], rows[n:]
-
-    return cj.problems.JaxSampler(sample, {"law": 0.0})
 
 
 def null_pvalues(method, d, n, m):

@@ -8,12 +8,9 @@ from jax import Array, lax
 
 from c2st_jax.methods.fused.features import LEADING_AXES, Features
 from c2st_jax.methods.fused.gaps import Standardised
-from c2st_jax.methods.fused.weights import KERNEL_WIDTHS, KINDS, prior_weight
+from c2st_jax.methods.fused.weights import COMPONENT_SHARES, KERNEL_WIDTHS, KINDS, prior_weight
 from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.evidence import of_single, of_sum
-
-# How many of a kernel's leading components each of its sums takes in, roughly.
-_COMPONENTS = np.array([3, 8, 20, 50, 120], np.float32)
 
 # {(kind of difference, statistic): rows of the feature matrix}. The first axis of the rows runs over places:
 # features, pairs, axes or landmarks.
@@ -61,7 +58,7 @@ def _sums_of_squares(rows: Features) -> Statistics:
     """Statistics that add up the squared gaps at each place."""
     found = {("shape", f"{n} waves"): rows.waves[:, :n] for n in (4, 8, 16) if n <= rows.waves.shape[1]}
     if len(rows.waves) > 1:
-        orders = [n for n in (2, 4, 8) if n <= rows.interactions.shape[1]]
+        orders = [n for n in (2, 4, 6, 8) if n <= rows.interactions.shape[1]]
         found |= {("interaction", f"{n} waves"): rows.interactions[:, :n, :n].reshape(-1, n * n) for n in orders}
         found |= {
             ("all locations", "scores"): rows.scores[0][None],
@@ -75,7 +72,8 @@ def _sums_of_squares(rows: Features) -> Statistics:
 
 def _spectral_weights(components: int) -> np.ndarray:
     """(sums, components). Each falls smoothly around its own number of components."""
-    return 1 / (1 + (np.arange(0.5, components, dtype=np.float32)[None] / _COMPONENTS[:, None]) ** 4)
+    counts = np.array(list(COMPONENT_SHARES), np.float32)
+    return 1 / (1 + (np.arange(0.5, components, dtype=np.float32)[None] / counts[:, None]) ** 4)
 
 
 def _take(values: Array, rows: np.ndarray) -> Array:
@@ -102,7 +100,9 @@ def weigh(data: Standardised, rows: Features) -> Members:
     places |= {("density", width): np.full(len(weights), i) for i, width in enumerate(KERNEL_WIDTHS)}
     sizes = np.array([len(members) for members in places.values()])
     priors = np.array([prior_weight(name, len(rows.waves)) for name in places])
-    log_priors = np.log(priors / priors.sum() / sizes).astype(np.float32).repeat(sizes)
+    shares = (1 / sizes).repeat(sizes)
+    shares[-len(smooth) :] = np.tile(list(COMPONENT_SHARES.values()), len(KERNEL_WIDTHS))
+    log_priors = np.log(shares * (priors / priors.sum()).repeat(sizes)).astype(np.float32)
     kinds = np.array([KINDS.index(kind) for kind, _ in places]).repeat(sizes)
     return Members(evidence + log_priors[:, None], kinds, np.concatenate(list(places.values())))
 

@@ -16,30 +16,37 @@ _WEIGHTS: dict[str, dict[str, tuple[float, ...]]] = {
         "rank": (12, 3, 2, 2, 1),
         "given the others": (0, 6, 14, 7, 2),
     },
-    "spread": {"score": (2, 1.5, 2, 2.5, 3), "rank": (5, 1.5, 1.5, 1.5, 1)},
-    "tails": {"score": (2, 2.5, 3, 2.5, 2)},
-    "shape": {"4 waves": (1.5, 1.5, 1.5, 2, 2), "8 waves": (2, 2, 3, 3, 3), "16 waves": (1.5, 3, 3, 0, 0)},
+    "spread": {"score": (2, 0.8, 2, 2.5, 3), "rank": (5, 0.8, 1.5, 1.5, 1)},
+    "tails": {"score": (2, 1, 3, 2.5, 2)},
+    "shape": {"4 waves": (1.5, 0.6, 1.5, 2, 2), "8 waves": (2, 0.8, 3, 3, 3), "16 waves": (1.5, 1.5, 3, 0, 0)},
     "all locations": {
-        "one way": (0, 2, 1.5, 1.5, 1.5),
+        "one way": (0, 1.5, 1.5, 1.5, 1.5),
         "scores": (0, 2, 2, 2.5, 3),
         "values": (0, 5, 5, 9, 15),
         "whitened": (0, 10, 13, 16, 25),
     },
-    "all spreads": {"one way": (0, 1.5, 1.5, 2, 2), "scores": (0, 1, 1.5, 1.5, 1.5)},
-    "principal axes": {"location": (0, 1, 1, 1, 1.5), "spread": (0, 1, 1, 1.5, 2)},
-    "radius": {"location": (0, 0.7, 1, 1, 1), "spread": (0, 0.7, 1, 1, 1), "tails": (0, 0.7, 1, 1, 1)},
-    "isolation": {"location": (0, 0.7, 1, 1, 1), "spread": (0, 0.7, 1, 1, 1), "tails": (0, 1, 2.5, 2, 1)},
-    "correlation": {"score": (0, 1.5, 2, 3, 2)},
-    "all correlations": {"one way": (0, 1, 1.5, 1.5, 1), "scores": (0, 1, 1.5, 1.5, 1.5)},
-    "interaction": {"2 waves": (0, 1.5, 2, 2, 2), "4 waves": (0, 2.5, 2, 2, 0), "8 waves": (0, 5, 2, 2, 0)},
-    "density": {
-        "narrowest": (2, 3.5, 4, 4, 4),
-        "narrow": (2, 5, 4, 5, 4),
-        "wide": (4, 16, 6, 6, 5),
-        "widest": (28, 4, 4, 6, 7),
+    "all spreads": {"one way": (0, 0.6, 1.5, 2, 2), "scores": (0, 0.4, 1.5, 1.5, 1.5)},
+    "principal axes": {"location": (0, 0.5, 1, 1, 1.5), "spread": (0, 0.4, 1, 1.5, 2)},
+    "radius": {"location": (0, 0.3, 1, 1, 1), "spread": (0, 0.3, 1, 1, 1), "tails": (0, 0.3, 1, 1, 1)},
+    "isolation": {"location": (0, 0.3, 1, 1, 1), "spread": (0, 0.3, 1, 1, 1), "tails": (0, 0.3, 2.5, 2, 1)},
+    "correlation": {"score": (0, 0.6, 2, 3, 2)},
+    "all correlations": {"one way": (0, 0.2, 1.5, 1.5, 1), "scores": (0, 0.2, 1.5, 1.5, 1.5)},
+    "interaction": {
+        "2 waves": (0, 0.8, 2, 2, 2),
+        "4 waves": (0, 1, 2, 2, 0),
+        "6 waves": (0, 20, 1, 1, 0),
+        "8 waves": (0, 1.5, 1, 1, 0),
     },
-    "region": dict.fromkeys(KERNEL_WIDTHS, (0.8, 0.8, 0.9, 0.9, 0.8)),
+    "density": {
+        "narrowest": (2, 2, 4, 4, 4),
+        "narrow": (2, 9, 4, 5, 4),
+        "wide": (4, 16, 6, 6, 5),
+        "widest": (28, 1.5, 4, 6, 7),
+    },
+    "region": dict.fromkeys(KERNEL_WIDTHS, (0.8, 0.5, 0.9, 0.9, 0.8)),
 }
+# The shares of a density statistic's sums, by how many of the kernel's leading components each takes in.
+COMPONENT_SHARES = {3: 0.1, 8: 0.15, 20: 0.25, 50: 0.35, 120: 0.15}
 KINDS = tuple(_WEIGHTS)
 
 
