@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from sklearn.datasets import load_breast_cancer
 
-from bench.real_data import nips_problems, smile_problems
+from bench.real_data import face_problems, nips_problems
 from c2st_jax.problems import Blobs, MeanShift, NumpySampler, Sinusoid, StudentT, VarianceShift
 
 
@@ -75,7 +75,7 @@ def _real(data: Path | None) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]
     if data is not None:
         higgs = pd.read_csv(data / "higgs" / "higgs_7500.csv.gz", header=None).to_numpy()
         yield "HIGGS signal among background", 1000, *(higgs[higgs[:, 0] == label, 1:] for label in (0, 1))
-        for real in (*nips_problems(data), *smile_problems(data)):
+        for real in (*nips_problems(data), *face_problems(data)):
             if real.name in ("Bayes-Neuro", "Neutral-Smile"):
                 yield f"{real.name}, second among first", 200, real.x, real.y
 

@@ -133,6 +133,22 @@ def auto_call() -> list[dict[str, Any]]:
     return [{"auto, n = 500, d = 10, ms": 1e3 * seconds, "Two 2048 x 2048 products, ms": 4e3 * 2048**3 / peak_flops()}]
 
 
+def sweep() -> list[dict[str, Any]]:
+    """100 learning rates of 32 trials against one rate of 3,200. A run at other rates compiles for both."""
+    rows = []
+    for name in ("c2st_nn", "me"):
+
+        def study(rates: Any, name: str = name) -> None:
+            options = {"trials": 3200 // len(rates), "rng": 0, "progress": False}
+            cj.power(cj.problems.MeanShift(2, 0.3), name, n=200, sweep={"learning_rate": rates}, **options)
+
+        study([0.003])
+        times = [[timed(study, rates)[0] for rates in ([0.004], np.geomspace(1e-3, 0.03, 100))] for _ in range(3)]
+        single, swept = (1e3 * statistics.median(column) / 3200 for column in zip(*times, strict=True))
+        rows.append({"Method": name, "One setting, ms": single, "100 rates, ms": swept, "Ratio": swept / single})
+    return rows
+
+
 def _time_cell(test: str, x: np.ndarray, y: np.ndarray) -> float:
     if test in ("ks", "mann_whitney"):  # a loop over trials would use axis=
         return timed(getattr(peers, test), np.tile(x, (20, 1, 1)), np.tile(y, (20, 1, 1)))[0] / 20
@@ -166,7 +182,7 @@ def figure1() -> list[dict[str, Any]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="method names, 'overhead' or 'figure1' (default: all)")
+    parser.add_argument("only", nargs="*", help="method names, 'overhead', 'sweep' or 'figure1' (default: all)")
     parser.add_argument("--rounds", type=int, default=3, help="alternating rounds, of which the median is shown")
     arguments = parser.parse_args()
     # The command under test is a second process, and must find room on the same GPU.
@@ -177,7 +193,7 @@ def main() -> int:
     rows = [compare(work, arguments.rounds, peak) for work in chosen]
     if rows:
         print_table(rows)
-    for name, measure in (("overhead", call_overhead), ("auto", auto_call), ("figure1", figure1)):
+    for name, measure in (("overhead", call_overhead), ("auto", auto_call), ("sweep", sweep), ("figure1", figure1)):
         if not arguments.only or name in arguments.only:
             print_table(measure())
     return int(any("DISAGREE" in row["Check (ours / peer)"] for row in rows))

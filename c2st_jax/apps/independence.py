@@ -52,7 +52,7 @@ class IndependenceResult:
 
         if not self.ok:
             raise ValueError("The test failed, so there is nothing to plot.")
-        return plot_dependence(*(variable[:2] for variable in self._data[:2]), x, y)
+        return plot_dependence(self._data.x[:2], self._data.y[:2], x, y)
 
     def __repr__(self) -> str:
         heading = f"Independence by {self._title} on {self.n:,} rows"

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 T = TypeVar("T")
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """A product in full float32: GPUs and TPUs round the operands by default."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 

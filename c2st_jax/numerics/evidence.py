@@ -6,6 +6,7 @@ the resamples, and is exact however rough the approximation is.
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 
 def _of_deviate(t: Array) -> Array:
@@ -19,7 +20,7 @@ def of_single(z: Array) -> Array:
     return 0.5 * z**2 + jnp.log1p(0.8 * jnp.abs(z) + 0.3 * z**2 / (1 + 0.65 * jnp.abs(z)))
 
 
-def of_sum(total: Array, terms: Array | float) -> Array:
+def of_sum(total: Array, terms: ArrayLike) -> Array:
     """For sums of squares with about `terms` equal terms, by Wilson and Hilferty's cube root."""
     mean, variance = (lax.stop_gradient(f(total, axis=-1, keepdims=True)) for f in (jnp.mean, jnp.var))
     dof = jnp.clip(jnp.minimum(2 * mean**2 / (variance + 1e-6), terms), 1, None)

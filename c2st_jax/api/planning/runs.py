@@ -52,7 +52,7 @@ class Runs:
         return max(math.ceil(n * self.ratio - 1e-9), 1)
 
     def study(self, problem: Any, n: int, trials: int, **options: Any) -> Study:
-        shared = {"alpha": self.alpha, "rng": self.seed, "progress": False} | self.options
+        shared: dict[str, Any] = {"alpha": self.alpha, "rng": self.seed, "progress": False} | self.options
         return power(problem, self.method, n=n, m=self.m(n), trials=trials, **shared, **options)
 
     def pvalues(self, n: int, trials: int | None = None) -> np.ndarray:

@@ -1,0 +1,156 @@
+import warnings
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from jax.scipy.stats import norm
+from scipy.spatial.distance import pdist, squareform
+from support import MULTIVARIATE, fewest_rejections, holds_level
+
+import c2st_jax as cj
+from c2st_jax.methods.independence import for_independence
+from c2st_jax.numerics.pairings import draw_pairings
+
+ROWS = 60
+# One method of each construction always runs.
+METHODS = [
+    name if name in ("auto", "mmd_quadratic", "hotelling", "c2st_knn") else pytest.param(name, marks=pytest.mark.slow)
+    for name in MULTIVARIATE
+]
+LAWS = {"gaussian": lambda z: z, "lognormal": np.exp, "binary": lambda z: z > 1}
+
+
+def pvalues(method, pairs, **fields):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return np.array([cj.independence_test(x, y, method, rng=i, **fields).pvalue for i, (x, y) in enumerate(pairs)])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_level_and_power(method, rng):
+    """x is sorted, which must not matter."""
+    for name, law in LAWS.items():
+        pairs = [(law(np.sort(x)), law(y)) for x, y in rng.normal(size=(200, 2, ROWS))]
+        found = pvalues(method, pairs, permutations=199)
+        assert holds_level(found, len(METHODS) * len(LAWS)), name
+    related = [(x, x + 0.3 * noise) for x, noise in rng.normal(size=(30, 2, ROWS))]
+    assert (pvalues(method, related, permutations=199) <= 0.05).sum() >= fewest_rejections(30, 0.8, len(METHODS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["auto", "mmd_quadratic", "hotelling", "c2st_score", "me"])
+@pytest.mark.parametrize(("n", "p", "q"), [(12, 1, 2), (301, 3, 12)])
+def test_level_in_several_dimensions(method, n, p, q, rng):
+    for law in ("lognormal", "binary"):
+        rows = LAWS[law](rng.normal(size=(1000, n, p + q)))
+        assert holds_level(pvalues(method, [(z[:, :p], z[:, p:]) for z in rows], permutations=199), 20), law
+
+
+@pytest.mark.slow
+def test_more_features_than_rows(rng):
+    x, noise = rng.normal(size=(2, 80, 150))
+    assert cj.independence_test(x, x + noise, rng=0).pvalue <= 0.01
+
+
+def centred_kernel(values):
+    distances = pdist(values[:, None])
+    kernel = np.exp(-0.5 * (squareform(distances) / np.quantile(distances, 0.5, method="lower")) ** 2)
+    return kernel - kernel.mean(0) - kernel.mean(1, keepdims=True) + kernel.mean()
+
+
+@pytest.mark.parametrize("n", [ROWS, 31])
+def test_hsic_and_its_permutations_match_float64(n, rng):
+    x, noise = rng.normal(size=(2, n))
+    y, key = 0.3 * x + noise, jax.random.key(1)
+    test = for_independence(cj.methods.QuadraticMMD(permutations=199), 1)
+    outcome = jax.jit(test._test)(key, np.float32(x[:, None]), np.float32(y[:, None]))
+    of_x, of_y = centred_kernel(x), centred_kernel(y)
+    exact = np.array([(of_x * of_y[p][:, p]).mean() for p in np.asarray(draw_pairings(key, n, 199).partners())])
+    assert outcome.statistic == pytest.approx(exact[0], rel=1e-4)
+    assert np.exp(outcome.log_pvalue) == pytest.approx((exact >= exact[0]).mean(), abs=1e-5)
+
+
+def test_pillais_trace_of_two_variables_is_their_squared_correlation(rng):
+    x, y = rng.normal(size=(2, ROWS))
+    found = cj.independence_test(x, x + y, "hotelling", permutations=199, rng=0).statistic
+    assert found == pytest.approx(np.corrcoef(x, x + y)[0, 1] ** 2, rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["auto", "mmd_quadratic", "hotelling", "c2st_knn"])
+def test_units_and_constants(method, rng):
+    x, y = rng.normal(size=(2, ROWS))
+    same = pvalues(method, [(x, y)], permutations=199)
+    assert pvalues(method, [(1e9 * x, 1e-9 * y + 1e-5)], permutations=199) == pytest.approx(same, abs=0.011)
+    assert pvalues(method, [(x, np.full(ROWS, 0.1))], permutations=199) == 1
+
+
+def test_a_users_method_gets_disjoint_halves(rng):
+    def product_test(key, x, y, *, groups=None):
+        a, b = x.prod(1), y.prod(1)
+        z = (a.mean() - b.mean()) / (a.var() / len(a) + b.var() / len(b)) ** 0.5
+        return cj.Outcome(statistic=z, log_pvalue=norm.logsf(z))
+
+    x, noise = rng.normal(size=(2, 400))
+    result = cj.independence_test(x, x + 0.3 * noise, product_test, rng=0)
+    assert (result.method, result.pvalue < 1e-3) == ("product_test", True)
+
+
+def test_labels_frames_and_the_plot(rng):
+    size = pd.Series(rng.normal(size=ROWS), name="$size$")
+    kind = np.where(size + 0.3 * rng.normal(size=ROWS) > 0, "large", "small")
+    result = cj.independence_test(size, list(kind), permutations=199, rng=0)
+    assert "x and y are dependent" in str(result)
+    assert result.plot().axes[0].get_xlabel() == r"\$size\$"
+    with pytest.raises(ValueError, match="must name a feature"):
+        result.plot("weight")
+
+
+def test_the_plot_finds_the_dependent_features(rng):
+    x, y = (pd.DataFrame(rng.normal(size=(300, 3)), columns=list(names)) for names in ("abc", "def"))
+    y["f"] += 2 * x.b.abs()
+    ax = cj.independence_test(x, y, "hotelling", rng=0).plot().axes[0]
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("b", "f")
+
+
+def test_missing_values(rng):
+    x, y = rng.normal(size=(2, ROWS + 2))
+    x[3], y[5] = np.nan, np.inf
+    with pytest.raises(ValueError, match=r"x has NaN.*row 3"):
+        cj.independence_test(x, y)
+    options = {"method": "hotelling", "permutations": 199, "rng": 0}
+    omitted = cj.independence_test(x, y, nan_policy="omit", **options)
+    assert omitted.pvalue == cj.independence_test(np.delete(x, [3, 5]), np.delete(y, [3, 5]), **options).pvalue
+    assert "2 rows with missing values" in str(omitted)
+    assert not cj.independence_test(x[:ROWS], y[:ROWS], nan_policy="propagate", **options).ok
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "method", "message"),
+    [
+        (np.arange(9), np.arange(8), "auto", "x has 9 rows and y has 8"),
+        ([1, 2, 3], [3, 1, 2], "auto", "at least 4"),
+        (np.arange(9), np.arange(9), "ks", "multivariate method"),
+        (np.arange(5), np.arange(5), "c2st_nn", "needs no split"),
+        (np.eye(9), np.arange(9), "hotelling", "more rows than"),
+        (pd.Series(range(9)), pd.Series(range(9))[::-1], "auto", "different indexes"),
+    ],
+)
+def test_bad_input(x, y, method, message):
+    with pytest.raises(ValueError, match=message):
+        cj.independence_test(x, y, method)
+
+
+def test_dependent_rows_warn(rng):
+    walks, values = rng.normal(size=(2, 300, 3)).cumsum(1), rng.normal(size=(2, 100, 3))
+    with pytest.warns(UserWarning, match="serially correlated"):
+        cj.independence_test(*walks, "hotelling")
+    with pytest.warns(UserWarning, match="repeated"):
+        cj.independence_test(*np.repeat(values, 3, axis=1), "hotelling")
+
+
+@pytest.mark.parametrize("name", ["auto", "mmd_quadratic", "c2st_knn"])
+def test_lowers_for_accelerators(name):
+    test, rows = for_independence(cj.methods.by_name(name), 1), np.zeros((20, 3), np.float32)
+    exported = jax.export.export(jax.jit(lambda key, x, y: test(key, x, y).log_pvalue), platforms=["cuda", "tpu"])
+    assert exported(jax.random.key(0), rows, rows).platforms == ("cuda", "tpu")
