@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Compiling takes most of the tests' time, and two processes fill two cores with it.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: figure1 test test-slow lint notebooks test-install bench
+.PHONY: figure1 test test-slow lint notebooks test-install examples bench
 
 figure1: $(VENV)/.installed
 	$(BIN)/c2st figure1 --out out
@@ -26,6 +26,11 @@ notebooks: $(VENV)/.installed-dev
 
 test-install: $(VENV)/.installed-dev
 	bash tests/install.sh $(abspath $(BIN))/python
+
+examples:
+	$(PYTHON) -m venv --clear .venv-examples
+	.venv-examples/bin/python -m pip install --quiet '.[files,images,dask]' scikit-learn
+	.venv-examples/bin/python tests/examples.py
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m bench.speed

@@ -35,9 +35,13 @@ def _shows_a_difference(runs: Runs, size: int) -> bool:
         return True
     x, y = runs.problem.x, runs.problem.y
     sampler = NumpySampler(functools.partial(_relabelled, np.concatenate([x, y]), len(x), runs.seed), {"pilot": 0})
-    study = runs.study(sampler, size, _RUNS_A_PILOT, sweep={"problem.pilot": range(_RELABELLED_PILOTS + 1)})
-    evidence = np.nan_to_num(_evidence(study.pvalues)).mean(1)
-    return bool((evidence >= evidence[0] - 1e-9).mean() <= 0.05)
+    evidence = np.empty(0)
+    for pilots in np.split(np.arange(_RELABELLED_PILOTS + 1), [6, 16]):
+        study = runs.study(sampler, size, _RUNS_A_PILOT, sweep={"problem.pilot": pilots})
+        evidence = np.append(evidence, np.nan_to_num(_evidence(study.pvalues)).mean(1))
+        if (evidence >= evidence[0] - 1e-9).sum() > 0.05 * (_RELABELLED_PILOTS + 1):
+            return False  # the remaining pilots cannot change that
+    return True
 
 
 def plan_from_pilot(runs: Runs, least: int, size: int, most: int) -> Answer:
@@ -51,9 +55,9 @@ def plan_from_pilot(runs: Runs, least: int, size: int, most: int) -> Answer:
     sizes = np.unique(np.maximum(size // np.array([4, 2, 1]), least))
     pvalues = np.stack([runs.pvalues(int(n)) for n in sizes], axis=-1)
     medians = np.nanmedian(_evidence(pvalues)[runs.bootstrap_trials()], axis=1)
-    # A median at the permutation floor says only that the evidence is at least that.
-    uncensored = (pvalues == np.nanmin(pvalues, axis=0)).mean(0) < 0.5
-    uncensored |= medians[0] < 2.3
+    # A median at a permutation floor (0.01 or below) says only that the evidence is at least that.
+    floors = np.nanmin(pvalues, axis=0)
+    uncensored = ((pvalues == floors).mean(0) < 0.5) | (floors > 0.01)
     kept = uncensored if uncensored.any() else np.arange(len(sizes)) == len(sizes) - 1
     needed = size * _multiple_needed(sizes[kept] / size, medians[:, kept], ndtri(runs.target) - ndtri(runs.alpha))
     if needed[0] > min(most, _FURTHEST_MULTIPLE * size):

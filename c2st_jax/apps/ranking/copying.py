@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .distances import distance_blocks
-from .health import excess_pvalue, row_keys
-from .scaling import Scaling
+from c2st_jax.apps.ranking.distances import distance_blocks
+from c2st_jax.apps.ranking.health import excess_pvalue, row_keys
+from c2st_jax.apps.ranking.scaling import Scaling
 
 EXACT = 1e-5  # equal but for rounding
 _RATIOS = EXACT, 1 / 100, 1 / 10, 1 / 3, 1 / 2, 2 / 3

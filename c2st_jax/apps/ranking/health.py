@@ -5,9 +5,8 @@ from collections import Counter
 import numpy as np
 from scipy import stats
 
+from c2st_jax.apps.ranking.scaling import Scaling
 from c2st_jax.inputs.sets import SampleSet
-
-from .scaling import Scaling
 
 _DIVERGED, _CONSTANT, _COLLAPSED = 100, 0.01, 0.2  # as multiples of the real data's spread
 _STRAY = 3  # as a multiple of the farthest real row

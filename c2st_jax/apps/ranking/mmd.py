@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from .distances import distance_blocks
+from c2st_jax.apps.ranking.distances import distance_blocks
 
 
 class _Gram(NamedTuple):

@@ -9,17 +9,16 @@ import pandas as pd
 from tqdm import tqdm
 
 from c2st_jax.api.notices import warn
+from c2st_jax.apps.ranking.classifiers import realism
+from c2st_jax.apps.ranking.copying import EXACT, CopyCheck, Copying
+from c2st_jax.apps.ranking.extractors import as_extractor
+from c2st_jax.apps.ranking.health import examine, shared_rows
+from c2st_jax.apps.ranking.result import Ranking
+from c2st_jax.apps.ranking.scaling import Scaling, fit_scaling, median_bandwidth, with_indicators
+from c2st_jax.apps.ranking.scores import COLUMNS, STATISTICS, Scorer, Scores, compare
 from c2st_jax.engine.keys import as_seed
 from c2st_jax.inputs.sets import Request, SampleSet, read_sets
 from c2st_jax.numerics.rules import BOOLEAN, FINITE, FRACTION, NONE, at_least, one_of
-
-from .classifiers import realism
-from .copying import EXACT, CopyCheck, Copying
-from .extractors import as_extractor
-from .health import examine, shared_rows
-from .result import Ranking
-from .scaling import Scaling, fit_scaling, median_bandwidth, with_indicators
-from .scores import COLUMNS, STATISTICS, Scorer, Scores, compare
 
 FEWEST, MOST_BY_DEFAULT = 20, 5000
 

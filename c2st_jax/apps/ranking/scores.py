@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from c2st_jax.apps.ranking import classifiers, mmd
 from c2st_jax.engine.collect import run_one
 from c2st_jax.methods import KnnC2ST, NeuralC2ST, QuadraticMMD
-
-from . import classifiers, mmd
 
 STATISTICS = "mmd", "knn", "nn"
 COLUMNS = [*(f"{name}{end}" for name in STATISTICS for end in ("", "_low", "_high")), "pvalue"]

@@ -8,10 +8,10 @@ from types import ModuleType
 import numpy as np
 import pandas as pd
 
-from .names import listing, position_names
-from .options import ReadOptions
-from .source import UNPACKING_ERRORS, damaged
-from .table import RawTable
+from c2st_jax.inputs.files.names import listing, position_names
+from c2st_jax.inputs.files.options import ReadOptions
+from c2st_jax.inputs.files.source import UNPACKING_ERRORS, damaged
+from c2st_jax.inputs.files.table import RawTable
 
 
 def import_extra(module: str, format_name: str) -> ModuleType:

@@ -5,11 +5,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from . import dates
-from .cells import BOOLEANS, DATE, DURATION, MISSING, MISSING_UNLESS_TEXT, NUMBER, tidy
-from .names import argument, listing
-from .numerals import Numerals, matching, split_numerals
-from .options import ReadOptions
+from c2st_jax.inputs.files import dates
+from c2st_jax.inputs.files.cells import BOOLEANS, DATE, DURATION, MISSING, MISSING_UNLESS_TEXT, NUMBER, tidy
+from c2st_jax.inputs.files.names import argument, listing
+from c2st_jax.inputs.files.numerals import Numerals, matching, split_numerals
+from c2st_jax.inputs.files.options import ReadOptions
 
 _PATTERNS = {"numbers": NUMBER, "dates": DATE, "durations": DURATION, "booleans": "(?i:true|false)"}
 _MEASUREMENT = r"[^0-9]{0,12}[0-9]+[.,][0-9]+[^0-9]{0,12}"

@@ -11,12 +11,12 @@ from typing import TypeVar
 
 import pandas as pd
 
-from . import dates
-from .cells import CURRENCY
-from .columns import TextColumn, TypedColumn
-from .names import argument, find_label, listing
-from .options import ReadOptions
-from .table import RawTable
+from c2st_jax.inputs.files import dates
+from c2st_jax.inputs.files.cells import CURRENCY
+from c2st_jax.inputs.files.columns import TextColumn, TypedColumn
+from c2st_jax.inputs.files.names import argument, find_label, listing
+from c2st_jax.inputs.files.options import ReadOptions
+from c2st_jax.inputs.files.table import RawTable
 
 Column = TextColumn | TypedColumn
 Choice = TypeVar("Choice")

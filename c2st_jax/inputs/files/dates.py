@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from .cells import YEAR_FIRST_DATE, YEAR_LAST_DATE
-from .numerals import matching
+from c2st_jax.inputs.files.cells import YEAR_FIRST_DATE, YEAR_LAST_DATE
+from c2st_jax.inputs.files.numerals import matching
 
 _PARTS = r"^([0-9]{1,2})[-/.]([0-9]{1,2})[-/.]([0-9]+)"
 _ZONE = r".*:[0-9.,]+(?: ?[AaPp][Mm])? ?(?:Z|UTC|GMT|[+-][0-9:]+)"

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .cells import MISSING, PLAIN_NUMBER, Cell, classify
-from .layout import Layout, Row, find_layout, is_blank, sample_size, usual_width
-from .names import fold, position_names
-from .options import WHITESPACE, ReadOptions
-from .source import to_utf8
-from .table import RawTable, blank_cells, trim, warn
+from c2st_jax.inputs.files.cells import MISSING, PLAIN_NUMBER, Cell, classify
+from c2st_jax.inputs.files.layout import Layout, Row, find_layout, is_blank, sample_size, usual_width
+from c2st_jax.inputs.files.names import fold, position_names
+from c2st_jax.inputs.files.options import WHITESPACE, ReadOptions
+from c2st_jax.inputs.files.source import to_utf8
+from c2st_jax.inputs.files.table import RawTable, blank_cells, trim, warn
 
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not contain
 _DELIMITERS = ("\t", ";", "|", ",", WHITESPACE)  # in order of preference

@@ -5,8 +5,8 @@ import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 
-from .cells import INTEGER, Cell, classify
-from .options import ReadOptions
+from c2st_jax.inputs.files.cells import INTEGER, Cell, classify
+from c2st_jax.inputs.files.options import ReadOptions
 
 Row = list[str]
 

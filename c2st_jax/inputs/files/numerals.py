@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .cells import CURRENCY, INTEGER, PLAIN_NUMBER, UNIT, digits_pattern
+from c2st_jax.inputs.files.cells import CURRENCY, INTEGER, PLAIN_NUMBER, UNIT, digits_pattern
 
 
 def matching(cells: pd.Series, pattern: str) -> np.ndarray:

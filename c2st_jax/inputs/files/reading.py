@@ -10,14 +10,14 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from .binary import array_table, read_numpy, read_parquet
-from .conventions import type_tables
-from .delimited import read_delimited
-from .names import position_names, respell
-from .options import ReadOptions
-from .source import load
-from .table import RawTable
-from .workbook import read_workbook
+from c2st_jax.inputs.files.binary import array_table, read_numpy, read_parquet
+from c2st_jax.inputs.files.conventions import type_tables
+from c2st_jax.inputs.files.delimited import read_delimited
+from c2st_jax.inputs.files.names import position_names, respell
+from c2st_jax.inputs.files.options import ReadOptions
+from c2st_jax.inputs.files.source import load
+from c2st_jax.inputs.files.table import RawTable
+from c2st_jax.inputs.files.workbook import read_workbook
 
 Table: TypeAlias = pd.DataFrame | np.ndarray
 FilePath = str | os.PathLike[str]

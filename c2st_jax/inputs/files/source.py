@@ -13,7 +13,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from .names import listing
+from c2st_jax.inputs.files.names import listing
 
 UNPACKING_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 

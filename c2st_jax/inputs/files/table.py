@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .layout import Layout
-from .names import listing, position_names
+from c2st_jax.inputs.files.layout import Layout
+from c2st_jax.inputs.files.names import listing, position_names
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import pandas as pd
 
-from .binary import import_extra
-from .cells import Cell, classify
-from .layout import Layout, find_layout
-from .names import listing, matches
-from .options import ReadOptions
-from .source import damaged
-from .table import RawTable, trim
+from c2st_jax.inputs.files.binary import import_extra
+from c2st_jax.inputs.files.cells import Cell, classify
+from c2st_jax.inputs.files.layout import Layout, find_layout
+from c2st_jax.inputs.files.names import listing, matches
+from c2st_jax.inputs.files.options import ReadOptions
+from c2st_jax.inputs.files.source import damaged
+from c2st_jax.inputs.files.table import RawTable, trim
 
 _HEAD_ROWS = 250
 

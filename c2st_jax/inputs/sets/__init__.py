@@ -1,6 +1,6 @@
 """Real data and the samples of several models, to matrices with the same columns."""
 
-from .base import Request, SampleSet
-from .reading import read_sets
+from c2st_jax.inputs.sets.base import Request, SampleSet
+from c2st_jax.inputs.sets.reading import read_sets
 
 __all__ = ["Request", "SampleSet", "read_sets"]

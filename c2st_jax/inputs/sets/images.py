@@ -7,8 +7,7 @@ import numpy as np
 from c2st_jax.inputs.images.arrays import ImageArray, Span, bulk, channels_last, fits, span_of_unsigned, usual_span
 from c2st_jax.inputs.images.batches import Fitted
 from c2st_jax.inputs.images.files import ImageFiles
-
-from .base import Request, SampleSet, check_finite, extract, new_set, set_fault
+from c2st_jax.inputs.sets.base import Request, SampleSet, check_finite, extract, new_set, set_fault
 
 _LONGEST_SIDE = 64  # of raw pixels, by default
 _SET_RANGE = "Set pixel_range= to the values of black and white"

@@ -7,10 +7,9 @@ import pandas as pd
 
 from c2st_jax.inputs.arrays import as_matrix, as_numeric
 from c2st_jax.inputs.images.files import find_images, names_files
-
-from .base import Request, SampleSet, check_finite, extract, new_set
-from .images import read_images
-from .tables import read_tables
+from c2st_jax.inputs.sets.base import Request, SampleSet, check_finite, extract, new_set
+from c2st_jax.inputs.sets.images import read_images
+from c2st_jax.inputs.sets.tables import read_tables
 
 
 def read_sets(given: dict[str, Any], request: Request) -> dict[str, SampleSet]:

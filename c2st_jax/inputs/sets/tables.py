@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.inputs.frames import encode_frames, select_columns
-
-from .base import Request, SampleSet, new_set, set_fault
+from c2st_jax.inputs.sets.base import Request, SampleSet, new_set, set_fault
 
 
 def read_tables(sets: dict[str, Any], request: Request) -> dict[str, SampleSet]:
