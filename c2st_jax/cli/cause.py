@@ -13,6 +13,19 @@ from c2st_jax.cli.common import print_json
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options
 from c2st_jax.inputs.files import read_table
 
+_REPORTED = (
+    "direction",
+    "cause",
+    "score",
+    "interval",
+    "score_xy",
+    "score_yx",
+    "judge",
+    "ensemble",
+    "rows_used",
+    "seed",
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -44,9 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
     )
     reports = []
     for index, (path, result) in enumerate(zip(arguments.files, results, strict=True)):
-        public = ["direction", "cause", "score", "interval", "score_xy", "score_yx", "judge", "ensemble", "n", "seed"]
         names = {"file": path, "x": result.names[0], "y": result.names[1]}
-        reports.append(names | {name: getattr(result, name) for name in public})
+        reports.append(names | {name: getattr(result, name) for name in _REPORTED})
         if not arguments.json:
             print(f"{path}: {result}" if len(pairs) > 1 else result)
         if arguments.out:

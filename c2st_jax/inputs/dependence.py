@@ -60,12 +60,30 @@ def dependence_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
 def pairing_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
     """The same for two variables on one set of rows. Dependent rows do harm only when both have them."""
     harm = "The test assumes independent rows, so its p-value may be far too small."
-    joint = np.concatenate([x, y], axis=1)
-    if _has_equal_repeats(np.unique(_row_hashes(joint), return_counts=True)[1]):
+    counts = np.unique(_row_hashes(np.concatenate([x, y], axis=1)), return_counts=True)[1]
+    # Discrete variables tie in one of x and y more often than in both.
+    only_whole_rows = all(len(np.unique(_row_hashes(side))) >= 0.98 * len(counts) for side in (x, y))
+    if _has_equal_repeats(counts) or (only_whole_rows and 20 <= len(counts) <= 0.95 * counts.sum()):
         return [f"Rows are repeated more than chance explains. {harm} Drop the duplicates."]
-    if _has_serial_correlation(x) and _has_serial_correlation(y):
+    serial, ordered = ([check(side) for side in (x, y)] for check in (_has_serial_correlation, _has_sorted_column))
+    # Sorting by x also orders a y that depends on it, but leaves y's noise white.
+    if all(serial) or any(
+        ordered[1 - i] and (serial[i] or ordered[i]) and _wanders(side) for i, side in enumerate((x, y))
+    ):
         return [f"Both x and y are serially correlated, as time series are. {harm} Thin or difference the rows."]
     return []
+
+
+def _has_sorted_column(sample: np.ndarray) -> bool:
+    steps = np.diff(sample[:_SERIAL_ROWS], axis=0)
+    return len(steps) >= 20 and bool(((steps >= 0).all(axis=0) != (steps <= 0).all(axis=0)).any())
+
+
+def _wanders(sample: np.ndarray) -> bool:
+    """A step of white noise around a trend reverses the last two times in three. A walk's does half the time."""
+    steps = np.sign(np.diff(sample[:_SERIAL_ROWS, _richest_columns(sample[:_SERIAL_ROWS])], axis=0))
+    turns = steps[1:] * steps[:-1]
+    return bool(((turns < 0).sum(axis=0) < 0.58 * (turns != 0).sum(axis=0)).any())
 
 
 @lru_cache(maxsize=8)

@@ -60,11 +60,15 @@ def _as_table(values: Any, name: str) -> Any:
         return pd.DataFrame(values.to_pandas() if hasattr(values, "to_pandas") else values)
     if _holds_labels(values):
         return pd.DataFrame({name: values})
+    if isinstance(values, pd.Series) and values.hasnans:
+        values = values.to_numpy(float, na_value=np.nan)
     return as_matrix(values, name)
 
 
 def _holds_labels(values: Any) -> bool:
-    may_hold_text = isinstance(values, list) or (isinstance(values, np.ndarray) and values.dtype.kind in "UO")
+    may_hold_text = isinstance(values, list | tuple | pd.api.extensions.ExtensionArray) or (
+        isinstance(values, np.ndarray) and values.dtype.kind in "UO"
+    )
     return may_hold_text and any(isinstance(value, str) for value in values)
 
 

@@ -11,7 +11,7 @@ from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.linear import whitener
 from c2st_jax.numerics.words import random_normal, subkeys
 
-_UNITS, _RIDGE = 16, 1e-4
+_UNITS, _RIDGE, _QUANTILE_STEP = 16, 1e-4, 4
 # Under Adam this factor sets how fast the generator leaves its least-squares start.
 _CORRECTION_GAIN = 0.3
 
@@ -57,25 +57,28 @@ class Curves(NamedTuple):
 
 
 class Generator(NamedTuple):
-    """effect = mechanism(cause) + noise(z). Each is a fixed start plus a correction in units of `spread`.
+    """effect = mechanism(cause) + noise(z). Each is a fixed start plus a learned correction in units of `spread`.
 
     A network free to mix the cause with z could fit either direction. This form fits only one, as a rule.
     """
 
-    start: Curves
+    regression: Any
+    quantiles: Array  # of the regression's residuals
     correction: Curves
     spread: Array
 
     def mechanism(self, cause: Array) -> Array:
         correction = _CORRECTION_GAIN * self.spread * _curve(self.correction.mechanism, cause)
-        return _curve(self.start.mechanism, cause) + correction
+        return _curve(self.regression, cause) + correction
 
     def noise(self, z: Array) -> Array:
-        return self.spread * (_curve(self.start.noise, z) + _CORRECTION_GAIN * _curve(self.correction.noise, z))
+        level = (jax.scipy.special.ndtr(z) * len(self.quantiles)).astype(jnp.int32)
+        start = self.quantiles.at[level].get(mode="clip")
+        return start + _CORRECTION_GAIN * self.spread * _curve(self.correction.noise, z)
 
 
 def start_networks(key: Array, cause: Array, effect: Array, z: Array) -> tuple[Generator, Any]:
-    """A generator fitted by least squares to the effect and to its residuals' quantiles, and a discriminator."""
+    """A generator that starts as a regression with its own residuals for noise, and a discriminator."""
     inputs = cause[None], z[None], jnp.stack([cause, z])
     mechanism, noise, discriminator = (
         Bends().init(own_key, columns)["params"] for own_key, columns in zip(subkeys(key, 3), inputs, strict=True)
@@ -83,9 +86,8 @@ def start_networks(key: Array, cause: Array, effect: Array, z: Array) -> tuple[G
     regression = _fitted(mechanism, cause, effect)
     residuals = effect - _curve(regression, cause)
     spread = residuals.std() + 1e-6
-    levels = (jnp.arange(len(cause), dtype=jnp.float32) + 0.5) / len(cause)
-    quantiles = _fitted(noise, jax.scipy.special.ndtri(levels), jnp.sort(residuals, stable=False) / spread)
-    return Generator(Curves(regression, quantiles), Curves(mechanism, noise), spread), discriminator
+    quantiles = jnp.sort(residuals, stable=False)[_QUANTILE_STEP // 2 :: _QUANTILE_STEP]
+    return Generator(regression, quantiles, Curves(mechanism, noise), spread), discriminator
 
 
 def real_and_fake_logits(generator: Generator, discriminator: Any, cause: Array, effect: Array, z: Array) -> Array:

@@ -66,6 +66,19 @@ def test_a_small_pilot_is_extrapolated_and_never_drawn_upward(rng):
     assert "conditional on the pilot" in str(plan)
 
 
+@pytest.mark.parametrize(("rows", "shift"), [((200, 200), 0.52), ((2000, 40), 0.55)])
+def test_a_perfect_pilot_gives_the_exact_size(rows, shift):
+    """Subsamples of half the first pilot reach the target on a fifth too few rows."""
+    x, y = (ndtri((np.arange(count) + 0.5) / count) for count in rows)
+    plan = cj.sample_size([x, y + shift], cj.methods.Hotelling(null="asymptotic"), power=0.95, trials=3000, rng=0)
+    assert 0.96 < plan.n / exact_n(shift, 0.95, 0.025) < 1.2
+
+
+def test_an_alpha_below_the_permutation_floor_is_refused():
+    with pytest.warns(UserWarning, match="never reject"), pytest.raises(ValueError, match="permutations=99999"):
+        cj.sample_size(MeanShift(), "hotelling", alpha=1e-4)
+
+
 def test_a_large_pilot_is_simulated(rng):
     data = pilot(rng, 0.3, 4000)
     plan = cj.sample_size((data.x, data.y), ZTest(), trials=2000, rng=0)

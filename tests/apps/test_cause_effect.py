@@ -37,7 +37,9 @@ def test_nonlinear_pairs_get_their_direction_in_both_orders(rng):
 @pytest.mark.parametrize("kind", ["linear", "independent"])
 def test_pairs_with_no_direction_to_find_are_undecided(kind, pairs, rng):
     xs, noises = rng.normal(size=(2, pairs, ROWS))
-    ys = rng.uniform(0.3, 3, (pairs, 1)) * xs + noises if kind == "linear" else np.exp(0.5 * noises)
+    shapes = [np.positive, np.exp, lambda z: np.exp(2 * z), lambda z: z.clip(0.3), lambda z: z + 9 * np.sign(z)]
+    ys = [shapes[i % len(shapes)](z) for i, z in enumerate(noises)]
+    ys = rng.uniform(0.3, 3, (pairs, 1)) * xs + noises if kind == "linear" else ys
     undecided = (decide(xs, ys).direction == "undecided").sum()
     print(kind, undecided, "of", pairs)
     assert undecided >= fewest_rejections(pairs, 0.95, 4)
@@ -86,6 +88,7 @@ def test_adversarial_training_moves_the_noise_towards_the_data(rng):
         (np.arange(30), np.ones(30), {}, "y is constant"),
         (np.arange(30), np.arange(31), {}, "30 rows and y has 31"),
         (np.ones((30, 2)), np.arange(30), {}, "x has 2 columns"),
+        (np.ones((500, 30)), np.ones((500, 30)), {}, "x has 30 columns"),
         (np.arange(30), list("abc") * 10, {}, "one numeric variable"),
         (np.arange(30), np.r_[np.nan, 1:30], {}, "nan_policy='omit'"),
         ([np.arange(30), np.ones(30)], [np.arange(30)] * 2, {}, "Pair 1: x is constant"),

@@ -11,6 +11,7 @@ from support import MULTIVARIATE, fewest_rejections, holds_level
 import c2st_jax as cj
 from c2st_jax.methods.independence import for_independence
 from c2st_jax.numerics.pairings import draw_pairings
+from c2st_jax.numerics.words import subkeys
 
 ROWS = 60
 # One method of each construction always runs.
@@ -40,11 +41,28 @@ def test_level_and_power(method, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "mmd_quadratic", "hotelling", "c2st_score", "me"])
-@pytest.mark.parametrize(("n", "p", "q"), [(12, 1, 2), (301, 3, 12)])
+@pytest.mark.parametrize(("n", "p", "q"), [(12, 1, 2), (301, 3, 12), (300, 150, 110)])
 def test_level_in_several_dimensions(method, n, p, q, rng):
     for law in ("lognormal", "binary"):
-        rows = LAWS[law](rng.normal(size=(1000, n, p + q)))
-        assert holds_level(pvalues(method, [(z[:, :p], z[:, p:]) for z in rows], permutations=199), 20), law
+        rows = LAWS[law](rng.normal(size=(1000 if p < 100 else 150, n, p + q)))
+        assert holds_level(pvalues(method, [(z[:, :p], z[:, p:]) for z in rows], permutations=199), 30), law
+
+
+def test_wide_variables_do_not_share_their_landmarks(rng):
+    """With the same landmark rows for both, nearly every one of these was rejected."""
+    assert holds_level(pvalues("auto", rng.normal(size=(8, 2, 600, 768)), permutations=99))
+
+
+def test_hsic_survives_a_huge_outlier(rng):
+    x = rng.normal(size=ROWS)
+    assert cj.independence_test(np.r_[1e12, x[1:]], x, "mmd_quadratic", permutations=199, rng=0).pvalue == 0.005
+
+
+@pytest.mark.parametrize("labels", [tuple, np.array, pd.array, pd.Series, pd.Categorical])
+def test_labels_in_any_container(labels, rng):
+    x = rng.normal(size=ROWS)
+    kinds = labels(np.where(x > 0, "up", "down").tolist())
+    assert cj.independence_test(x, kinds, "hotelling", permutations=199, rng=0).pvalue == 0.005
 
 
 @pytest.mark.slow
@@ -66,7 +84,9 @@ def test_hsic_and_its_permutations_match_float64(n, rng):
     test = for_independence(cj.methods.QuadraticMMD(permutations=199), 1)
     outcome = jax.jit(test._test)(key, np.float32(x[:, None]), np.float32(y[:, None]))
     of_x, of_y = centred_kernel(x), centred_kernel(y)
-    exact = np.array([(of_x * of_y[p][:, p]).mean() for p in np.asarray(draw_pairings(key, n, 199).partners())])
+    exact = np.array(
+        [(of_x * of_y[p][:, p]).mean() for p in np.asarray(draw_pairings(subkeys(key, 3)[2], n, 199).partners())]
+    )
     assert outcome.statistic == pytest.approx(exact[0], rel=1e-4)
     assert np.exp(outcome.log_pvalue) == pytest.approx((exact >= exact[0]).mean(), abs=1e-5)
 
@@ -143,10 +163,14 @@ def test_bad_input(x, y, method, message):
 
 def test_dependent_rows_warn(rng):
     walks, values = rng.normal(size=(2, 300, 3)).cumsum(1), rng.normal(size=(2, 100, 3))
-    with pytest.warns(UserWarning, match="serially correlated"):
-        cj.independence_test(*walks, "hotelling")
-    with pytest.warns(UserWarning, match="repeated"):
-        cj.independence_test(*np.repeat(values, 3, axis=1), "hotelling")
+    trend = np.arange(900.0).reshape(300, 3)
+    for x, y in (walks, (trend, walks[0]), (walks[0], np.abs(walks[1]).cumsum(0))):
+        with pytest.warns(UserWarning, match="serially correlated"):
+            cj.independence_test(x, y, "hotelling")
+    for rows in (np.arange(300) // 3, rng.integers(100, size=300)):
+        with pytest.warns(UserWarning, match="repeated"):
+            cj.independence_test(*values[:, rows], "hotelling")
+    assert pvalues("hotelling", [(trend, trend + 100 * rng.normal(size=(300, 3)))]) == 0.001  # only sorted
 
 
 @pytest.mark.parametrize("name", ["auto", "mmd_quadratic", "c2st_knn"])

@@ -11,6 +11,7 @@ from support import DISTINCT, features_for, study
 import c2st_jax as cj
 from c2st_jax.core import field_values, with_fields
 from c2st_jax.engine import programs
+from c2st_jax.methods.independence import for_independence
 from c2st_jax.numerics import control
 
 SHORT = {"epochs": 2, "steps": 3}
@@ -97,3 +98,13 @@ def test_bad_fields_raise_even_in_the_jax_layer(name):
     keys, xs, ys = trials(name)
     with pytest.raises(ValueError, match="null must be"):
         cj.methods.by_name(name, null="bootstrap")(keys[0], xs[0], ys[0])
+
+
+@pytest.mark.parametrize("name", DISTINCT)
+def test_products_of_sizes_do_not_overflow(name):
+    """At this size n m is past int32, and JAX refuses a Python integer that large."""
+    rows = jax.ShapeDtypeStruct((60_000, features_for(name)), np.float32)
+    methods = [cj.methods.by_name(name)]
+    methods += [for_independence(methods[0], 1)] if name in ("auto", "mmd_quadratic", "hotelling") else []
+    for method in methods:
+        assert jax.eval_shape(method, jax.random.key(0), rows, rows).log_pvalue.shape == ()

@@ -3,16 +3,16 @@
 import functools
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import chndtrix, ndtri
 
 from c2st_jax.api.planning.runs import Answer, Runs, out_of_reach, with_interval
 from c2st_jax.api.planning.search import reaches, search
 from c2st_jax.problems import NumpySampler
 
-_FURTHEST_MULTIPLE = 50
+FURTHEST_MULTIPLE = 50
 _RELABELLED_PILOTS, _RUNS_A_PILOT = 39, 12
-# Evidence grows like sqrt(n) for a fixed statistic, and up to n while a test is still learning or has many terms.
-_EXPONENTS = np.linspace(0.5, 1, 11)
+# A subsample varies less than a fresh draw, which overstates the power. At this share of the pilot it hardly does.
+_SIMULATED_SHARE = 16
 
 
 def _evidence(pvalues: np.ndarray) -> np.ndarray:
@@ -48,32 +48,30 @@ def plan_from_pilot(runs: Runs, least: int, size: int, most: int) -> Answer:
     """`size` is the largest n that the pilot holds."""
     if not _shows_a_difference(runs, size):
         return out_of_reach("this test finds no difference in the pilot, and without one no size is enough", least)
-    # Subsamples of up to half the pilot vary enough to stand for fresh draws.
-    half = min(max(size // 2, least), most)
-    if half < size and (half == most or reaches(runs, half)):
-        return search(runs, least, half)
-    sizes = np.unique(np.maximum(size // np.array([4, 2, 1]), least))
-    pvalues = np.stack([runs.pvalues(int(n)) for n in sizes], axis=-1)
-    medians = np.nanmedian(_evidence(pvalues)[runs.bootstrap_trials()], axis=1)
-    # A median at a permutation floor (0.01 or below) says only that the evidence is at least that.
-    floors = np.nanmin(pvalues, axis=0)
-    uncensored = ((pvalues == floors).mean(0) < 0.5) | (floors > 0.01)
-    kept = uncensored if uncensored.any() else np.arange(len(sizes)) == len(sizes) - 1
-    needed = size * _multiple_needed(sizes[kept] / size, medians[:, kept], ndtri(runs.target) - ndtri(runs.alpha))
-    if needed[0] > min(most, _FURTHEST_MULTIPLE * size):
-        limit = min(most, _FURTHEST_MULTIPLE * size)
-        return out_of_reach(f"the pilot's evidence grows too slowly to reach it by n = {limit:,}", limit)
-    return with_interval(needed[0], needed[1:], half, extrapolated=bool(needed[0] > size))
+    small = min(size // _SIMULATED_SHARE, most)
+    if small >= least and (small == most or reaches(runs, small)):
+        return search(runs, least, small)
+    # The median is not biased in that way. Scale from the size where it is nearest to what the target needs.
+    goal = ndtri(runs.target) - ndtri(runs.alpha / 2)
+    signals: dict[int, np.ndarray] = {}
+    for n in sorted({max(size // share, least) for share in (_SIMULATED_SHARE, 4, 1)}):
+        pvalues = runs.pvalues(n)
+        if signals and np.nanmedian(pvalues) <= runs.floor(n):
+            break  # the evidence is off the scale
+        signals[n] = _signal(np.nanmedian(pvalues[runs.bootstrap_trials()], axis=1))
+        if signals[n][0] >= goal:
+            break
+    anchor = min(reversed(signals), key=lambda n: abs(np.log((signals[n][0] + 1e-9) / goal)))
+    needed = np.where(signals[anchor] > 0, anchor * (goal / signals[anchor].clip(1e-9)) ** 2, np.inf)
+    if anchor < n and np.nanmedian(pvalues) <= runs.floor(n) and goal <= _signal(np.array(runs.floor(n))):
+        needed = np.minimum(needed, n)
+    if needed[0] > most:
+        return out_of_reach(f"the pilot's evidence grows too slowly to reach it by n = {most:,}", most)
+    return with_interval(needed[0], needed[1:], least, extrapolated=bool(needed[0] > size))
 
 
-def _multiple_needed(shares: np.ndarray, medians: np.ndarray, goal: float) -> np.ndarray:
-    """Fit median evidence = height * share**exponent to each row of `medians`, and solve it for `goal`.
-
-    A test with median evidence z and unit spread has power Phi(z - z_alpha).
-    """
-    curves = shares[None] ** _EXPONENTS[:, None]
-    heights = medians @ curves.T / (curves**2).sum(1)
-    errors = ((medians[:, None] - heights[..., None] * curves[None]) ** 2).sum(-1)
-    best = errors.round(9).argmin(1)
-    height = heights[np.arange(len(best)), best]
-    return np.where(height > 1e-6, (max(goal, 0) / height.clip(1e-6)) ** (1 / _EXPONENTS[best]), np.inf)
+def _signal(median_pvalues: np.ndarray) -> np.ndarray:
+    """The mean of a unit normal whose two-sided test has this median p-value. It grows like sqrt(n)."""
+    deviates = _evidence(median_pvalues / 2)
+    means = np.linspace(0, 4, 81)
+    return np.where(deviates > 4, deviates, np.interp(deviates, np.sqrt(chndtrix(0.5, 1, means**2)), means))

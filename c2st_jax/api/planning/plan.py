@@ -3,7 +3,7 @@
 from typing import Any
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled
-from c2st_jax.api.planning.pilot import plan_from_pilot
+from c2st_jax.api.planning.pilot import FURTHEST_MULTIPLE, plan_from_pilot
 from c2st_jax.api.planning.result import SampleSize
 from c2st_jax.api.planning.runs import Runs
 from c2st_jax.api.planning.search import search
@@ -58,7 +58,7 @@ def sample_size(
         raise ValueError(
             f"{trials} trials cannot measure a power of {power}. Use trials={round(10 / min(power, 1 - power))}."
         )
-    problem = Resample(*problem) if isinstance(problem, tuple) and len(problem) == 2 else problem
+    problem = Resample(*problem) if isinstance(problem, tuple | list) and len(problem) == 2 else problem
     problem, labelled = with_checked_data(problem, as_labelled(method))
     if len(labelled) > 1:
         raise ValueError(f"sample_size plans for one method; got {list(labelled)}. Call it once for each.")
@@ -67,7 +67,11 @@ def sample_size(
     from_pilot = isinstance(problem, Resample)
     if isinstance(problem, Resample) and problem.y is not None and not problem.pooled:
         size = min(len(problem.x), int(len(problem.y) / ratio + 1e-9))
-        answer = plan_from_pilot(runs, runs.fewest_rows(min(size, max_n or size)), size, max_n or 2**62)
+        if size < 4 <= min(len(problem.x), len(problem.y)):
+            raise ValueError(f"At ratio={ratio}, y's {len(problem.y)} rows match only {size} of x. Lower it.")
+        answer = plan_from_pilot(
+            runs, runs.fewest_rows(min(size, max_n or size)), size, max_n or FURTHEST_MULTIPLE * size
+        )
     else:
         most = max_n or _DEFAULT_MAX_N
         if isinstance(problem, Resample):

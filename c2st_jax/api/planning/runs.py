@@ -61,9 +61,19 @@ class Runs:
         if n not in self.studies or self.studies[n].pvalues.shape[1] < trials:
             self.studies[n] = self.study(self.problem, n, trials)
         pvalues = self.studies[n].pvalues[0]
+        if self.floor(n) > self.alpha:
+            raise ValueError(
+                f"The method's smallest p-value is {self.floor(n):.3g}, so no size reaches alpha = {self.alpha:g}. "
+                f"Give it permutations={round(10 / self.alpha) - 1} or more."
+            )
         if np.isnan(pvalues).mean() > 0.5:
             raise ValueError(f"Most trials failed at n = {n}, so there is no power to plan for. See the warning.")
         return pvalues
+
+    def floor(self, n: int) -> float:
+        """The smallest p-value that the permutations allow at a size that has run, or 0 without them."""
+        resamples = int(self.studies[n]._resamples[0])
+        return 1 / (resamples + 1) if resamples else 0
 
     def row(self, n: int, trials: int | None = None) -> Any:
         self.pvalues(n, trials)

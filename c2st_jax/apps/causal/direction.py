@@ -62,7 +62,7 @@ def cause_effect(
                 names=names,
                 judge=judge,
                 ensemble=int(ensemble),
-                n=scores.used,
+                rows_used=scores.used,
                 seed=seed,
                 _scores=scores,
             )
@@ -75,10 +75,10 @@ def _holds_many(values: Any, name: str) -> bool:
     if isinstance(values, list | tuple):
         return any(np.size(item) > 1 for item in values[:1])
     shape = np.shape(values)
-    if len(shape) > 1 and shape[1] > 1 and (is_table(values) or shape[1] < FEWEST_ROWS):
+    if len(shape) > 1 and shape[1] > 1 and (is_table(values) or shape[1] < max(shape[0], FEWEST_ROWS)):
         raise ValueError(
             f"{name} has {shape[1]} columns, and a cause or an effect is one variable. For many pairs, give two "
-            "lists of variables, or two (pairs, n) arrays."
+            "lists of variables, or two (pairs, n) arrays with no more pairs than rows."
         )
     return len(shape) > 1 and shape[1] > 1
 

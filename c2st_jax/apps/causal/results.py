@@ -18,7 +18,7 @@ class CauseEffectResult:
     """`score_xy` is how far the best generator of y from x is from the data, and `score_yx` the reverse.
 
     `score` is `score_yx - score_xy`, so above 0 it favours x->y, and `interval` is its 95% interval.
-    `n` counts the rows used, after outliers were dropped. Passing `seed` as `rng` repeats the result.
+    `rows_used` leaves out missing values and outliers. Passing `seed` as `rng` repeats the result.
     """
 
     score_xy: float
@@ -27,7 +27,7 @@ class CauseEffectResult:
     names: tuple[str, str]
     judge: str
     ensemble: int
-    n: int
+    rows_used: int
     seed: int
     _scores: Scores
 
@@ -55,8 +55,11 @@ class CauseEffectResult:
     def __repr__(self) -> str:
         x, y = self.names
         verdict = {"x->y": f"{x} causes {y}", "y->x": f"{y} causes {x}"}.get(self.direction, "Undecided")
+        if self._scores.seems_independent:
+            verdict = f"Undecided, as no dependence was found between {x} and {y}"
         return (
-            f"{verdict}, on {self.n:,} rows. Against the data, generated pairs have a {_MEASURES[self.judge]} of "
+            f"{verdict}, on {self.rows_used:,} rows. "
+            f"Against the data, generated pairs have a {_MEASURES[self.judge]} of "
             f"{self.score_xy:.3g} for {x} -> {y} and {self.score_yx:.3g} for {y} -> {x}, and lower fits better. "
             f"The difference is {self.score:.2g} (95% interval {self.interval[0]:.2g} to {self.interval[1]:.2g})."
         )
@@ -94,8 +97,8 @@ class CauseEffectBatch:
 
     @property
     def table(self) -> pd.DataFrame:
-        columns = ["x", "y", "n", "direction", "score", "ci_low", "ci_high", "score_xy", "score_yx"]
-        rows = [(*r.names, r.n, r.direction, r.score, *r.interval, r.score_xy, r.score_yx) for r in self]
+        columns = ["x", "y", "rows_used", "direction", "score", "ci_low", "ci_high", "score_xy", "score_yx"]
+        rows = [(*r.names, r.rows_used, r.direction, r.score, *r.interval, r.score_xy, r.score_yx) for r in self]
         return pd.DataFrame(rows, columns=columns)
 
     def __repr__(self) -> str:

@@ -7,10 +7,11 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import ndtri
 
-from c2st_jax.engine.collect import Execution, run_pairs
+from c2st_jax.engine.collect import Execution, run_one, run_pairs
 from c2st_jax.engine.programs import compiled_attribute
-from c2st_jax.methods import KnnC2ST, LinearMMD, NeuralC2ST
+from c2st_jax.methods import Fused, KnnC2ST, LinearMMD, NeuralC2ST
 from c2st_jax.methods.causal import TRAINING_ROWS, ConditionalGAN, Judge
+from c2st_jax.methods.independence import for_independence
 
 # The data are in standard deviations, and both directions are judged on that one scale.
 JUDGES = {
@@ -19,7 +20,7 @@ JUDGES = {
     "mmd": LinearMMD(bandwidth=0.25),
 }
 FEWEST_ROWS, _MOST_ROWS = 20, 5000
-_OUTLIER_SHARE = 0.05
+_OUTLIER_SHARE, _DEPENDENCE_LEVEL = 0.05, 0.01
 # Judges see a random subset of one of these sizes, so that few are compiled.
 _SIZES = np.array([16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048])
 _CHOOSING_ROWS, _FINALISTS, _SPLITS = 1024, 4, 8
@@ -33,11 +34,13 @@ class Scores(NamedTuple):
     rows: np.ndarray
     interval: tuple[float, float]
     used: int
+    seems_independent: bool
 
 
 def score_directions(rows: np.ndarray, judge: str, ensemble: int, seed: int, execution: Execution) -> Scores:
     """`rows` is (n, 2). Both directions get the same random numbers, so swapping the columns swaps the scores."""
-    rows = _without_outliers(np.random.default_rng([seed, 0]).permutation(rows)[:_MOST_ROWS])
+    untrimmed = np.random.default_rng([seed, 0]).permutation(rows)[:_MOST_ROWS]
+    rows = _without_outliers(untrimmed)
     centre, spread = _moments(rows)
     standard = ((rows - centre) / spread).astype(np.float32)
     forward, backward = (
@@ -50,7 +53,23 @@ def score_directions(rows: np.ndarray, judge: str, ensemble: int, seed: int, exe
     score, margin = distances[1] - distances[0], ndtri(0.975) * variance**0.5
     generated = np.stack([forward.effects, backward.effects]) * spread[::-1, None] + centre[::-1, None]
     interval = float(score - margin), float(score + margin)
-    return Scores(distances, generated, rows[: generated.shape[1]], interval, len(rows))
+    # Without dependence, the scores differ only in how well each variable's own shape is generated.
+    seems_independent = abs(score) > margin and not _depends(untrimmed, seed)
+    if seems_independent:
+        interval = min(interval[0], 0.0), max(interval[1], 0.0)
+    return Scores(distances, generated, rows[: generated.shape[1]], interval, len(rows), bool(seems_independent))
+
+
+def _largest_size(most: int) -> int:
+    return int(_SIZES[most >= _SIZES][-1])
+
+
+def _depends(rows: np.ndarray, seed: int) -> bool:
+    # Ranks in a fixed order make the answer the same for either order of the columns.
+    ranks = sorted(np.unique(column, return_inverse=True)[1].tolist() for column in rows[: _largest_size(len(rows))].T)
+    pairs = np.array(ranks).T
+    test = for_independence(Fused(permutations=199), 1)
+    return bool(run_one(test, pairs[::2], pairs[1::2], 1, seed, None).pvalue <= _DEPENDENCE_LEVEL)
 
 
 def _moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +136,7 @@ class _Direction:
         return [jax.tree.map(lambda leaf, i=i: leaf[i], stacked) for i in range(count)]
 
     def _subset(self, most: int) -> np.ndarray:
-        return self._rng.permutation(len(self._pairs))[: _SIZES[min(most, len(self._pairs)) >= _SIZES][-1]]
+        return self._rng.permutation(len(self._pairs))[: _largest_size(min(most, len(self._pairs)))]
 
     def _effects(self, generator: Any, subset: np.ndarray) -> np.ndarray:
         """Rounded to values that the effect takes, or a judge would prefer the coarser variable as the cause."""

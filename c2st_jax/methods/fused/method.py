@@ -106,7 +106,7 @@ class Fused(BaseMethod):
         standardised, rows = gaps.standardised(), feature_rows(basis)
         # -log of the weighted harmonic mean of the p-values.
         fused = logsumexp(weigh(standardised, rows).evidence, axis=0)
-        effect_size = jnp.sqrt(largest_excess(standardised, rows) * total / (n * (total - n)))
+        effect_size = jnp.sqrt(largest_excess(standardised, rows) * (1 / n + 1 / (total - n)))
         details: dict[str, Any] = {"effect_size": effect_size, "rows_used": row_counts(x, y)}
         if self.explains:
             slopes, members = _steepest_ascent(gaps, rows, fused[0])

@@ -15,7 +15,9 @@ from c2st_jax.numerics.control import in_blocks, map_blocks
 from c2st_jax.numerics.kernels import gram, has_bandwidth, paired
 from c2st_jax.numerics.pairings import draw_pairings
 from c2st_jax.numerics.permutations import EPS, resampled_pvalue
+from c2st_jax.numerics.shuffles import choose
 from c2st_jax.numerics.units import Units
+from c2st_jax.numerics.words import subkeys
 
 _BLOCK_CELLS = 2**20
 
@@ -45,11 +47,15 @@ class HSIC(Independence):
     def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
         return self.method.restore(details, units)
 
-    def _centred_kernel(self, rows: Array) -> tuple[Entries, Array]:
+    def _centred_kernel(self, key: Array, rows: Array) -> tuple[Entries, Array]:
         """And its bandwidth, as the user would state it."""
         method, coordinates = self.method, self.method._coordinates(rows[:1], rows[1:])
-        rows = coordinates.scaler(rows)
-        bandwidth = method._untuned_bandwidth(rows[:MEDIAN_ROWS], coordinates)
+        # x and y each choose their own rows, so that no tuning depends on the pairing.
+        chosen, scaler = choose(key, len(rows), min(len(rows), MEDIAN_ROWS)), coordinates.scaler
+        if self.invariance is not None:  # a far outlier in the mean would round all other rows together
+            scaler = scaler._replace(centre=jnp.median(rows[chosen[:5]], axis=0))
+        rows = scaler(rows)
+        bandwidth = method._untuned_bandwidth(rows[chosen], coordinates)
         block = max(_BLOCK_CELLS // len(rows), 1)
         means = map_blocks(lambda part: gram(method.kernel, part, rows, bandwidth).mean(1), rows, block)
         offsets = means - means.mean() / 2
@@ -61,8 +67,10 @@ class HSIC(Independence):
         return entries, bandwidth / coordinates.gain
 
     def _test(self, key: Array, x: Array, y: Array) -> Outcome:
-        n, pairings = len(x), draw_pairings(key, len(x), self.method.permutations)
-        (x_entries, x_bandwidth), (y_entries, y_bandwidth) = self._centred_kernel(x), self._centred_kernel(y)
+        n, (x_key, y_key, null_key) = len(x), subkeys(key, 3)
+        pairings = draw_pairings(null_key, n, self.method.permutations)
+        x_entries, x_bandwidth = self._centred_kernel(x_key, x)
+        y_entries, y_bandwidth = self._centred_kernel(y_key, y)
         # The matrices are symmetric, so diagonal t stands for n - t too.
         lags = np.arange(n // 2 + 1, dtype=np.int32)
         copies = np.where((lags == 0) | (2 * lags == n), 1, 2).astype(np.float32)
@@ -82,7 +90,7 @@ class HSIC(Independence):
         start = jnp.zeros((len(pairings.orders), len(lags)), jnp.complex64), jnp.float32(0)
         blocks = in_blocks(jnp.asarray(lags), size), in_blocks(jnp.asarray(copies), size)
         spectra, x_size = lax.scan(add_diagonals, start, blocks)[0]
-        statistics = jnp.fft.irfft(spectra, n)[pairings.order, pairings.shift] / n**2
+        statistics = jnp.fft.irfft(spectra, n)[pairings.order, pairings.shift] / float(n) ** 2
         y_size = jnp.abs(y_entries(jnp.arange(n), jnp.arange(n))).max()
         tolerance = 16 * EPS * (jnp.abs(statistics).max() + x_size * y_size / n**2.5) + EPS**1.5
         details = {"bandwidth": jnp.stack([x_bandwidth, y_bandwidth])} if has_bandwidth(self.method.kernel) else {}

@@ -20,7 +20,9 @@ from c2st_jax.numerics.linear import principal_axes, whitener
 from c2st_jax.numerics.pairings import draw_pairings
 from c2st_jax.numerics.permutations import EPS, resampled_pvalue
 from c2st_jax.numerics.ranks import midranks_among, normal_scores, sorted_columns
+from c2st_jax.numerics.shuffles import choose
 from c2st_jax.numerics.waves import rank_cosines
+from c2st_jax.numerics.words import subkeys
 
 T = TypeVar("T")
 
@@ -80,21 +82,23 @@ def _standardised(columns: Array) -> Array:
     return centred * lax.rsqrt((centred**2).mean(0, keepdims=True) + 1e-5)
 
 
-def _kernel_components(points: Array, landmarks: int) -> Array:
-    chosen = points[:landmarks]
+def _kernel_components(points: Array, chosen_rows: Array, landmarks: int) -> Array:
+    chosen = points[chosen_rows[:landmarks]]
     bandwidth = 0.7 * distance_quantiles(chosen, 0.25)
 
     def kernels(rows: Array) -> Array:
         return jnp.exp(-0.5 * squared_distances(rows, chosen) / bandwidth**2)
 
-    reference = kernels(points[:_REFERENCE_ROWS])
+    reference = kernels(points[chosen_rows])
     means = reference.mean(0, keepdims=True)
     axes = principal_axes(reference - means)[1][:, ::-1][:, : _ORDERS[-1]]
     return _standardised(map_blocks(lambda rows: matmul(kernels(rows) - means, axes), points, 4096))
 
 
-def _features(rows: Array, landmarks: int) -> _Features:
-    ranks = midranks_among(sorted_columns(rows[:_REFERENCE_ROWS]), rows)
+def _features(key: Array, rows: Array, landmarks: int) -> _Features:
+    # Rows that define features stand out in them. If x and y chose the same rows, that would pass for dependence.
+    chosen = choose(key, len(rows), min(len(rows), _REFERENCE_ROWS))
+    ranks = midranks_among(sorted_columns(rows[chosen]), rows)
     scores = _standardised(normal_scores(ranks).T)
     if len(ranks) == 1:
         waves = _standardised(rank_cosines(ranks, _ORDERS[-1])[0].T)
@@ -102,10 +106,10 @@ def _features(rows: Array, landmarks: int) -> _Features:
         ridge = 1e-3 * jnp.eye(waves.shape[1], dtype=jnp.float32)
         smooth = matmul(waves, whitener(matmul(waves.T, waves) / len(rows) + ridge).T)
     else:
-        smooth = _kernel_components(scores, landmarks)
+        smooth = _kernel_components(scores, chosen, landmarks)
     if len(ranks) > _MOST_FEATURES:
         # Projections onto single rows keep what the features share, at a bounded cost.
-        scores = _standardised(matmul(scores, scores[:_MOST_FEATURES].T))
+        scores = _standardised(matmul(scores, scores[chosen[:_MOST_FEATURES]].T))
     d = scores.shape[1]
     single = [scores, scores**2] if 2 * d <= _MOST_FEATURES else [scores]
     if 1 < len(ranks) <= 8:
@@ -121,7 +125,8 @@ class FusedIndependence(Independence):
         return 4 * (shape.n + shape.m) * (12 * shape.d + 8 * int(_ORDERS[-1])) + 2**26
 
     def _test(self, key: Array, x: Array, y: Array) -> Outcome:
-        a, b = (_features(rows, self.method.landmarks) for rows in (x, y))
+        x_key, y_key, key = subkeys(key, 3)
+        a, b = _features(x_key, x, self.method.landmarks), _features(y_key, y, self.method.landmarks)
         scale = (len(x) - 1) ** 0.5 / len(x)
 
         def log_mean_exp(evidence: Array) -> Array:
