@@ -21,8 +21,8 @@ def rivals(case: Difference) -> dict[str, Any]:
     return {name: name for name in names} | {"mmd_median": cj.methods.QuadraticMMD(bandwidth="median")}
 
 
-def powers(case: Difference, size: float, methods: dict[str, Any], trials: int, seed: Any) -> pd.Series:
-    options = {"n": case.n, "m": case.m, "trials": trials, "rng": seed, "chunk_size": 8, "progress": False}
+def powers(case: Difference, size: float, methods: dict[str, Any], trials: int, seed: Any, **options: Any) -> pd.Series:
+    options |= {"n": case.n, "m": case.m, "trials": trials, "rng": seed, "chunk_size": 8, "progress": False}
     return cj.power(case.problem(size), methods, **options).table.set_index("method").power
 
 
@@ -41,20 +41,10 @@ def calibrated_size(case: Difference, seed: int) -> float:
     return (low * high) ** 0.5
 
 
-def measure(case: Difference, trials: int, seed: int) -> dict[str, Any]:
+def best_rival(case: Difference, trials: int, seed: int) -> dict[str, Any]:
     size = calibrated_size(case, seed)
-    found = powers(case, size, rivals(case) | {"auto": "auto"}, trials, [seed, 0])
-    others = found.drop("auto")
-    return {
-        "Difference": case.name,
-        "n": f"{case.n}, {case.m}" if case.m else case.n,
-        "d": case.d,
-        "Size": size,
-        "auto": found["auto"],
-        "Best other": others.max(),
-        "Which": others.idxmax(),
-        "Gap": round(found["auto"] - others.max(), 3),
-    }
+    found = powers(case, size, rivals(case), trials, [seed, 0])
+    return {"Size": size, "Best other": found.max(), "Which": found.idxmax()}
 
 
 def main() -> None:
@@ -68,8 +58,13 @@ def main() -> None:
     for index, case in enumerate(differences(arguments.data)):
         path = arguments.out / f"{index}-{arguments.trials}-{arguments.seed}.json"
         if not path.exists():
-            path.write_text(json.dumps(measure(case, arguments.trials, arguments.seed)))
-        rows.append(json.loads(path.read_text()))
+            path.write_text(json.dumps(best_rival(case, arguments.trials, arguments.seed)))
+        rival = json.loads(path.read_text())
+        draws = arguments.trials, [arguments.seed, 0]
+        auto = powers(case, rival["Size"], {"auto": "auto"}, *draws, checkpoint=path.with_suffix(""))["auto"]
+        row = {"Difference": case.name, "n": f"{case.n}, {case.m}" if case.m else case.n, "d": case.d, "auto": auto}
+        rows.append(row | {name: rival[name] for name in ("Best other", "Which")})
+        rows[-1]["Gap"] = round(auto - rival["Best other"], 3)
     print_table(sorted(rows, key=lambda row: row["Gap"]))
 
 

@@ -1,4 +1,4 @@
-"""Many kinds of difference, each with one `size` that makes it easier to find. None was used to tune `auto`."""
+"""Many kinds of difference, each with one `size` that makes it easier to find."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -84,7 +84,7 @@ def differences(data: Path | None) -> Iterator[Difference]:
     for n in (200, 2000):
         yield Difference("Figure 1: Student, df", n, 1, lambda s: StudentT(df=1 / s), (0.04, 0.6))
         yield Difference("Figure 1: sinusoid, noise", n, 2, lambda s: Sinusoid(noise=1 / s), (0.1, 4))
-    yield Difference("Figure 1: sinusoid, frequency", 2000, 2, lambda s: Sinusoid(frequency=1 / s), (0.03, 0.2))
+    yield Difference("Sinusoid, frequency", 2000, 2, lambda s: Sinusoid(frequency=1 / s), (0.012, 0.04))
     yield Difference("Blobs", 200, 2, lambda s: Blobs(ratio=1 + s), (1, 30))
     for d in (1, 3, 50, 500):
         yield Difference("Mean of one feature", 200, d, functools.partial(MeanShift, d), (0.1, 2))

@@ -11,8 +11,9 @@ import psutil
 import c2st_jax as cj
 from bench.timing import hardware, print_table, timed
 
-METHODS = ["c2st_nn", "me", "c2st_knn", "mmd_linear", "hotelling", "ks", "kuiper", "mann_whitney"]
-SIZES, SHIFTS = [100, 200], [0.0, 0.15, 0.3, 0.45, 0.6]
+NAMES = ["c2st_nn", "me", "c2st_knn", "mmd_linear", "hotelling", "ks", "kuiper", "mann_whitney"]
+METHODS = {name: cj.methods.by_name(name, permutations=199) for name in NAMES}
+SIZES, SHIFTS = [100, 150], [0.0, 0.15, 0.3, 0.45, 0.6]
 
 
 def watch_memory(readings: list[float]) -> None:

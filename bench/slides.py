@@ -31,7 +31,7 @@ AXES: dict[str, dict[str, Any]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--out", type=Path, default=Path("out/slides"), help="a rerun resumes from here")
     arguments = parser.parse_args()
     figure, grid = plt.subplots(len(AXES), len(PROBLEMS), figsize=(13, 8.5), layout="constrained")

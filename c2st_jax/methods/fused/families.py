@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from c2st_jax.methods.fused.features import LEADING_AXES, Features
 from c2st_jax.methods.fused.gaps import Standardised
+from c2st_jax.methods.fused.neighbours import NEIGHBOUR_WIDTHS
 from c2st_jax.methods.fused.weights import COMPONENT_SHARES, KERNEL_WIDTHS, KINDS, prior_weight
 from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.evidence import of_single, of_sum
@@ -89,14 +90,18 @@ def weigh(data: Standardised, rows: Features) -> Members:
         deviates.append(added * lax.rsqrt(lax.stop_gradient((added**2).mean(1, keepdims=True)) + 1e-3))
     weights = _spectral_weights(data.spectra.shape[1])
     smooth = matmul(weights, data.spectra**2).reshape(-1, data.z.shape[1])
-    sums = jnp.concatenate([*((_take(data.z, terms) ** 2).sum(1) for terms in squares.values()), smooth])
+    sums = jnp.concatenate(
+        [*((_take(data.z, terms) ** 2).sum(1) for terms in squares.values()), data.neighbours, smooth]
+    )
     counts = [np.full(len(terms), terms.shape[1]) for terms in squares.values()]
+    counts.append(np.full(len(data.neighbours), np.inf))
     counts.append(np.tile((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2, len(KERNEL_WIDTHS)))
     terms = np.concatenate(counts, dtype=np.float32)[:, None]
     evidence = jnp.concatenate([*map(of_single, deviates), of_sum(lax.optimization_barrier(sums), terms)])
 
     places = {name: np.arange(members.size) // (members.size // len(members)) for name, members in singles.items()}
     places |= {name: np.arange(len(members)) for name, members in (totals | squares).items()}
+    places |= {("neighbours", width): np.zeros(1, int) for width in list(NEIGHBOUR_WIDTHS)[: len(data.neighbours)]}
     places |= {("density", width): np.full(len(weights), i) for i, width in enumerate(KERNEL_WIDTHS)}
     sizes = np.array([len(members) for members in places.values()])
     priors = np.array([prior_weight(name, len(rows.waves)) for name in places])

@@ -33,10 +33,10 @@ class Fused(BaseMethod):
     """Many families of statistics, fused into one and calibrated on one set of permutations.
 
     The families look at each feature's location, spread, tails and shape, at pairs of features, at principal
-    axes, at how far out and how isolated the rows are, and at the density through kernels of four widths around
-    `landmarks` pooled rows. None is tuned on the labels, so no row is spent on training and the p-value is exact.
-    Time and memory are linear in the rows. The statistic is about -log of a weighted harmonic mean of the
-    families' p-values. `explains=True` also fits the witness, which `explain()` does for itself.
+    axes, at how far out and how isolated the rows are, at near neighbours, and at the density through kernels
+    around `landmarks` pooled rows. None is tuned on the labels, so no row is spent on training and the p-value
+    is exact. Time and memory are linear in the rows. The statistic is about -log of a weighted harmonic mean of
+    the families' p-values. `explains=True` also fits the witness, which `explain()` does for itself.
 
     >>> Fused(permutations=9999).landmarks
     192

@@ -43,6 +43,7 @@ _WEIGHTS: dict[str, dict[str, tuple[float, ...]]] = {
         "wide": (4, 16, 6, 6, 5),
         "widest": (28, 1.5, 4, 6, 7),
     },
+    "neighbours": {"nearest": (0.5, 1.5, 1.5, 1, 1), "near": (0.5, 1.5, 1.5, 1, 1)},
     "region": dict.fromkeys(KERNEL_WIDTHS, (0.8, 0.5, 0.9, 0.9, 0.8)),
 }
 # The shares of a density statistic's sums, by how many of the kernel's leading components each takes in.
