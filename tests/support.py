@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy import stats
 
 import c2st_jax as cj
@@ -15,6 +16,11 @@ UNIVARIATE = ("ks", "kuiper", "mann_whitney")
 MULTIVARIATE = tuple(name for name in cj.methods.NAMES if name not in UNIVARIATE)
 # c2st_score and the grid variants share all their code with another name.
 DISTINCT = tuple(name for name in cj.methods.NAMES if name not in ("c2st_score", "me_grid", "scf_grid"))
+
+
+def quick_only(names, quick):
+    """Parameters of which the rest are left to the slow suite."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def most_rejections(trials, rate, checks=1):

@@ -2,11 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
-from support import DISTINCT, MULTIVARIATE
+from support import DISTINCT, MULTIVARIATE, quick_only
 
 import c2st_jax as cj
 
 NAMES = ["a", "<b>cost $_{$</b>", "c"]
+EXPLAINED = [*(name for name in DISTINCT if name in MULTIVARIATE), "estimator"]
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def frames(rng):
     return pd.DataFrame(x, [f"x{i}" for i in range(150)], NAMES), pd.DataFrame(y, range(500, 650), NAMES)
 
 
-@pytest.mark.parametrize("name", [*(name for name in DISTINCT if name in MULTIVARIATE), "estimator"])
+@pytest.mark.parametrize("name", quick_only(EXPLAINED, ["c2st_nn", "me", "mmd_quadratic", "hotelling", "estimator"]))
 def test_every_multivariate_method_finds_the_feature_and_the_rows(name, frames):
     result = (
         cj.c2st(*frames, LogisticRegression(), rng=0)
@@ -39,7 +40,7 @@ def test_every_multivariate_method_finds_the_feature_and_the_rows(name, frames):
     found.plot().canvas.draw()  # the name would be bad mathematics
 
 
-@pytest.mark.parametrize("name", ["auto", "c2st_nn"])
+@pytest.mark.parametrize("name", quick_only(["auto", "c2st_nn"], ["c2st_nn"]))
 def test_five_planted_outliers_come_first(name, rng):
     x, y = pd.DataFrame(rng.normal(size=(30, 2)), range(100, 130)), pd.DataFrame(rng.normal(size=(70, 2)))
     x.iloc[:5] += 10

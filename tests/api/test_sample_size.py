@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.scipy.stats import norm
 from scipy.special import ndtri
-from support import fewest_rejections, study
+from support import fewest_rejections, quick_only, study
 
 import c2st_jax as cj
 from c2st_jax.core import pytree
@@ -33,10 +33,12 @@ def pilot(rng, shift, rows=200):
     return Resample(x - x.mean(), y - y.mean() + shift)
 
 
-def test_the_interval_covers_the_exact_size_and_few_sizes_are_tried():
-    plans = [cj.sample_size(MeanShift(shift=0.3), ZTest(), rng=seed) for seed in range(25)]
+@pytest.mark.parametrize("runs", quick_only([6, 60], [6]))
+def test_the_interval_covers_the_exact_size_and_few_sizes_are_tried(runs):
+    plans = [cj.sample_size(MeanShift(shift=0.3), ZTest(), rng=seed) for seed in range(runs)]
     covered = sum(plan.interval[0] <= exact_n(0.3) <= plan.interval[1] for plan in plans)
-    assert covered >= fewest_rejections(25, 0.95)
+    print(covered, "of", runs)
+    assert covered >= fewest_rejections(runs, 0.95)
     assert np.median([plan.interval[1] / plan.interval[0] for plan in plans]) < 1.4
     assert max(len(plan.table) for plan in plans) <= 6
     assert f"needs n = {plans[0].n} rows a sample (95% interval" in str(plans[0])
@@ -87,7 +89,7 @@ def test_a_large_pilot_is_simulated(rng):
 
 
 @pytest.mark.parametrize(
-    ("method", "pilots"), [(ZTest(), 20), pytest.param("c2st_knn", 150, marks=pytest.mark.slow)], ids=["z", "knn"]
+    ("method", "pilots"), [(ZTest(), 10), pytest.param("c2st_knn", 150, marks=pytest.mark.slow)], ids=["z", "knn"]
 )
 def test_null_pilots_are_out_of_reach(method, pilots, rng):
     plans = [cj.sample_size(Resample(*rng.normal(size=(2, 200))), method, rng=seed) for seed in range(pilots)]

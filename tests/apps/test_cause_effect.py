@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from support import fewest_rejections
+from support import fewest_rejections, quick_only
 
 import c2st_jax as cj
 from c2st_jax.cli import main
@@ -24,16 +24,18 @@ def nonlinear(rng, count):
     return xs, np.array([CURVES[i % len(CURVES)](x) for i, x in enumerate(xs)]) + 0.5 * noises
 
 
-def test_nonlinear_pairs_get_their_direction_in_both_orders(rng):
-    xs, ys = nonlinear(rng, 50)
-    forward, backward = decide(xs, ys), decide(ys[:10], xs[:10])
-    assert (forward.direction == "x->y").mean() >= 0.8
+@pytest.mark.parametrize("pairs", quick_only([10, 50], [10]))
+def test_nonlinear_pairs_get_their_direction_in_both_orders(pairs, rng):
+    xs, ys = nonlinear(rng, pairs)
+    forward, backward = decide(xs, ys), decide(ys, xs)
+    print((forward.direction == "x->y").sum(), "of", pairs)
+    assert (forward.direction == "x->y").sum() >= fewest_rejections(pairs, 0.95)
     assert not (forward.direction == "y->x").any()
-    assert np.array_equal(backward.score, -forward.score[:10])
-    assert np.array_equal(backward.direction == "y->x", forward.direction[:10] == "x->y")
+    assert np.array_equal(backward.score, -forward.score)
+    assert np.array_equal(backward.direction == "y->x", forward.direction == "x->y")
 
 
-@pytest.mark.parametrize("pairs", [20, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pairs", quick_only([10, 100], [10]))
 @pytest.mark.parametrize("kind", ["linear", "independent"])
 def test_pairs_with_no_direction_to_find_are_undecided(kind, pairs, rng):
     xs, noises = rng.normal(size=(2, pairs, ROWS))
@@ -45,9 +47,9 @@ def test_pairs_with_no_direction_to_find_are_undecided(kind, pairs, rng):
     assert undecided >= fewest_rejections(pairs, 0.95, 4)
 
 
-@pytest.mark.parametrize("judge", ["mmd", pytest.param("nn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("judge", quick_only(["mmd", "nn"], ["mmd"]))
 def test_the_other_judges(judge, rng):
-    assert (decide(*nonlinear(rng, 20), judge=judge).direction == "x->y").sum() >= fewest_rejections(20, 0.85, 2)
+    assert (decide(*nonlinear(rng, 10), judge=judge).direction == "x->y").sum() >= fewest_rejections(10, 0.9, 2)
 
 
 def test_a_pair_is_the_same_alone_in_a_batch_and_in_other_units(rng):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from jax.scipy.stats import norm
 from scipy.spatial.distance import pdist, squareform
-from support import MULTIVARIATE, fewest_rejections, holds_level
+from support import MULTIVARIATE, fewest_rejections, holds_level, quick_only
 
 import c2st_jax as cj
 from c2st_jax.methods.independence import for_independence
@@ -15,10 +15,7 @@ from c2st_jax.numerics.words import subkeys
 
 ROWS = 60
 # One method of each construction always runs.
-METHODS = [
-    name if name in ("auto", "mmd_quadratic", "hotelling", "c2st_knn") else pytest.param(name, marks=pytest.mark.slow)
-    for name in MULTIVARIATE
-]
+METHODS = quick_only(MULTIVARIATE, ["auto", "mmd_quadratic", "hotelling", "c2st_knn"])
 LAWS = {"gaussian": lambda z: z, "lognormal": np.exp, "binary": lambda z: z > 1}
 
 
@@ -77,7 +74,7 @@ def centred_kernel(values):
     return kernel - kernel.mean(0) - kernel.mean(1, keepdims=True) + kernel.mean()
 
 
-@pytest.mark.parametrize("n", [ROWS, 31])
+@pytest.mark.parametrize("n", quick_only([ROWS, 31], [ROWS]))
 def test_hsic_and_its_permutations_match_float64(n, rng):
     x, noise = rng.normal(size=(2, n))
     y, key = 0.3 * x + noise, jax.random.key(1)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import DISTINCT, features_for, study
+from support import DISTINCT, features_for, quick_only, study
 
 import c2st_jax as cj
 from c2st_jax.core import field_values, with_fields
@@ -35,13 +35,19 @@ def assert_close(a, b):
 
 
 @pytest.mark.parametrize("name", DISTINCT)
-def test_eager_jit_and_vmap_agree(name):
+def test_a_batch_equals_a_loop(name):
     method, (keys, xs, ys) = short(name), trials(name)
     jitted = jax.jit(lambda method, *trial: method(*trial))
     looped = [jitted(method, *trial) for trial in zip(keys, xs, ys, strict=True)]
     assert all(outcome.ok and outcome.statistic.shape == () for outcome in looped)
-    assert_close(method(keys[0], xs[0], ys[0]), looped[0])
     assert_close(jax.jit(jax.vmap(method))(keys, xs, ys), jax.tree.map(lambda *rows: np.stack(rows), *looped))
+
+
+@pytest.mark.parametrize("name", quick_only(DISTINCT, ["ks", "hotelling"]))
+def test_jit_equals_eager(name):
+    """Eager JAX compiles each operation on its own, which takes long."""
+    method, trial = short(name), [each[0] for each in trials(name)]
+    assert_close(method(*trial), jax.jit(lambda method, *trial: method(*trial))(method, *trial))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

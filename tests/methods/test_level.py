@@ -1,7 +1,7 @@
 """Every default p-value holds its level. The full grid is slow; one corner of it always runs."""
 
 import pytest
-from support import UNIVARIATE, features_for, fewest_rejections, holds_level, null_laws, study
+from support import DISTINCT, UNIVARIATE, features_for, fewest_rejections, holds_level, null_laws, quick_only, study
 
 import c2st_jax as cj
 from c2st_jax.core import pytree
@@ -24,7 +24,7 @@ def default(name):
 @pytest.mark.parametrize(
     "size", [SIZES[0], *(pytest.param(size, marks=pytest.mark.slow) for size in SIZES[1:])], ids=str
 )
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", quick_only(NAMES, DISTINCT))
 def test_level(name, size):
     gaussian, lognormal, binary = null_pvalues(default(name), features_for(name), *size)
     for law, pvalues in {"gaussian": gaussian, "lognormal": lognormal, "binary": binary}.items():

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 from scipy.special import ndtri
 
 from c2st_jax.engine.collect import Execution, run_one, run_pairs
@@ -83,7 +83,7 @@ def _without_outliers(rows: np.ndarray) -> np.ndarray:
     """Drops the most isolated rows, unless a variable would be left constant."""
     centre, spread = _moments(rows)
     standard = (rows - centre) / spread
-    isolation = KDTree(standard).query(standard, [10])[0][:, 0].round(9)
+    isolation = scipy.spatial.KDTree(standard).query(standard, [10])[0][:, 0].round(9)
     kept = rows[isolation <= np.quantile(isolation, 1 - _OUTLIER_SHARE)]
     return kept if np.ptp(kept, axis=0).all() else rows
 

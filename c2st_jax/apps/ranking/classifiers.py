@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy  # loads scipy.stats, which is slow, on first use
 from jax import Array
-from scipy import stats
 
 from c2st_jax.api.intervals import balanced_accuracy_interval
 from c2st_jax.core import Shape
@@ -62,7 +62,11 @@ class Judge:
     def pvalue(self) -> float:
         """Fisher's exact test that the model's rows are called fake no more often than the real ones."""
         rows, caught = len(self.catches), self.catches.sum()
-        return float(stats.hypergeom.sf(caught - 1, 2 * rows, caught + self.false_alarms.sum(), rows)) if self.ok else 1
+        return (
+            float(scipy.stats.hypergeom.sf(caught - 1, 2 * rows, caught + self.false_alarms.sum(), rows))
+            if self.ok
+            else 1
+        )
 
 
 def difference_pvalue(a: Judge, b: Judge, level: float) -> float:
@@ -84,7 +88,7 @@ def _upper_tail(*terms: np.ndarray) -> float:
     """The p-value that the means of these independent samples sum to more than zero."""
     rows = len(terms[0])
     variance = (sum(values.var(ddof=1) for values in terms) + 1 / rows) / rows  # unanimous answers are not certain
-    return float(stats.t.sf(sum(values.mean() for values in terms) / np.sqrt(variance), rows - 1))
+    return float(scipy.stats.t.sf(sum(values.mean() for values in terms) / np.sqrt(variance), rows - 1))
 
 
 def realism(real: np.ndarray, sample: np.ndarray, seed: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import numpy as np
-from scipy import stats
+import scipy  # loads scipy.stats, which is slow, on first use
 
 from c2st_jax.apps.ranking.scaling import Scaling
 from c2st_jax.inputs.sets import SampleSet
@@ -19,7 +19,7 @@ def row_keys(rows: np.ndarray) -> list[bytes]:
 
 def excess_pvalue(hits: int, rows: int, control_hits: int, control_rows: int) -> float:
     """Fisher's exact test that hits are no commoner among the rows than among the controls."""
-    return float(stats.hypergeom.sf(hits - 1, rows + control_rows, hits + control_hits, rows)) if hits else 1.0
+    return float(scipy.stats.hypergeom.sf(hits - 1, rows + control_rows, hits + control_hits, rows)) if hits else 1.0
 
 
 def shared_rows(rows: np.ndarray, other: np.ndarray) -> np.ndarray:

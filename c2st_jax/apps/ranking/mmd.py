@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy  # loads scipy.stats, which is slow, on first use
 
 from c2st_jax.apps.ranking.distances import distance_blocks
 
@@ -65,7 +65,7 @@ def _score_interval(estimate: float, floor: float, slope: float, n: int) -> tupl
 
     The variance grows with the MMD, so an interval of one standard error would be too short after a low estimate.
     """
-    z = stats.t.ppf(0.975, n - 1)
+    z = scipy.stats.t.ppf(0.975, n - 1)
     shift = z**2 * slope / 2
     half = np.sqrt(shift**2 + z**2 * (floor + slope * max(estimate, 0)))
     low = estimate + shift - half
@@ -79,4 +79,4 @@ def difference_pvalue(a: Discrepancy, b: Discrepancy) -> float:
     """
     n = len(a.on_sample)
     variance = 4 * sum(terms.var(ddof=1) for terms in (a.on_reference - b.on_reference, a.on_sample, b.on_sample)) / n
-    return float(2 * stats.t.sf(abs(a.estimate - b.estimate) / np.sqrt(variance + 1e-24), n - 1))
+    return float(2 * scipy.stats.t.sf(abs(a.estimate - b.estimate) / np.sqrt(variance + 1e-24), n - 1))

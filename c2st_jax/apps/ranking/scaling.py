@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.distance import pdist
+import scipy
 
 from c2st_jax.methods.kernel import MEDIAN_ROWS
 
@@ -43,5 +43,5 @@ def with_indicators(scaling: Scaling, sets: list[np.ndarray]) -> Scaling:
 
 
 def median_bandwidth(rows: np.ndarray) -> float:
-    distances = pdist(rows[:MEDIAN_ROWS])
+    distances = scipy.spatial.distance.pdist(rows[:MEDIAN_ROWS])
     return float(np.median(distances[distances > 0])) if distances.any() else 1.0

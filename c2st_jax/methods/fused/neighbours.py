@@ -20,7 +20,10 @@ NEIGHBOUR_WIDTHS = {"nearest": 5.0, "near": 25.0}
 
 def spatial_order(basis: Basis, rows: Array) -> Array:
     """Morton's order along the leading principal axes. Rows in one cell keep their order, so shuffle them first."""
-    along = matmul(coordinates(basis, rows), basis.axes[:, :_MOST_AXES])
+    axes = basis.axes[:, :_MOST_AXES]
+    # Rounding decides an eigenvector's sign, and must not decide the order.
+    signs = jnp.sign(matmul(np.cos(np.arange(len(axes), dtype=np.float32))[None], axes))
+    along = matmul(coordinates(basis, rows), axes * signs)
     cells = jnp.minimum(jax.nn.sigmoid(1.7 * along) * 2**_BITS, 2**_BITS - 1).astype(jnp.int32)
     bits, count = np.arange(_BITS, dtype=np.int32), along.shape[1]
     places = bits[None] * count + np.arange(count, dtype=np.int32)[::-1, None]
