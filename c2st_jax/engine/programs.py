@@ -51,7 +51,9 @@ class Program:
             return self._compiled
 
     def _trace(self) -> Any:
-        place = jax.sharding.SingleDeviceSharding(self._device)
+        # The newest JAX deprecates the class, and older ones lack the function.
+        make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+        place = make(self._device)
         arguments = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), self._arguments)
         return jax.jit(self._function, out_shardings=place).trace(*arguments)
 
