@@ -81,6 +81,14 @@ def test_an_alpha_below_the_permutation_floor_is_refused():
         cj.sample_size(MeanShift(), "hotelling", alpha=1e-4)
 
 
+@pytest.mark.slow
+def test_a_pilots_interval_allows_for_its_luck(rng):
+    plans = [cj.sample_size((x, y + 0.4), "hotelling", rng=0) for x, y in rng.normal(size=(40, 2, 200))]
+    covered = sum(plan.interval[0] <= exact_n(0.4, alpha=0.025) <= plan.interval[1] for plan in plans)
+    print(covered, "of 40")
+    assert covered >= fewest_rejections(40, 0.95)
+
+
 def test_a_large_pilot_is_simulated(rng):
     data = pilot(rng, 0.3, 4000)
     plan = cj.sample_size((data.x, data.y), ZTest(), trials=2000, rng=0)

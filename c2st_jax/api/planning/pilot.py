@@ -1,6 +1,7 @@
 """Plans from pilot data. Rows are never drawn twice: repeats would let a test tell equal laws apart."""
 
 import functools
+import math
 
 import numpy as np
 from scipy.special import chndtrix, ndtri
@@ -48,11 +49,22 @@ def plan_from_pilot(runs: Runs, least: int, size: int, most: int) -> Answer:
     """`size` is the largest n that the pilot holds."""
     if not _shows_a_difference(runs, size):
         return out_of_reach("this test finds no difference in the pilot, and without one no size is enough", least)
+    goal = ndtri(runs.target) - ndtri(runs.alpha / 2)
+    answer = _solve(runs, least, size, most, goal)
+    if answer.n is None:
+        return answer
+    # Add the pilot's own error: one standard deviation of its signal, which is goal * sqrt(size / n).
+    error = ndtri(0.975) / (goal * math.sqrt(size / answer.n))
+    above, below = (math.hypot(math.sqrt(answer.n / end) - 1, error) for end in answer.interval)
+    high = math.ceil(answer.n / (1 - below) ** 2) if below < 1 else math.inf
+    return answer._replace(interval=(max(math.floor(answer.n / (1 + above) ** 2), least), high))
+
+
+def _solve(runs: Runs, least: int, size: int, most: int, goal: float) -> Answer:
     small = min(size // _SIMULATED_SHARE, most)
     if small >= least and (small == most or reaches(runs, small)):
         return search(runs, least, small)
     # The median is not biased in that way. Scale from the size where it is nearest to what the target needs.
-    goal = ndtri(runs.target) - ndtri(runs.alpha / 2)
     signals: dict[int, np.ndarray] = {}
     for n in sorted({max(size // share, least) for share in (_SIMULATED_SHARE, 4, 1)}):
         pvalues = runs.pvalues(n)

@@ -12,7 +12,7 @@ import pandas as pd
 class SampleSize:
     """`n` rows of x and `m` of y reach the target `power`. Both are None when it is out of reach.
 
-    `interval` is a 95% interval for n that covers the simulation's error, and its upper end may be infinite.
+    `interval` is a 95% interval for n, for the simulation's error and roughly a pilot's. Its upper end may be infinite.
     `extrapolated` says that n is beyond the pilot's size. `table` has the power at each size that was simulated.
     """
 
@@ -49,7 +49,7 @@ class SampleSize:
         if self.extrapolated:
             sentences.append("This is extrapolated from subsamples, beyond the pilot's size.")
         if self.from_pilot:
-            sentences.append("It is conditional on the pilot: the interval leaves out how much another would differ.")
+            sentences.append("It is conditional on the pilot, and the interval only roughly allows for its luck.")
         return " ".join(sentences)
 
     def _repr_html_(self) -> str:
