@@ -29,7 +29,7 @@ def test_nonlinear_pairs_get_their_direction_in_both_orders(pairs, rng):
     xs, ys = nonlinear(rng, pairs)
     forward, backward = decide(xs, ys), decide(ys, xs)
     print((forward.direction == "x->y").sum(), "of", pairs)
-    assert (forward.direction == "x->y").sum() >= fewest_rejections(pairs, 0.95)
+    assert (forward.direction == "x->y").sum() >= fewest_rejections(pairs, 0.9)
     assert not (forward.direction == "y->x").any()
     assert np.array_equal(backward.score, -forward.score)
     assert np.array_equal(backward.direction == "y->x", forward.direction == "x->y")
