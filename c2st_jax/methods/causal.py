@@ -32,7 +32,7 @@ class ConditionalGAN(Builtin):
     def __call__(self, key: Array, x: Array, y: Array) -> Outcome:
         import optax  # with Flax, slow to import
 
-        from c2st_jax.nets.conditional import real_and_fake_logits, start_networks
+        from c2st_jax.methods.causal_players import real_and_fake_logits, start_networks
 
         noise_key, start_key = subkeys(key, 2)
         cause, effect, z = x[:, 0], y[:, 0], random_normal(noise_key, len(x))

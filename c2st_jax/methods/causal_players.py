@@ -2,51 +2,28 @@
 
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from c2st_jax.nets.bends import Bends, bends_basis
 from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.linear import whitener
 from c2st_jax.numerics.words import random_normal, subkeys
 
-_UNITS, _RIDGE, _QUANTILE_STEP = 16, 1e-4, 4
+_RIDGE, _QUANTILE_STEP = 1e-4, 4
 # Under Adam this factor sets how fast the generator leaves its least-squares start.
 _CORRECTION_GAIN = 0.3
-
-
-def _with_ones(columns: Array) -> Array:
-    return jnp.concatenate([columns, jnp.ones_like(columns[:1])])
-
-
-def _kinks_on_rows(key: Array, columns: Array) -> Array:
-    weights = random_normal(key, _UNITS, len(columns))
-    weights /= jnp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30
-    return jnp.concatenate([weights, -(weights * columns[:, :_UNITS].T).sum(1, keepdims=True)], axis=1)
-
-
-class Bends(nn.Module):
-    """A linear function of (features, rows) plus one layer of ReLUs. It starts at zero."""
-
-    @nn.compact
-    def __call__(self, columns: Array) -> Array:
-        kinks = self.param("kinks", _kinks_on_rows, columns)
-        output = self.param("output", nn.initializers.zeros, (_UNITS + len(columns) + 1,), jnp.float32)
-        return output @ _basis(kinks, columns)
-
-
-def _basis(kinks: Array, columns: Array) -> Array:
-    return jnp.concatenate([nn.relu(kinks @ _with_ones(columns)), _with_ones(columns)])
+_BENDS = Bends(random_normal)
 
 
 def _curve(params: Any, values: Array) -> Array:
-    return Bends().apply({"params": params}, values[None])  # type: ignore[return-value]
+    return _BENDS.apply({"params": params}, values[None])  # type: ignore[return-value]
 
 
 def _fitted(params: Any, inputs: Array, targets: Array) -> Any:
     """The same kinks, with the output that least squares gives."""
-    basis = _basis(params["kinks"], inputs[None])
+    basis = bends_basis(params["kinks"], inputs[None])
     white = whitener(matmul(basis, basis.T) / len(inputs) + _RIDGE * jnp.eye(len(basis), dtype=jnp.float32))
     return params | {"output": matmul(matmul(white, matmul(basis, targets) / len(inputs)), white)}
 
@@ -81,7 +58,7 @@ def start_networks(key: Array, cause: Array, effect: Array, z: Array) -> tuple[G
     """A generator that starts as a regression with its own residuals for noise, and a discriminator."""
     inputs = cause[None], z[None], jnp.stack([cause, z])
     mechanism, noise, discriminator = (
-        Bends().init(own_key, columns)["params"] for own_key, columns in zip(subkeys(key, 3), inputs, strict=True)
+        _BENDS.init(own_key, columns)["params"] for own_key, columns in zip(subkeys(key, 3), inputs, strict=True)
     )
     regression = _fitted(mechanism, cause, effect)
     residuals = effect - _curve(regression, cause)
@@ -100,4 +77,4 @@ def real_and_fake_logits(generator: Generator, discriminator: Any, cause: Array,
     effects = jnp.stack([effect, mechanism + generator.noise(z)])
     residuals = (effects - lax.stop_gradient(mechanism)[None]) / generator.spread
     columns = jnp.stack([jnp.tile(cause, 2), residuals.ravel()])
-    return Bends().apply({"params": discriminator}, columns)  # type: ignore[return-value]
+    return _BENDS.apply({"params": discriminator}, columns)  # type: ignore[return-value]
