@@ -51,9 +51,13 @@ def suited_to(method: Any, samples: Samples) -> Any:
             f"A rank test needs one numeric column with no missing values; these frames give {samples.features[:4]}. "
             "Choose one with columns=, and drop its missing values with nan_policy='omit'."
         )
+    return standardised_if_undecided(method) if samples.mixed else method
+
+
+def standardised_if_undecided(method: Any) -> Any:
     # A bandwidth given as a number stays a length in the data's units.
     undecided = hook(method, "standardize", False) is None and isinstance(method.bandwidth, str)
-    return with_fields(method, {"standardize": True}) if undecided and samples.mixed else method
+    return with_fields(method, {"standardize": True}) if undecided else method
 
 
 def as_labelled(methods: Any) -> dict[str, Any]:

@@ -28,12 +28,8 @@ def describe_pvalue(pvalue: float, log_pvalue: float, resamples: int = 0) -> str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Result:
-    """The result of one test. It rejects at level alpha when `pvalue <= alpha`.
-
-    `pvalue` is NaN and `ok` false when the test failed. `permutations` is the number behind the p-value,
-    or 0 when it comes from a formula. Passing `seed` as `rng` repeats the test.
-    """
+class BaseResult:
+    """What every single test reports."""
 
     method: str
     statistic: float
@@ -41,15 +37,28 @@ class Result:
     log_pvalue: float
     permutations: int
     n: int
-    m: int
     seed: int
     details: dict[str, Any]
     _title: str
-    _explain: Callable[[int], "Explanation"]
 
     @property
     def ok(self) -> bool:
         return not math.isnan(self.pvalue)
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(repr(self))}</p>"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Result(BaseResult):
+    """The result of one test. It rejects at level alpha when `pvalue <= alpha`.
+
+    `pvalue` is NaN and `ok` false when the test failed. `permutations` is the number behind the p-value,
+    or 0 when it comes from a formula. Passing `seed` as `rng` repeats the test.
+    """
+
+    m: int
+    _explain: Callable[[int], "Explanation"]
 
     @property
     def effect_size(self) -> float | None:
@@ -61,9 +70,6 @@ class Result:
         if not self.ok:
             raise ValueError("The test failed, so there is nothing to explain.")
         return self._explain(folds)
-
-    def _repr_html_(self) -> str:
-        return f"<p>{html.escape(repr(self))}</p>"
 
     def _measure(self) -> str:
         if self.effect_size is None:

@@ -1,16 +1,13 @@
 """Whether two variables are independent."""
 
 import dataclasses
-import html
-import math
 from typing import Any
 
 import numpy as np
 
-from c2st_jax.api.choice import DEFAULT_METHOD, as_method
+from c2st_jax.api.choice import DEFAULT_METHOD, as_method, standardised_if_undecided
 from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
-from c2st_jax.api.results import describe_pvalue, plain
-from c2st_jax.core import hook, with_fields
+from c2st_jax.api.results import BaseResult, describe_pvalue, plain
 from c2st_jax.engine.collect import run_one
 from c2st_jax.engine.keys import as_seed
 from c2st_jax.inputs.dependence import pairing_warnings
@@ -20,23 +17,10 @@ from c2st_jax.methods.names import name_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class IndependenceResult:
+class IndependenceResult(BaseResult):
     """Independence is rejected at level alpha when `pvalue <= alpha`. The fields mean what those of `Result` do."""
 
-    method: str
-    statistic: float
-    pvalue: float
-    log_pvalue: float
-    permutations: int
-    n: int
-    seed: int
-    details: dict[str, Any]
-    _title: str
     _data: Paired
-
-    @property
-    def ok(self) -> bool:
-        return not math.isnan(self.pvalue)
 
     @property
     def accuracy(self) -> float | None:
@@ -52,7 +36,7 @@ class IndependenceResult:
 
         if not self.ok:
             raise ValueError("The test failed, so there is nothing to plot.")
-        return plot_dependence(self._data.x[:2], self._data.y[:2], x, y)
+        return plot_dependence(self._data.x, self._data.y, x, y)
 
     def __repr__(self) -> str:
         heading = f"Independence by {self._title} on {self.n:,} rows"
@@ -64,9 +48,6 @@ class IndependenceResult:
         note = f" ({omitted:,} rows with missing values were dropped)" if omitted else ""
         pvalue = describe_pvalue(self.pvalue, self.log_pvalue, self.permutations)
         return f"{heading}: {measure}, {pvalue}. {verdict} at the 5% level{note}."
-
-    def _repr_html_(self) -> str:
-        return f"<p>{html.escape(repr(self))}</p>"
 
 
 def independence_test(
@@ -91,9 +72,7 @@ def independence_test(
     0.001
     """
     chosen, seed, data = as_method(method, fields), as_seed(rng), as_paired(x, y, nan_policy)
-    # Two variables have no common unit. A bandwidth given as a number stays a length in the data's units.
-    if hook(chosen, "standardize", False) is None and isinstance(chosen.bandwidth, str):
-        chosen = with_fields(chosen, {"standardize": True})
+    chosen = standardised_if_undecided(chosen)  # two variables have no common unit
     test, label = for_independence(chosen, data.x.rows.shape[1]), name_of(chosen)
     sides = [from_origin(variable.rows) for variable in (data.x, data.y)]
     rows = np.concatenate(sides, axis=1)

@@ -7,15 +7,14 @@ import pandas as pd
 
 from c2st_jax.inputs.arrays import as_matrix
 from c2st_jax.inputs.frames import encode_frames
-from c2st_jax.inputs.samples import complete_rows, is_table
+from c2st_jax.inputs.samples import check_nan_policy, complete_rows, is_table
 
 
 class Variable(NamedTuple):
-    """`features` names the columns of `rows`. `mixed` says that a frame was encoded."""
+    """`features` names the columns of `rows`."""
 
     rows: np.ndarray
     features: list[str]
-    mixed: bool = False
 
 
 class Paired(NamedTuple):
@@ -26,8 +25,7 @@ class Paired(NamedTuple):
 
 def as_paired(x: Any, y: Any, nan_policy: str) -> Paired:
     """As with two samples, missingness in a frame is a feature unless `nan_policy` is "omit"."""
-    if nan_policy not in ("raise", "omit", "propagate"):
-        raise ValueError(f"nan_policy must be 'raise', 'omit' or 'propagate'; got {nan_policy!r}.")
+    check_nan_policy(nan_policy)
     tables = {name: _as_table(values, name) for name, values in (("x", x), ("y", y))}
     if len(tables["x"]) != len(tables["y"]):
         raise ValueError(
@@ -75,7 +73,7 @@ def _holds_labels(values: Any) -> bool:
 def _as_variable(table: Any, given: Any, name: str) -> Variable:
     if isinstance(table, pd.DataFrame):
         encoded = encode_frames(table.iloc[:1], table.iloc[1:], warns=False)
-        return Variable(np.concatenate([encoded.x, encoded.y]), list(map(str, encoded.features)), encoded.mixed)
+        return Variable(np.concatenate([encoded.x, encoded.y]), list(map(str, encoded.features)))
     if table.shape[1] == 1:
         label = getattr(given, "name", None)
         return Variable(table, [name if label is None else str(label)])

@@ -45,8 +45,7 @@ def as_samples(
     groups: Any = None,
     seed: int = 0,
 ) -> Samples:
-    if nan_policy not in ("raise", "omit", "propagate"):
-        raise ValueError(f"nan_policy must be 'raise', 'omit' or 'propagate'; got {nan_policy!r}.")
+    check_nan_policy(nan_policy)
     if is_table(x) or is_table(y):
         x, y = _as_frames(x, y)
         if groups is not None and not isinstance(groups, tuple | list):
@@ -68,6 +67,11 @@ def as_samples(
     x_labels, y_labels = check_labels(groups, n, m)
     blocks = as_blocks(x_labels[kept[0]], y_labels[kept[1]], np.random.default_rng([seed, 1]))
     return samples.take(blocks.x_rows, blocks.y_rows, group=blocks.size)
+
+
+def check_nan_policy(nan_policy: str) -> None:
+    if nan_policy not in ("raise", "omit", "propagate"):
+        raise ValueError(f"nan_policy must be 'raise', 'omit' or 'propagate'; got {nan_policy!r}.")
 
 
 def is_table(values: Any) -> bool:

@@ -97,7 +97,7 @@ def _checked_pairs(xs: Any, ys: Any, nan_policy: str) -> list[tuple[np.ndarray, 
 
 def _checked_pair(x: Any, y: Any, nan_policy: str) -> tuple[np.ndarray, tuple[str, str]]:
     data = as_paired(x, y, nan_policy)
-    for name, (rows, features, _) in (("x", data.x), ("y", data.y)):
+    for name, (rows, features) in (("x", data.x), ("y", data.y)):
         if features[-1].endswith(" is missing"):
             raise ValueError(f"{name} has missing values. Use nan_policy='omit' to drop such rows.")
         if rows.shape[1] > 1:
