@@ -4,18 +4,18 @@ from c2st_jax import methods, problems
 from c2st_jax.api.batch import batch_test
 from c2st_jax.api.explanation import Explanation
 from c2st_jax.api.per_feature import feature_tests
-from c2st_jax.api.planning import SampleSize, sample_size
-from c2st_jax.api.power import power
 from c2st_jax.api.results import BatchResult, C2STResult, Result
-from c2st_jax.api.sbibm import CrossValidatedAccuracy, sbibm_c2st
 from c2st_jax.api.single import c2st, two_sample_test
-from c2st_jax.api.study import Study
 from c2st_jax.api.theory import c2st_power
 from c2st_jax.apps.causal.direction import cause_effect
 from c2st_jax.apps.causal.results import CauseEffectBatch, CauseEffectResult
-from c2st_jax.apps.independence import IndependenceResult, independence_test
+from c2st_jax.apps.independence.test import IndependenceResult, independence_test
 from c2st_jax.apps.ranking import Ranking, rank_models
+from c2st_jax.apps.sbibm.score import CrossValidatedAccuracy, sbibm_c2st
 from c2st_jax.core import Method, Outcome, Problem
+from c2st_jax.studies.planning import SampleSize, sample_size
+from c2st_jax.studies.power import power
+from c2st_jax.studies.study import Study
 
 __version__ = "0.1.0"
 

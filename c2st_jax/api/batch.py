@@ -7,9 +7,9 @@ import numpy as np
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method
 from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
 from c2st_jax.api.results import BatchResult
+from c2st_jax.core.seeds import as_seed
+from c2st_jax.data.arrays import as_batches
 from c2st_jax.engine.collect import Execution, run_pairs
-from c2st_jax.engine.keys import as_seed
-from c2st_jax.inputs.arrays import as_batches
 from c2st_jax.methods.names import name_of
 
 

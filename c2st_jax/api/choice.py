@@ -6,11 +6,11 @@ from typing import Any
 
 from c2st_jax.api.estimators import EstimatorTest
 from c2st_jax.core import field_values, hook, with_fields
-from c2st_jax.inputs.samples import Samples
+from c2st_jax.core.rules import one_of
+from c2st_jax.data.samples import Samples
 from c2st_jax.methods import KnnC2ST, NeuralC2ST, SelectedC2ST
-from c2st_jax.methods.classifier import ClassifierTest
+from c2st_jax.methods.classifier.base import ClassifierTest
 from c2st_jax.methods.names import NAMES, by_name, name_of
-from c2st_jax.numerics.rules import one_of
 
 DEFAULT_METHOD = "auto"
 

@@ -8,8 +8,8 @@ import pandas as pd
 from c2st_jax.api.notices import FAILURE_CAUSES
 from c2st_jax.api.runners import Runner, Witness
 from c2st_jax.core import Shape
-from c2st_jax.inputs.samples import Samples
-from c2st_jax.numerics.control import ceil_div
+from c2st_jax.core.loops import ceil_div
+from c2st_jax.data.samples import Samples
 
 # Shuffling one feature at a time scores about this many rows a fold, but at least this many a feature.
 _SHUFFLED_ROWS, _FEWEST_ROWS = 40_000, 200

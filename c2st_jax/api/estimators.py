@@ -9,7 +9,7 @@ import numpy as np
 from c2st_jax.api.runners import Fit
 from c2st_jax.core import Shape
 from c2st_jax.engine.collect import run_one
-from c2st_jax.methods.classifier import ClassifierTest, HeldOutScores
+from c2st_jax.methods.classifier.base import ClassifierTest, HeldOutScores
 from c2st_jax.numerics.shuffles import train_rows
 
 

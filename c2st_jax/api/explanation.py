@@ -10,8 +10,8 @@ from scipy.special import expit
 from c2st_jax.api.cross_fitting import CrossFit, cross_fit
 from c2st_jax.api.runners import Fit, Runner
 from c2st_jax.core import Shape, suggest
-from c2st_jax.inputs.samples import Samples
-from c2st_jax.numerics.rules import at_least
+from c2st_jax.core.rules import at_least
+from c2st_jax.data.samples import Samples
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -6,7 +6,7 @@ from types import FrameType
 
 import numpy as np
 
-from c2st_jax.inputs.dependence import dependence_warnings
+from c2st_jax.data.dependence import dependence_warnings
 
 FAILURE_CAUSES = "Training may have diverged (lower learning_rate), or the data may hold NaN or overflow float32."
 

@@ -7,10 +7,10 @@ import pandas as pd
 
 from c2st_jax.api.choice import as_method
 from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_dependence, warn_of_few_permutations
+from c2st_jax.core.rules import FRACTION, one_of
+from c2st_jax.core.seeds import as_seed
+from c2st_jax.data.samples import as_samples
 from c2st_jax.engine.collect import Execution, run_pairs
-from c2st_jax.engine.keys import as_seed
-from c2st_jax.inputs.samples import as_samples
-from c2st_jax.numerics.rules import FRACTION, one_of
 
 
 def feature_tests(

@@ -12,7 +12,7 @@ from c2st_jax.core import Shape, hook
 from c2st_jax.engine.collect import run_one
 from c2st_jax.engine.jobs import Results
 from c2st_jax.engine.programs import compiled_attribute
-from c2st_jax.methods.classifier import ClassifierTest
+from c2st_jax.methods.classifier.base import ClassifierTest
 from c2st_jax.methods.names import name_of
 
 Witness = Callable[[np.ndarray], np.ndarray]

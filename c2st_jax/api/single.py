@@ -13,8 +13,8 @@ from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_dependence, warn_
 from c2st_jax.api.results import C2STResult, Result, plain
 from c2st_jax.api.runners import DeviceTest, Fit, Runner
 from c2st_jax.core import hook, with_fields
-from c2st_jax.engine.keys import as_seed
-from c2st_jax.inputs.samples import Samples, as_samples
+from c2st_jax.core.seeds import as_seed
+from c2st_jax.data.samples import Samples, as_samples
 
 
 def two_sample_test(

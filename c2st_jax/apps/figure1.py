@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from c2st_jax.api.power import power
 from c2st_jax.problems import GaussianNull, Sinusoid, StudentT
+from c2st_jax.studies.power import power
 
 ALPHA = 0.05
 PROBLEMS = {"gaussian_null": GaussianNull(), "student_t": StudentT(), "sinusoid": Sinusoid()}

@@ -11,7 +11,7 @@ from c2st_jax.apps.causal.direction import cause_effect
 from c2st_jax.apps.causal.scoring import JUDGES
 from c2st_jax.cli.common import print_json
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options
-from c2st_jax.inputs.files import read_table
+from c2st_jax.data.files import read_table
 
 _REPORTED = (
     "direction",

@@ -9,8 +9,8 @@ import pandas as pd
 
 from c2st_jax.cli.power_file import as_list
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns
-from c2st_jax.inputs.files import ReadOptions, read_pair, read_table
-from c2st_jax.inputs.frames import select_columns
+from c2st_jax.data.files import ReadOptions, read_pair, read_table
+from c2st_jax.data.frames import select_columns
 from c2st_jax.problems import Resample
 
 

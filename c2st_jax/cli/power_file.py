@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from c2st_jax.core import suggest
-from c2st_jax.inputs.files import ReadOptions
-from c2st_jax.inputs.files.source import to_utf8
+from c2st_jax.data.files import ReadOptions
+from c2st_jax.data.files.source import to_utf8
 
 _WORDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false", dict: "a table"}
 # A list among the kinds allows a list of the others.

@@ -11,8 +11,8 @@ from c2st_jax.api.choice import DEFAULT_METHOD, as_method
 from c2st_jax.cli.power_data import resample_files
 from c2st_jax.cli.power_file import DATA_KEYS, as_list
 from c2st_jax.core import suggest, with_fields
-from c2st_jax.engine.grid import target_of
-from c2st_jax.inputs.files.names import fold
+from c2st_jax.data.files.names import fold
+from c2st_jax.studies.grid import target_of
 
 PROBLEMS = {
     re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower(): getattr(problems, name)

@@ -14,7 +14,7 @@ from c2st_jax.apps.ranking.extractors import REPOSITORIES
 from c2st_jax.apps.ranking.scores import STATISTICS
 from c2st_jax.cli.common import print_json
 from c2st_jax.cli.reading import add_reading_arguments, read_options
-from c2st_jax.inputs.files import ReadOptions, find_column, read_pair, read_table, spreadsheet_safe
+from c2st_jax.data.files import ReadOptions, find_column, read_pair, read_table, spreadsheet_safe
 
 _PASSED_ON = "features", "weights", "image_size", "pixel_range", "standardize", "n", "by", "alpha"
 _KEYWORD = re.compile(rf"(?<![\w/.-])({'|'.join(_PASSED_ON)})=(?:'(\w+)'|(?=[\s.]))")

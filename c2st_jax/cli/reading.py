@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from c2st_jax.inputs.arrays import as_matrix
-from c2st_jax.inputs.files import ReadOptions, find_column
+from c2st_jax.data.arrays import as_matrix
+from c2st_jax.data.files import ReadOptions, find_column
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from c2st_jax.api.results import C2STResult
 from c2st_jax.api.single import two_sample_test
 from c2st_jax.cli.common import print_json
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options
-from c2st_jax.inputs.files import find_column, read_pair, read_table, spreadsheet_safe
+from c2st_jax.data.files import find_column, read_pair, read_table, spreadsheet_safe
 from c2st_jax.methods import NAMES
 
 

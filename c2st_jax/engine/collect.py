@@ -10,10 +10,9 @@ import numpy as np
 from tqdm import tqdm
 
 from c2st_jax.core import Shape, hook
+from c2st_jax.core.rules import NONE, POSITIVE, at_least
 from c2st_jax.engine import cluster
 from c2st_jax.engine.blas import one_blas_thread
-from c2st_jax.engine.checkpoint import Checkpoint
-from c2st_jax.engine.grid import Setting, compile_groups
 from c2st_jax.engine.jobs import Job, Recipe, Results, join, recipe_for
 from c2st_jax.engine.local import Finished, run_locally
 from c2st_jax.engine.programs import EVERY_DETAIL
@@ -28,8 +27,9 @@ from c2st_jax.engine.resources import (
 )
 from c2st_jax.engine.sources import Rows, Stock, pairs_source
 from c2st_jax.engine.stacking import invariance
-from c2st_jax.engine.trials import Trials
-from c2st_jax.numerics.rules import NONE, POSITIVE, at_least
+from c2st_jax.studies.grid import Setting, compile_groups
+from c2st_jax.studies.storage.checkpoint import Checkpoint
+from c2st_jax.studies.trials import Trials
 
 
 @dataclasses.dataclass(frozen=True)

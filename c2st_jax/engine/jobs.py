@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from c2st_jax.core import Outcome, Shape, hook
+from c2st_jax.core.seeds import trial_keys
+from c2st_jax.core.units import Units
 from c2st_jax.engine import lanes, stacking
-from c2st_jax.engine.grid import Setting
-from c2st_jax.engine.keys import trial_keys
 from c2st_jax.engine.programs import Program, method_function
 from c2st_jax.engine.resources import Chunking
 from c2st_jax.engine.sources import Rows, Source, Stock, padded, problem_source
-from c2st_jax.numerics.units import Units
+from c2st_jax.studies.grid import Setting
 
 
 class Results(NamedTuple):

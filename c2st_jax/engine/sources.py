@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core import Shape, hook
+from c2st_jax.core.units import Invariance, Units, to_float32
 from c2st_jax.engine import stacking
 from c2st_jax.engine.programs import Program, as_key
-from c2st_jax.numerics.units import Invariance, Units, to_float32
 
 
 class Rows(NamedTuple):

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from c2st_jax.core import Builtin, Outcome, Shape, check_fields, pytree, static
+from c2st_jax.core.rules import NONE, at_least
+from c2st_jax.core.units import Invariance, Units
 from c2st_jax.numerics.permutations import PValue
-from c2st_jax.numerics.rules import NONE, at_least
 from c2st_jax.numerics.shuffles import train_rows
-from c2st_jax.numerics.units import Invariance, Units
 
 MAX_QUADRATIC_ROWS = 200_000
 MAX_ROWS = at_least(1) | NONE

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core import Outcome, Shape, pytree, static
+from c2st_jax.core.loops import matmul
+from c2st_jax.core.rules import one_of
 from c2st_jax.methods.base import BaseMethod, report, row_counts
-from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.distances import Scaler, fit_scaler
 from c2st_jax.numerics.linear import principal_axes
 from c2st_jax.numerics.permutations import EPS, PValue, permuted_sums, resampled_pvalue, sum_tolerance
-from c2st_jax.numerics.rules import one_of
 from c2st_jax.numerics.shuffles import group_means
 from c2st_jax.numerics.tails import log_f_tail
 

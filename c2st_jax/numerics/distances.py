@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from c2st_jax.numerics.control import matmul, replace_if
+from c2st_jax.core.loops import matmul, replace_if
 
 # Up to this many features, subtracting is as fast as a matrix product and has no cancellation.
 DIRECT_FEATURES = 4

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from c2st_jax.core.rules import CALLABLE, one_of
 from c2st_jax.numerics.distances import resolved_distances
-from c2st_jax.numerics.rules import CALLABLE, one_of
 
 Kernel = str | Callable[..., Array]
 KERNEL = one_of("gaussian", "laplace") | CALLABLE

@@ -7,7 +7,7 @@ runs a chunk. They also cost more to call than a 5 x 5 factorisation takes.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from c2st_jax.numerics.control import matmul
+from c2st_jax.core.loops import matmul
 
 
 def whitener(matrix: Array) -> Array:

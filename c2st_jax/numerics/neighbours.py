@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from c2st_jax.numerics import control
-from c2st_jax.numerics.control import ceil_div, map_blocks, pad_rows
+from c2st_jax.core import loops as control
+from c2st_jax.core.loops import ceil_div, map_blocks, pad_rows
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.sorting import at, count_leading
 

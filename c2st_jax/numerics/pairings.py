@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.numerics.control import ceil_div
+from c2st_jax.core.loops import ceil_div
+from c2st_jax.core.words import random_words, subkeys
 from c2st_jax.numerics.shuffles import choose, shuffle_rounds, swap_or_not
-from c2st_jax.numerics.words import random_words, subkeys
 
 
 class Pairings(NamedTuple):

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from c2st_jax.numerics import control
-from c2st_jax.numerics.control import in_blocks, matmul
+from c2st_jax.core import loops as control
+from c2st_jax.core.loops import in_blocks, matmul
+from c2st_jax.core.words import as_uniform, random_words, scramble
 from c2st_jax.numerics.shuffles import shuffle_rounds, swap_or_not
-from c2st_jax.numerics.words import as_uniform, random_words, scramble
 
 T = TypeVar("T")
 EPS = float(np.finfo(np.float32).eps)

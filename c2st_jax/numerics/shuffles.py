@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from c2st_jax.numerics.words import random_words, scramble
+from c2st_jax.core.words import random_words, scramble
 
 
 def shuffle_rounds(size: int) -> int:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from c2st_jax.numerics import control
-from c2st_jax.numerics.control import pad_rows
+from c2st_jax.core import loops as control
+from c2st_jax.core.loops import pad_rows
 
 # One 512-bit vector of int32, and the longest columns that stay in the cache.
 LANES, MOST_NETWORK_ROWS = 16, 2**13

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core import Builtin, check_fields, pytree, static
-from c2st_jax.numerics.rules import BOOLEAN
+from c2st_jax.core.rules import BOOLEAN
 from c2st_jax.numerics.shuffles import choose
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from c2st_jax.core import pytree, traced
+from c2st_jax.core.units import Invariance, Units, to_float32
 from c2st_jax.numerics.shuffles import choose, choose_pair
-from c2st_jax.numerics.units import Invariance, Units, to_float32
 from c2st_jax.problems.base import BaseProblem
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from c2st_jax.core import Rule, pytree, static, traced
-from c2st_jax.numerics.rules import CALLABLE, NONE
+from c2st_jax.core.rules import CALLABLE, NONE
 from c2st_jax.problems.base import BaseProblem
 
 _PARAMS = NONE | Rule(lambda v: isinstance(v, dict), "a dict of the function's keyword arguments")

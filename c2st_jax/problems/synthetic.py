@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core import pytree, static, traced
-from c2st_jax.numerics.rules import BOOLEAN, FINITE, NON_NEGATIVE, POSITIVE, at_least, between
+from c2st_jax.core.rules import BOOLEAN, FINITE, NON_NEGATIVE, POSITIVE, at_least, between
 from c2st_jax.numerics.shuffles import choose
 from c2st_jax.problems.base import BaseProblem
 

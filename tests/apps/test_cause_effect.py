@@ -8,8 +8,8 @@ import pytest
 from support import fewest_rejections, quick_only
 
 import c2st_jax as cj
+from c2st_jax.apps.causal.tasks import ConditionalGAN
 from c2st_jax.cli import main
-from c2st_jax.methods.causal import ConditionalGAN
 
 ROWS = 500
 CURVES = [lambda x: x**3, lambda x: x**3 + x, lambda x: 2 * np.exp(x), lambda x: 4 * np.tanh(2 * x), np.square]

@@ -9,9 +9,9 @@ from scipy.spatial.distance import pdist, squareform
 from support import MULTIVARIATE, fewest_rejections, holds_level, quick_only
 
 import c2st_jax as cj
-from c2st_jax.methods.independence import for_independence
+from c2st_jax.apps.independence import for_independence
+from c2st_jax.core.words import subkeys
 from c2st_jax.numerics.pairings import draw_pairings
-from c2st_jax.numerics.words import subkeys
 
 ROWS = 60
 # One method of each construction always runs.

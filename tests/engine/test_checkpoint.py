@@ -18,8 +18,8 @@ import pytest
 from support import count_trials, study
 
 import c2st_jax as cj
-from c2st_jax.engine import checkpoint, collect, journal
 from c2st_jax.engine.resources import Chunking
+from c2st_jax.studies.storage import checkpoint, collect, journal
 
 PROBLEM = cj.problems.MeanShift(2, 0.5)
 
@@ -79,7 +79,7 @@ def test_ctrl_c_loses_only_the_chunks_in_hand(method, folder, monkeypatch):
 KILLED = """
 import os, signal, sys, jax
 import c2st_jax as cj
-from c2st_jax.engine.journal import Journal
+from c2st_jax.studies.storage.journal import Journal
 saved, append = [], Journal.append
 def dying(journal, chunk):
     if len(saved) == 6:
@@ -289,7 +289,7 @@ def test_after_an_upgrade_a_users_code_must_repeat_its_trials(folder, ran, monke
     newer = checkpoint.versions() | {"jax": "99"}
     monkeypatch.setattr(checkpoint, "versions", lambda: newer)
     monkeypatch.setattr("c2st_jax.engine.resources.versions", lambda: newer)
-    monkeypatch.setattr("c2st_jax.engine.identity.trace_digest", lambda traced, lowered: "another text")
+    monkeypatch.setattr("c2st_jax.studies.storage.identity.trace_digest", lambda traced, lowered: "another text")
     with pytest.raises(ValueError, match=r"do not repeat.*other results than it did with .*jax \d"):
         run(folder, gaussians(1.01), mean_gap)
     with pytest.warns(UserWarning, match=r"trials from jax .* \(now 99\)"):
@@ -344,7 +344,7 @@ def test_runs_that_overlap_and_other_files_are_unharmed(folder, ran, monkeypatch
     # All three look at the folder before any has written to it.
     journals = [journal.Journal(folder) for _ in range(3)]
     with monkeypatch.context() as patch, ThreadPoolExecutor(3) as pool:
-        patch.setattr("c2st_jax.api.study_runs.Journal", lambda _: journals.pop())
+        patch.setattr("c2st_jax.studies.design.Journal", lambda _: journals.pop())
         list(pool.map(lambda seed: run(folder, rng=seed), [1, 2, 1]))
     assert others.items() <= contents(folder).items()
     assert resumed(ran, folder, rng=1) == resumed(ran, folder, rng=2) == 0

@@ -16,7 +16,8 @@ from support import count_trials, study
 
 import c2st_jax as cj
 from c2st_jax.cli import main
-from c2st_jax.engine import cluster, journal
+from c2st_jax.engine import cluster
+from c2st_jax.studies.storage import journal
 
 distributed = pytest.importorskip("distributed")
 

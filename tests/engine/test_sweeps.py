@@ -8,10 +8,10 @@ from support import study
 import c2st_jax as cj
 from c2st_jax.core import Shape
 from c2st_jax.engine import lanes, programs
-from c2st_jax.engine.grid import Setting
 from c2st_jax.engine.jobs import recipe_for
 from c2st_jax.engine.resources import Chunking
 from c2st_jax.engine.sources import Rows
+from c2st_jax.studies.grid import Setting
 
 PROBLEM = cj.problems.MeanShift(2, 0.5)
 

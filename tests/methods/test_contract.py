@@ -9,10 +9,10 @@ import pytest
 from support import DISTINCT, features_for, quick_only, study
 
 import c2st_jax as cj
+from c2st_jax.apps.independence import for_independence
 from c2st_jax.core import field_values, with_fields
+from c2st_jax.core import loops as control
 from c2st_jax.engine import programs
-from c2st_jax.methods.independence import for_independence
-from c2st_jax.numerics import control
 
 SHORT = {"epochs": 2, "steps": 3}
 

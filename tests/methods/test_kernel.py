@@ -9,8 +9,9 @@ from scipy.spatial.distance import cdist, pdist
 from support import fewest_rejections, study
 
 import c2st_jax as cj
-from c2st_jax.methods import features, linear_mmd
-from c2st_jax.methods.quadratic_mmd import ACCELERATOR_TILE, unbiased_mmd
+from c2st_jax.methods.kernel import linear_mmd
+from c2st_jax.methods.kernel import locations as features
+from c2st_jax.methods.kernel.quadratic_mmd import ACCELERATOR_TILE, unbiased_mmd
 
 
 def gaussian(a, b, bandwidth):

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.numpy import save_file
 
 from c2st_jax.apps.ranking.extractors import REPOSITORIES, as_extractor
-from c2st_jax.inputs.images.weights import read_weights
+from c2st_jax.data.images.weights import read_weights
 from c2st_jax.nets.resnet import resnet_features
 
 STAGES = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}

@@ -7,9 +7,10 @@ import pytest
 from scipy import stats
 from support import RISK
 
-from c2st_jax.numerics import control, permutations
+from c2st_jax.core import loops as control
+from c2st_jax.core.words import coin, random_normal, subkeys
+from c2st_jax.numerics import permutations
 from c2st_jax.numerics.shuffles import choose, choose_pair
-from c2st_jax.numerics.words import coin, random_normal, subkeys
 
 
 def over_keys(function, count):

@@ -8,11 +8,11 @@ from tqdm import tqdm
 from c2st_jax.api.notices import warn
 from c2st_jax.apps.causal.results import CauseEffectBatch, CauseEffectResult
 from c2st_jax.apps.causal.scoring import FEWEST_ROWS, JUDGES, score_directions
+from c2st_jax.core.rules import at_least, one_of
+from c2st_jax.core.seeds import as_seed
+from c2st_jax.data.paired import as_paired, from_origin
+from c2st_jax.data.samples import is_table
 from c2st_jax.engine.collect import Execution
-from c2st_jax.engine.keys import as_seed
-from c2st_jax.inputs.paired import as_paired, from_origin
-from c2st_jax.inputs.samples import is_table
-from c2st_jax.numerics.rules import at_least, one_of
 
 _JUDGE_OF_METHOD = {"c2st_knn": "knn", "c2st_nn": "nn", "mmd_quadratic": "mmd"}
 _FEWEST_LEVELS = 5

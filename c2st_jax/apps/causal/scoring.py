@@ -7,11 +7,11 @@ import numpy as np
 import scipy
 from scipy.special import ndtri
 
+from c2st_jax.apps.causal.tasks import TRAINING_ROWS, ConditionalGAN, Judge
+from c2st_jax.apps.independence import for_independence
 from c2st_jax.engine.collect import Execution, run_one, run_pairs
 from c2st_jax.engine.programs import compiled_attribute
 from c2st_jax.methods import Fused, KnnC2ST, LinearMMD, NeuralC2ST
-from c2st_jax.methods.causal import TRAINING_ROWS, ConditionalGAN, Judge
-from c2st_jax.methods.independence import for_independence
 
 # The data are in standard deviations, and both directions are judged on that one scale.
 JUDGES = {

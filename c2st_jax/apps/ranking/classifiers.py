@@ -10,9 +10,9 @@ from jax import Array
 
 from c2st_jax.api.intervals import balanced_accuracy_interval
 from c2st_jax.core import Shape
-from c2st_jax.engine.keys import trial_keys
+from c2st_jax.core.seeds import trial_keys
 from c2st_jax.methods import NeuralC2ST
-from c2st_jax.methods.classifier import ClassifierTest
+from c2st_jax.methods.classifier.base import ClassifierTest
 
 
 @jax.jit

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from c2st_jax.inputs.images.weights import read_weights
-from c2st_jax.inputs.sets.base import BATCH
-from c2st_jax.numerics.rules import CALLABLE, NONE, one_of
+from c2st_jax.core.rules import CALLABLE, NONE, one_of
+from c2st_jax.data.images.weights import read_weights
+from c2st_jax.data.sets.base import BATCH
 
 REPOSITORIES = {"resnet18": "timm/resnet18.a1_in1k", "resnet34": "timm/resnet34.a1_in1k"}
 _IMAGENET_SIDE = 224

@@ -6,7 +6,7 @@ import numpy as np
 import scipy  # loads scipy.stats, which is slow, on first use
 
 from c2st_jax.apps.ranking.scaling import Scaling
-from c2st_jax.inputs.sets import SampleSet
+from c2st_jax.data.sets import SampleSet
 
 _DIVERGED, _CONSTANT, _COLLAPSED = 100, 0.01, 0.2  # as multiples of the real data's spread
 _STRAY = 3  # as a multiple of the farthest real row

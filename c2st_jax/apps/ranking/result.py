@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.core import suggest
-from c2st_jax.inputs.sets import SampleSet
-from c2st_jax.numerics.rules import at_least
+from c2st_jax.core.rules import at_least
+from c2st_jax.data.sets import SampleSet
 
 _BASELINE = "(real against real)"
 _MOST_TIES_NAMED = 3

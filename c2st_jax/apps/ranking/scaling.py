@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from c2st_jax.methods.kernel import MEDIAN_ROWS
+from c2st_jax.methods.kernel.base import MEDIAN_ROWS
 
 _FARTHEST = 1e3  # in standard deviations; a stray value must not overflow float32 or stall the network
 

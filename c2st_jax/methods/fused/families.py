@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from c2st_jax.core.loops import matmul
 from c2st_jax.methods.fused.features import LEADING_AXES, Features
 from c2st_jax.methods.fused.gaps import Standardised
 from c2st_jax.methods.fused.neighbours import NEIGHBOUR_WIDTHS
 from c2st_jax.methods.fused.weights import COMPONENT_SHARES, KERNEL_WIDTHS, KINDS, prior_weight
-from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.evidence import of_single, of_sum
 
 # {(kind of difference, statistic): rows of the feature matrix}. The first axis of the rows runs over places:

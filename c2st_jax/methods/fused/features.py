@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from c2st_jax.numerics.control import matmul
+from c2st_jax.core.loops import matmul
 from c2st_jax.numerics.distances import Scaler, distance_quantiles, fit_scaler, squared_distances
 from c2st_jax.numerics.linear import principal_axes, whitener
 from c2st_jax.numerics.ranks import from_sort_keys, midranks_among, normal_scores, sorted_columns

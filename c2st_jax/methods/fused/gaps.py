@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from c2st_jax.core.loops import matmul
+from c2st_jax.core.words import subkeys
 from c2st_jax.methods.fused.features import Basis, coordinates, featurise
 from c2st_jax.methods.fused.neighbours import neighbour_forms, spatial_order
-from c2st_jax.numerics.control import matmul
 from c2st_jax.numerics.permutations import fold_relabellings
 from c2st_jax.numerics.shuffles import choose
-from c2st_jax.numerics.words import subkeys
 
 BLOCK_ROWS = 1024
 

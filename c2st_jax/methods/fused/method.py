@@ -10,18 +10,18 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from c2st_jax.core import Outcome, Shape, pytree, static
+from c2st_jax.core.loops import map_blocks, matmul
+from c2st_jax.core.rules import BOOLEAN, at_least, one_of
+from c2st_jax.core.units import Units
+from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import BaseMethod, report, row_counts
 from c2st_jax.methods.fused.families import Members, largest_excess, weigh
 from c2st_jax.methods.fused.features import Features, coordinates, feature_count, feature_rows, featurise, fit_basis
 from c2st_jax.methods.fused.gaps import BLOCK_ROWS, Gaps, gap_scale, measure_gaps
 from c2st_jax.methods.fused.weights import KINDS
-from c2st_jax.numerics.control import map_blocks, matmul
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.permutations import resampled_pvalue
-from c2st_jax.numerics.rules import BOOLEAN, at_least, one_of
 from c2st_jax.numerics.shuffles import choose
-from c2st_jax.numerics.units import Units
-from c2st_jax.numerics.words import subkeys
 
 _REFERENCE_ROWS = 4095
 # Explanations look at the difference shrunk to about this much evidence, where no one family drowns the rest.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from c2st_jax.core.loops import in_blocks, matmul
 from c2st_jax.methods.fused.features import Basis, coordinates
-from c2st_jax.numerics.control import in_blocks, matmul
 from c2st_jax.numerics.distances import squared_distances
 
 _TILE_ROWS, _MOST_AXES, _BITS = 128, 3, 10

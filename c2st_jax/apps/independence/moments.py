@@ -1,0 +1,160 @@
+"""Independence tests on the correlations between features of x and features of y."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import logsumexp
+
+from c2st_jax.apps.independence.base import Independence
+from c2st_jax.core import Outcome, Shape, pytree
+from c2st_jax.core.loops import map_blocks, matmul
+from c2st_jax.core.words import subkeys
+from c2st_jax.methods.base import report
+from c2st_jax.methods.hotelling import whitening
+from c2st_jax.numerics.distances import distance_quantiles, squared_distances
+from c2st_jax.numerics.evidence import of_single, of_sum
+from c2st_jax.numerics.linear import principal_axes, whitener
+from c2st_jax.numerics.pairings import draw_pairings
+from c2st_jax.numerics.permutations import EPS, resampled_pvalue
+from c2st_jax.numerics.ranks import midranks_among, normal_scores, sorted_columns
+from c2st_jax.numerics.shuffles import choose
+from c2st_jax.numerics.waves import rank_cosines
+
+T = TypeVar("T")
+
+_REFERENCE_ROWS, _BLOCK_CELLS = 4095, 2**17
+# The smooth statistics add up the correlations among this many leading components of each variable.
+_ORDERS = np.array([1, 2, 4, 8, 14, 24])
+_ORDER_SHARES = np.array([0.15, 0.25, 0.25, 0.17, 0.11, 0.07], np.float32)
+_WEIGHTS = {"linear": 3.0, "one pair": 2.0, "all linear": 1.5, "all pairs": 0.5, "spreads": 0.5, "smooth": 5.0}
+_MOST_FEATURES = 100
+
+
+def _over_pairings(key: Array, of_x: Array, of_y: Array, permutations: int, summarise: Callable[[Array], T]) -> T:
+    """`summarise` of the (p, q) sums of products of (n, p) and (n, q) features, with the pairings first."""
+    n, pairings = len(of_x), draw_pairings(key, len(of_x), permutations)
+
+    def of_pairing(pairing: tuple[Array, Array]) -> T:
+        partners = pairings.orders[pairing[0], (jnp.arange(n) + pairing[1]) % n]
+        return summarise(matmul(of_x.T, of_y.at[partners].get(mode="promise_in_bounds")))
+
+    batch = _BLOCK_CELLS // (max(n, of_x.shape[1]) * of_y.shape[1])
+    return lax.map(of_pairing, (pairings.order, pairings.shift), batch_size=batch if batch > 1 else None)
+
+
+@pytree
+class CanonicalCorrelations(Independence):
+    """Pillai's trace: the sum of the squared canonical correlations. It sees linear dependence only."""
+
+    @property
+    def title(self) -> str:
+        return "Pillai's trace"
+
+    def validate(self, shape: Shape) -> None:
+        super().validate(shape)
+        if shape.d >= shape.n + shape.m:
+            raise ValueError(
+                f"{self.title} needs more rows than the {shape.d} features of x and y together; got "
+                f"{shape.n + shape.m}. Use fewer features, or 'auto'."
+            )
+
+    def _test(self, key: Array, x: Array, y: Array) -> Outcome:
+        of_x, of_y = (whitening(rows).rows for rows in (x, y))
+        traces = _over_pairings(key, of_x, of_y, self.method.permutations, lambda sums: (sums**2).sum())
+        return report(traces[0], resampled_pvalue(jnp.sqrt(traces), 64 * EPS * (1 + jnp.sqrt(traces[0]))), {})
+
+
+class _Features(NamedTuple):
+    """Columns with mean 0 and variance 1 or 0: `d` normal scores, then other functions of single features."""
+
+    single: Array
+    smooth: Array  # uncorrelated, the smoothest first
+    d: int
+    has_squares: bool
+
+
+def _standardised(columns: Array) -> Array:
+    centred = columns - columns.mean(0, keepdims=True)
+    return centred * lax.rsqrt((centred**2).mean(0, keepdims=True) + 1e-5)
+
+
+def _kernel_components(points: Array, chosen_rows: Array, landmarks: int) -> Array:
+    chosen = points[chosen_rows[:landmarks]]
+    bandwidth = 0.7 * distance_quantiles(chosen, 0.25)
+
+    def kernels(rows: Array) -> Array:
+        return jnp.exp(-0.5 * squared_distances(rows, chosen) / bandwidth**2)
+
+    reference = kernels(points[chosen_rows])
+    means = reference.mean(0, keepdims=True)
+    axes = principal_axes(reference - means)[1][:, ::-1][:, : _ORDERS[-1]]
+    return _standardised(map_blocks(lambda rows: matmul(kernels(rows) - means, axes), points, 4096))
+
+
+def _features(key: Array, rows: Array, landmarks: int) -> _Features:
+    # Rows that define features stand out in them. If x and y chose the same rows, that would pass for dependence.
+    chosen = choose(key, len(rows), min(len(rows), _REFERENCE_ROWS))
+    ranks = midranks_among(sorted_columns(rows[chosen]), rows)
+    scores = _standardised(normal_scores(ranks).T)
+    if len(ranks) == 1:
+        waves = _standardised(rank_cosines(ranks, _ORDERS[-1])[0].T)
+        # Ties make the cosines collinear. The ridge then silences the later ones.
+        ridge = 1e-3 * jnp.eye(waves.shape[1], dtype=jnp.float32)
+        smooth = matmul(waves, whitener(matmul(waves.T, waves) / len(rows) + ridge).T)
+    else:
+        smooth = _kernel_components(scores, chosen, landmarks)
+    if len(ranks) > _MOST_FEATURES:
+        # Projections onto single rows keep what the features share, at a bounded cost.
+        scores = _standardised(matmul(scores, scores[chosen[:_MOST_FEATURES]].T))
+    d = scores.shape[1]
+    single = [scores, scores**2] if 2 * d <= _MOST_FEATURES else [scores]
+    if 1 < len(ranks) <= 8:
+        single.append(rank_cosines(ranks, 6)[:, 2:].reshape(-1, len(rows)).T)
+    return _Features(_standardised(jnp.concatenate(single, axis=1)), smooth, d, len(single) > 1)
+
+
+@pytree
+class FusedIndependence(Independence):
+    """`auto`: correlations of single features and of smooth functions of each variable, fused as in `Fused`."""
+
+    def memory(self, shape: Shape) -> int:
+        return 4 * (shape.n + shape.m) * (12 * shape.d + 8 * int(_ORDERS[-1])) + 2**26
+
+    def _test(self, key: Array, x: Array, y: Array) -> Outcome:
+        x_key, y_key, key = subkeys(key, 3)
+        a, b = _features(x_key, x, self.method.landmarks), _features(y_key, y, self.method.landmarks)
+        scale = (len(x) - 1) ** 0.5 / len(x)
+
+        def log_mean_exp(evidence: Array) -> Array:
+            return logsumexp(evidence) - math.log(evidence.size)
+
+        def of_single_features(sums: Array) -> dict[str, Array]:
+            z = scale * sums
+            linear, spreads = z[: a.d, : b.d], z[a.d : 2 * a.d, b.d : 2 * b.d]
+            found = {"linear": log_mean_exp(of_single(linear)), "one pair": log_mean_exp(of_single(z))}
+            if linear.size > 1:
+                found |= {"all linear": (linear**2).sum(), "all pairs": (z**2).sum()}
+                found |= {"spreads": spreads.sum()} if a.has_squares and b.has_squares else {}
+            return found
+
+        leading = [(np.arange(f.smooth.shape[1]) < _ORDERS[:, None]).astype(np.float32) for f in (a, b)]
+
+        def of_smooth_features(sums: Array) -> Array:
+            return matmul(matmul(leading[0], (scale * sums) ** 2), leading[1].T)
+
+        families = _over_pairings(key, a.single, b.single, self.method.permutations, of_single_features)
+        for kind, terms in (("all linear", a.d * b.d), ("all pairs", a.single.shape[1] * b.single.shape[1])):
+            if kind in families:
+                families[kind] = of_sum(families[kind], terms)
+        if "spreads" in families:
+            families["spreads"] = of_single(families["spreads"] * lax.rsqrt((families["spreads"] ** 2).mean() + 1e-3))
+        smooth = _over_pairings(key, a.smooth, b.smooth, self.method.permutations, of_smooth_features)
+        smooth = of_sum(jnp.moveaxis(smooth, 0, -1), np.outer(_ORDERS, _ORDERS).astype(np.float32)[..., None])
+        families["smooth"] = logsumexp(smooth + np.log(np.outer(_ORDER_SHARES, _ORDER_SHARES))[..., None], (0, 1))
+        total = sum(_WEIGHTS[kind] for kind in families)
+        fused = logsumexp(jnp.stack([each + math.log(_WEIGHTS[kind] / total) for kind, each in families.items()]), 0)
+        return report(fused[0], resampled_pvalue(fused, 1e-3), {})

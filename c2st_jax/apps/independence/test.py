@@ -1,0 +1,98 @@
+"""Whether two variables are independent."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from c2st_jax.api.choice import DEFAULT_METHOD, as_method, standardised_if_undecided
+from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
+from c2st_jax.api.results import BaseResult, describe_pvalue, plain
+from c2st_jax.apps.independence import for_independence
+from c2st_jax.core.seeds import as_seed
+from c2st_jax.data.dependence import pairing_warnings
+from c2st_jax.data.paired import Paired, as_paired, from_origin
+from c2st_jax.engine.collect import run_one
+from c2st_jax.methods.names import name_of
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class IndependenceResult(BaseResult):
+    """Independence is rejected at level alpha when `pvalue <= alpha`. The fields mean what those of `Result` do."""
+
+    _data: Paired
+
+    @property
+    def accuracy(self) -> float | None:
+        """For a classifier, its balanced accuracy at telling true pairs from shuffled ones."""
+        return self.details.get("accuracy")
+
+    def plot(self, x: str | int | None = None, y: str | int | None = None) -> Any:
+        """Draw a feature of x against one of y, and where their pairs are in excess. Returns the Figure.
+
+        A feature is a name or a position. By default, the two that depend most on each other are drawn.
+        """
+        from c2st_jax.plots.dependence import plot_dependence  # matplotlib is slow to import
+
+        if not self.ok:
+            raise ValueError("The test failed, so there is nothing to plot.")
+        return plot_dependence(self._data.x, self._data.y, x, y)
+
+    def __repr__(self) -> str:
+        heading = f"Independence by {self._title} on {self.n:,} rows"
+        if not self.ok:
+            return f"{heading} failed, and has no p-value."
+        measure = f"accuracy {self.accuracy:.3f}" if self.accuracy is not None else f"statistic {self.statistic:.4g}"
+        verdict = "x and y are dependent" if self.pvalue <= 0.05 else "No dependence was found"
+        omitted = self.details["rows_omitted"]
+        note = f" ({omitted:,} rows with missing values were dropped)" if omitted else ""
+        pvalue = describe_pvalue(self.pvalue, self.log_pvalue, self.permutations)
+        return f"{heading}: {measure}, {pvalue}. {verdict} at the 5% level{note}."
+
+
+def independence_test(
+    x: Any,
+    y: Any,
+    method: Any = DEFAULT_METHOD,
+    *,
+    rng: Any = None,
+    nan_policy: str = "raise",
+    memory_limit: float | None = None,
+    **fields: Any,
+) -> IndependenceResult:
+    """Test whether x and y are independent, from rows on which both were measured.
+
+    Args:
+        x, y: (n, p) and (n, q) arrays or DataFrames, paired row by row. A 1-D array is one feature.
+        method: any multivariate method, by name or as an object. "mmd_quadratic" gives HSIC.
+        rng, nan_policy, memory_limit, **fields: as in `two_sample_test`.
+
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
+    >>> independence_test(x, x**2 + 0.3 * noise, rng=0).pvalue
+    0.001
+    """
+    chosen, seed, data = as_method(method, fields), as_seed(rng), as_paired(x, y, nan_policy)
+    chosen = standardised_if_undecided(chosen)  # two variables have no common unit
+    test, label = for_independence(chosen, data.x.rows.shape[1]), name_of(chosen)
+    sides = [from_origin(variable.rows) for variable in (data.x, data.y)]
+    rows = np.concatenate(sides, axis=1)
+    results = run_one(test, rows[: len(rows) // 2], rows[len(rows) // 2 :], 1, seed, memory_limit)
+    if np.isfinite(rows).all():
+        for message in pairing_warnings(*sides):
+            warn(message)
+        if np.isnan(results.pvalue):
+            warn(f"{label} failed, and its p-value is NaN. {FAILURE_CAUSES}", RuntimeWarning)
+    warn_of_few_permutations(label, int(results.resamples))
+    details = {name: plain(value) for name, value in results.details.items() if name != "model"}
+    return IndependenceResult(
+        method=label,
+        statistic=float(results.statistic),
+        pvalue=float(results.pvalue),
+        log_pvalue=float(results.log_pvalue),
+        permutations=int(results.resamples),
+        n=len(rows) + data.omitted,
+        seed=seed,
+        details=details | {"rows_omitted": data.omitted},
+        _title=test.title,
+        _data=data,
+    )

@@ -1,0 +1,262 @@
+"""`rank_models`: read the sets, score them alike, and put them in order."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from c2st_jax.api.notices import warn
+from c2st_jax.apps.ranking.classifiers import realism
+from c2st_jax.apps.ranking.copying import EXACT, CopyCheck, Copying
+from c2st_jax.apps.ranking.extractors import as_extractor
+from c2st_jax.apps.ranking.health import examine, shared_rows
+from c2st_jax.apps.ranking.result import Ranking
+from c2st_jax.apps.ranking.scaling import Scaling, fit_scaling, median_bandwidth, with_indicators
+from c2st_jax.apps.ranking.scores import COLUMNS, STATISTICS, Scorer, Scores, compare
+from c2st_jax.core.rules import BOOLEAN, FINITE, FRACTION, NONE, at_least, one_of
+from c2st_jax.core.seeds import as_seed
+from c2st_jax.data.sets import Request, SampleSet, read_sets
+
+FEWEST, MOST_BY_DEFAULT = 20, 5000
+
+
+def rank_models(
+    real: Any,
+    models: Mapping[Any, Any],
+    *,
+    train: Any = None,
+    features: Any = None,
+    weights: Any = None,
+    image_size: int | None = None,
+    pixel_range: tuple[float, float] | None = None,
+    columns: Any = None,
+    exclude: Any = None,
+    standardize: bool | None = None,
+    n: int | None = None,
+    by: str | tuple[str, ...] = ("mmd", "nn", "knn"),
+    alpha: float = 0.01,
+    rng: Any = None,
+    progress: bool = True,
+) -> Ranking:
+    """Rank generative models by how hard their samples are to tell from real data.
+
+    Args:
+        real: data that no model trained on: a (count, features) array, a DataFrame, an array of images,
+            a folder of images or a list of image files.
+        models: {name: samples}, in the same form.
+        train: the models' training set. Given it, a model that copies is flagged and not ranked.
+        features: "resnet18", "resnet34", or a function from a batch of samples to one row for each. Images
+            reach it as float32 (batch, height, width, channels) with black at 0 and white at 1.
+        weights: the ResNet's safetensors file, or its Hugging Face repository.
+        image_size: the side that images are cropped and resized to.
+        pixel_range: the values of black and white in image arrays. Detected by default.
+        columns, exclude: the columns of a table to use, or to leave out.
+        standardize: whether each feature gets unit variance. By default, unless these are images or `features`.
+        n: the samples to score of each model. By default half of `real` or all of the smallest model, up to 5,000.
+        by: the statistics that order two models. The first that tells them apart decides.
+        alpha: bounds the chance of any false split of a tie, and each honest model's chance of a copying flag.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        progress: whether slow steps show a bar.
+    """
+    by = _checked_options(models, by, n, alpha, image_size, pixel_range, standardize)
+    seed, extractor = as_seed(rng), as_extractor(features, weights, image_size)
+    titles = {model: f"model {model!r}" for model in models}
+    trusted = {"real": real} | ({} if train is None else {"train": train})
+    request = Request(
+        pick=functools.partial(_pick, seed, n),
+        trusted=tuple(trusted),
+        features=extractor.function,
+        images_only=isinstance(features, str),
+        image_size=extractor.image_size,
+        pixel_range=None if pixel_range is None else (float(pixel_range[0]), float(pixel_range[1])),
+        columns=columns,
+        exclude=exclude,
+        progress=progress,
+    )
+    sets = read_sets(trusted | {titles[model]: samples for model, samples in models.items()}, request)
+    held_out, entered = sets["real"], {model: sets[title] for model, title in titles.items()}
+    if (held_out.rows == held_out.rows[0]).all():
+        raise ValueError("real is constant, so there is no distribution to compare with. Check the data.")
+    per_feature = held_out.pictures is None and features is None if standardize is None else standardize
+    usable = [found.rows for found in sets.values() if not found.fault]
+    whole = _scalings(held_out.rows, per_feature, usable)
+    for found in entered.values():
+        if not found.fault:
+            examine(found, held_out.rows, whole[0])
+    sound = {model: found for model, found in entered.items() if not found.fault}
+    check = None if train is None else _copy_check(sets["train"], held_out, whole)
+
+    n = min([len(held_out.rows) // 2, *(len(found.rows) for found in sound.values())])
+    # These rows train the baseline's classifiers and are in no model's test, which keeps those tests exact.
+    spare = held_out.rows[n : n + n // 2]
+    scaling = _scalings(spare, per_feature, usable)[0]
+    scaled_real = scaling(held_out.rows[: 2 * n])
+    scorer = Scorer(scaled_real[:n], median_bandwidth(scaling(spare)), seed)
+    baseline, scores, copying = scorer(scaled_real[n:]), {}, {}
+    for model, found in tqdm(sound.items(), desc="scoring", unit="model", disable=not progress, delay=5):
+        scores[model] = scorer(scaling(found.rows[:n]))
+        _record_failures(found, scores[model], by)
+        if check:
+            copying[model] = check(found.rows)
+            _record_copying(found, copying[model], alpha)
+    comparisons = compare({model: scores[model] for model in sound if not sound[model].fault}, by, alpha)
+    table = _table(entered, scores, comparisons, by)
+    if check:
+        table = _with_copying(table, copying, alpha)
+    return Ranking(
+        table=table,
+        baseline=pd.Series(baseline.as_row(), name="real"),
+        comparisons=comparisons,
+        copies=_copies(copying, entered, sets["train"], alpha) if check else None,
+        notes=_report(sets),
+        n=n,
+        alpha=alpha,
+        seed=seed,
+        _measured_on=_measured_on(held_out, extractor.title),
+        _sets=sound,
+        _realism=functools.partial(_realism, scaled_real[:n], scaling, seed),
+    )
+
+
+def _checked_options(
+    models: Any, by: Any, n: Any, alpha: Any, image_size: Any, pixel_range: Any, standardize: Any
+) -> tuple[str, ...]:
+    if not isinstance(models, Mapping):
+        raise TypeError(f"models must be a dict {{name: samples}}; got {type(models).__name__}.")
+    if not models:
+        raise ValueError("models is empty. Give at least one {name: samples}.")
+    (at_least(FEWEST) | NONE).check("n", n)
+    FRACTION.check("alpha", alpha)
+    (at_least(1) | NONE).check("image_size", image_size)
+    (BOOLEAN | NONE).check("standardize", standardize)
+    if pixel_range is not None and not (
+        np.shape(pixel_range) == (2,) and all(map(FINITE.accepts, pixel_range)) and pixel_range[0] < pixel_range[1]
+    ):
+        raise ValueError(f"pixel_range must be the values of black and white, such as (-1, 1); got {pixel_range!r}.")
+    names = tuple(by) if isinstance(by, tuple | list) and by else (by,)
+    for name in names:
+        one_of(*STATISTICS).check("by", name)
+    return tuple(dict.fromkeys(names))
+
+
+def _pick(seed: int, n: int | None, name: str, count: int) -> np.ndarray:
+    """Models share a stream, so that the rows of one depend on neither its name nor the others."""
+    times = 2 if name == "real" else 1
+    needed = FEWEST if name == "train" else times * (n or FEWEST)
+    if count < needed:
+        reason = ", half of them for the baseline" if name == "real" else ""
+        fix = "Give more, or lower n=." if n and needed > times * FEWEST else "Give more."
+        raise ValueError(f"{name} has {count:,} samples, and needs at least {needed:,}{reason}. {fix}")
+    if name == "train":
+        return np.arange(count)
+    return np.random.default_rng([seed, times]).permutation(count)[: times * (n or MOST_BY_DEFAULT)]
+
+
+def _scalings(real: np.ndarray, per_feature: bool, sets: list[np.ndarray]) -> list[Scaling]:
+    """The scaling asked for, then the common one if that is another."""
+    common = fit_scaling(real, per_feature=False)
+    return [with_indicators(fit_scaling(real, per_feature=True), sets), common] if per_feature else [common]
+
+
+def _realism(real: np.ndarray, scaling: Scaling, seed: int, rows: np.ndarray) -> np.ndarray:
+    return realism(real, scaling(rows), seed)
+
+
+def _copy_check(train: SampleSet, real: SampleSet, scalings: list[Scaling]) -> CopyCheck:
+    if (train.rows == train.rows[0]).all():
+        raise ValueError("train is constant, so it cannot be the models' training set. Check the data.")
+    shared = shared_rows(scalings[0](real.rows), scalings[0](train.rows))
+    if (~shared).sum() < FEWEST:
+        raise ValueError(
+            "real is part of train, so a copy would look like real data. Give real data that no model trained on."
+        )
+    if shared.any():
+        real.doubts.append(f"has {shared.sum():,} samples that are also in train, which flatters a model that overfits")
+    check = CopyCheck(train.rows, real.rows[~shared], scalings)
+    if check.chance_matches > 0.1:
+        real.notes.append(f"equals a training row in {check.chance_matches:.0%} of its samples, so copies can hide")
+    return check
+
+
+def _record_failures(model: SampleSet, scores: Scores, by: tuple[str, ...]) -> None:
+    failed = [name for name in STATISTICS if np.isnan(getattr(scores, name).estimate)]
+    message = f"has no {' or '.join(failed)} score, because training the classifier failed"
+    if set(by) <= set(failed):
+        model.fault = message
+    elif failed:
+        model.doubts.append(message)
+
+
+def _record_copying(model: SampleSet, found: Copying, alpha: float) -> None:
+    exact = f"{found.exact:,} of {len(model.rows):,} equal a training row"
+    if found.pvalue <= alpha:
+        model.fault = f"COPIES its training set: about {found.excess:.0%} of its samples; {exact}"
+    elif found.exact and not found.exact_by_chance:
+        model.doubts.append(f"may copy its training set: of its samples, {exact}, too few to rule out chance")
+
+
+def _table(
+    models: dict[Any, SampleSet], scores: dict[Any, Scores], comparisons: pd.DataFrame, by: tuple[str, ...]
+) -> pd.DataFrame:
+    ranked = [model for model, found in models.items() if not found.fault]
+    wins = set(zip(comparisons.better, comparisons.worse, strict=True))
+    rank = {model: 1 + sum((other, model) in wins for other in ranked) for model in ranked}
+    values = {model: scores[model].as_row() if model in scores else dict.fromkeys(COLUMNS, np.nan) for model in models}
+
+    def place(model: Any) -> tuple[float, ...]:
+        return rank.get(model, np.inf), *np.nan_to_num([values[model][name] for name in by], nan=np.inf)
+
+    def tied(a: Any, b: Any) -> bool:
+        return a != b and a in rank and b in rank and (a, b) not in wins and (b, a) not in wins
+
+    order = sorted(models, key=place)
+    rows = [
+        {"model": model, "rank": rank.get(model), "tied_with": tuple(other for other in order if tied(model, other))}
+        | values[model]
+        | {"samples": len(models[model].labels), "problem": "; ".join(_problems(models[model]))}
+        for model in order
+    ]
+    return pd.DataFrame(rows).astype({"rank": "Int64"})
+
+
+def _problems(found: SampleSet) -> list[str]:
+    return [found.fault, *found.doubts] if found.fault else found.doubts
+
+
+def _with_copying(table: pd.DataFrame, copying: dict[Any, Copying], alpha: float) -> pd.DataFrame:
+    found = [copying.get(model) for model in table.model]
+    pvalues = np.array([np.nan if one is None else one.pvalue for one in found])
+    exact = pd.array([None if one is None else one.exact for one in found], "Int64")
+    return table.assign(copying=pvalues <= alpha, copying_pvalue=pvalues, exact_copies=exact)
+
+
+def _copies(copying: dict[Any, Copying], models: dict[Any, SampleSet], train: SampleSet, alpha: float) -> pd.DataFrame:
+    rows: list[tuple[Any, ...]] = []
+    for model, found in copying.items():
+        ratios = found.nearest.ratio
+        listed = found.suspects if found.pvalue <= alpha else np.flatnonzero(ratios <= EXACT)
+        listed = listed[np.argsort(ratios[listed], kind="stable")]
+        matches = models[model].labels_of(listed), train.labels_of(found.nearest.row[listed]), ratios[listed]
+        rows += [(model, *match) for match in zip(*matches, strict=True)]
+    return pd.DataFrame(rows, columns=["model", "sample", "train_sample", "ratio"])
+
+
+def _report(sets: dict[str, SampleSet]) -> tuple[str, ...]:
+    """Every remark on every set as a sentence. Faults and doubts are warnings too."""
+    lines = []
+    for title, found in sets.items():
+        problems = [f"{title} {found.fault}. It is not ranked."] if found.fault else []
+        problems += [f"{title} {doubt}." for doubt in found.doubts]
+        for problem in problems:
+            warn(problem)
+        lines += problems + [f"{title} {note}." for note in found.notes]
+    return tuple(lines)
+
+
+def _measured_on(real: SampleSet, title: str) -> str:
+    if real.pictures is None:
+        return f"{real.rows.shape[1]:,} feature{'s' * (real.rows.shape[1] > 1)}"
+    return f"{title} at {real.pictures.shape[0]} x {real.pictures.shape[1]}"

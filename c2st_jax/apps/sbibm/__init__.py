@@ -1,0 +1,1 @@
+"""The C2ST score of simulation-based inference."""

@@ -1,0 +1,44 @@
+"""A network's weights from a safetensors file, on disk or on Hugging Face. The format holds no code."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from c2st_jax.data.images.extra import import_extra
+
+
+def read_weights(source: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """`source` is a file, a folder with model.safetensors in it, or a repository's owner/name."""
+    safetensors, reader = (import_extra(module, "Reading weights") for module in ("safetensors", "safetensors.numpy"))
+    path = Path(source).expanduser()
+    if path.is_dir():
+        path /= "model.safetensors"
+    elif not path.exists() and _names_repository(source):
+        path = _download(str(source))
+    if not path.is_file():
+        raise ValueError(f"There is no file {path}. Set weights= to a .safetensors file or a Hugging Face owner/name.")
+    try:
+        return reader.load_file(path)
+    except (safetensors.SafetensorError, OSError, TypeError) as error:
+        raise ValueError(
+            f"{path} is not a whole safetensors file ({error}). PyTorch's .pt and .pth files are pickles, which "
+            "are never loaded; convert one with safetensors.torch.save_file."
+        ) from None
+
+
+def _names_repository(source: object) -> bool:
+    is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
+    return bool(is_name) and not str(source).endswith((".safetensors", ".pt", ".pth", ".bin"))
+
+
+def _download(repository: str) -> Path:
+    hub = import_extra("huggingface_hub", "Downloading weights")
+    try:
+        return Path(hub.hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # its errors share no base class with those of its HTTP client
+        raise ValueError(
+            f"Could not download {repository} from Hugging Face ({type(error).__name__}). Check the name and the "
+            "connection, or set weights= to a copy of its model.safetensors."
+        ) from error

@@ -1,8 +1,0 @@
-"""Read tables as people save them. Bad input raises a one-line ValueError that names the file."""
-
-from c2st_jax.inputs.files.export import spreadsheet_safe
-from c2st_jax.inputs.files.names import find_column
-from c2st_jax.inputs.files.options import ReadOptions
-from c2st_jax.inputs.files.reading import read_pair, read_table
-
-__all__ = ["ReadOptions", "find_column", "read_pair", "read_table", "spreadsheet_safe"]

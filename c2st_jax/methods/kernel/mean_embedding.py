@@ -1,0 +1,91 @@
+"""The mean embedding (ME) test."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from c2st_jax.core import Shape, pytree
+from c2st_jax.core.loops import matmul
+from c2st_jax.core.units import Units
+from c2st_jax.core.words import coin, random_normal
+from c2st_jax.methods.kernel.base import Coordinates, bandwidth_grid
+from c2st_jax.methods.kernel.locations import FeatureTest, Parameters, differences
+from c2st_jax.numerics.kernels import gram, radial
+
+
+@pytree
+class MeanEmbedding(FeatureTest):
+    """Compares the mean kernel values at J learned locations (Jitkrittum et al., 2016).
+
+    The locations start from Gaussians fitted to each sample, and the bandwidth from a grid. Both then
+    climb the statistic on the training rows for `steps` steps; `steps=0` is the grid variant.
+    The larger sample is cut to the size of the smaller.
+
+    >>> MeanEmbedding(n_locations=1, per_feature=True).steps
+    200
+    """
+
+    title = "ME"
+    features_per_location = 1
+    grid = bandwidth_grid(1 / 6, 6, 30)
+
+    def validate(self, shape: Shape) -> None:
+        super().validate(shape)
+        if self.per_feature and not isinstance(self.kernel, str):
+            raise ValueError("per_feature=True needs a named kernel. Use kernel='gaussian' or 'laplace'.")
+
+    def in_units(self, units: Units) -> Self:
+        converted = super().in_units(units)
+        if self.init_locations is None:
+            return converted
+        given = np.reshape(self.init_locations, (self._count, -1))
+        return dataclasses.replace(converted, init_locations=units.to_device(given))
+
+    def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
+        details = super().restore(details, units)
+        return details | {"locations": units.to_user(details["locations"])} if "locations" in details else details
+
+    def objective(self, details: dict[str, Any], x: Array, y: Array, moved: int, places: Array) -> Array:
+        """The statistic on equally many rows of x and y, with one fitted location moved to each of `places`."""
+        scaler, (locations, log_bandwidth), *_ = details["model"]
+        lifted = self._lift(scaler(jnp.concatenate([x, y])))
+
+        def statistic(place: Array) -> Array:
+            features = self._features(Parameters(locations.at[moved].set(place), log_bandwidth), lifted)
+            return len(x) * self._discriminant(differences(features))[1]
+
+        return jax.lax.map(statistic, scaler(places))
+
+    def _start(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> Array:
+        if self.init_locations is not None:
+            return coordinates.scaler(self._given_locations())
+        # A random combination of centred rows has the sample's covariance, with no matrix to factorise.
+        samples = jnp.stack([x[:256], y[:256]])
+        means = samples.mean(1, keepdims=True)
+        mix = random_normal(key, 2, (self.n_locations + 1) // 2, samples.shape[1])
+        drawn = means + matmul(mix, samples - means) / samples.shape[1] ** 0.5
+        # With an odd count, a coin decides which sample gives the extra location.
+        drawn = jnp.where(coin(key), drawn, drawn[::-1])
+        return drawn.swapaxes(0, 1).reshape(-1, x.shape[1])[: self.n_locations]
+
+    def _features(self, parameters: Parameters, lifted: Array) -> Array:
+        locations, log_bandwidth = parameters
+        if not isinstance(self.kernel, str):
+            return gram(self.kernel, locations, lifted[: locations.shape[1]].T, jnp.exp(log_bandwidth[0]))
+        precision = jnp.exp(-2 * log_bandwidth)[None]
+        weighted = locations * precision
+        terms = (
+            -2 * weighted,
+            jnp.tile(precision, (len(locations), 1)),
+            (weighted * locations).sum(1, keepdims=True),
+        )
+        squared = matmul(jnp.concatenate(terms, axis=1), lifted)
+        return radial(self.kernel, squared if self.kernel == "gaussian" else jnp.maximum(squared, 1e-12))
+
+    def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
+        centre, gain = coordinates.scaler
+        return centre[None] + parameters.locations * jnp.where(gain > 0, 1 / gain, 0)[None]

@@ -1,0 +1,44 @@
+"""The smooth characteristic function (SCF) test."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from c2st_jax.core import pytree, static
+from c2st_jax.core.loops import matmul
+from c2st_jax.core.rules import one_of
+from c2st_jax.core.words import random_normal
+from c2st_jax.methods.kernel.base import Coordinates, bandwidth_grid
+from c2st_jax.methods.kernel.locations import FeatureTest, Parameters
+from c2st_jax.numerics.waves import sin_cos
+
+
+@pytree
+class SmoothCF(FeatureTest):
+    """Compares smoothed characteristic functions at J learned frequencies (Jitkrittum et al., 2016).
+
+    With u the centred row over the bandwidth, the features are exp(-|u|^2 / 2) sin(u.v) and the cosine.
+    The "locations" v are frequencies and have no units. `steps=0` is the grid variant.
+    The larger sample is cut to the size of the smaller.
+
+    >>> SmoothCF(n_locations=3, steps=0).bandwidth
+    'power'
+    """
+
+    title = "SCF"
+    features_per_location = 2
+    grid = bandwidth_grid(1 / 30, 30, 40)
+
+    kernel: str = static(default="gaussian", rule=one_of("gaussian"), kw_only=True)
+
+    def _start(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> Array:
+        if self.init_locations is not None:
+            return self._given_locations()
+        return random_normal(key, self.n_locations, x.shape[1])
+
+    def _features(self, parameters: Parameters, lifted: Array) -> Array:
+        inverse, d = jnp.exp(-parameters.log_bandwidth), parameters.locations.shape[1]
+        waves = sin_cos(matmul(parameters.locations * inverse[None], lifted[:d]))
+        return jnp.concatenate(waves) * jnp.exp(-0.5 * matmul(inverse**2, lifted[d:-1]))[None]
+
+    def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
+        return parameters.locations

@@ -1,0 +1,1 @@
+"""Power studies: their settings, results, plans and storage."""

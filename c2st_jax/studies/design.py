@@ -1,0 +1,64 @@
+"""Runs the settings of a study, whether all of them or a few again on fresh trials."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
+from c2st_jax.core.rules import at_least
+from c2st_jax.core.seeds import as_seed
+from c2st_jax.engine.cluster import check_client
+from c2st_jax.engine.collect import Execution, run_settings
+from c2st_jax.studies.grid import Setting
+from c2st_jax.studies.storage.archive import as_path, describe_study, fields_of_trials
+from c2st_jax.studies.storage.checkpoint import Checkpoint
+from c2st_jax.studies.storage.journal import Journal
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """The methods and problems behind each row of `table`. `problem_keys` are the columns that set the problem."""
+
+    settings: Sequence[Setting]
+    table: pd.DataFrame
+    problem_keys: tuple[str, ...]
+    keep: tuple[str, ...]
+    execution: Execution
+
+    def select(self, rows: np.ndarray) -> "Design":
+        table = self.table.iloc[rows].reset_index(drop=True)
+        return dataclasses.replace(self, settings=[self.settings[i] for i in rows], table=table)
+
+    def run(self, trials: int, alpha: float, rng: Any, checkpoint: Any, executor: Any) -> dict[str, Any]:
+        """The fields of the `Study`."""
+        at_least(1).check("trials", trials)
+        if executor is not None:
+            check_client(executor)
+            if self.execution.workers is not None:
+                raise ValueError("workers is for this machine, and a cluster uses all its threads. Leave workers out.")
+        journal = None if checkpoint is None else Journal(as_path("checkpoint", checkpoint))
+        seed = journal.runs[-1].plan["seed"] if rng is None and journal and journal.runs else as_seed(rng)
+        store = None
+        if journal is not None:
+            store = Checkpoint(journal, describe_study(self.table, self.problem_keys, alpha), self.problem_keys, warn)
+        results = run_settings(
+            self.settings, int(trials), seed, self.keep, self.execution, checkpoint=store, executor=executor
+        )
+        for label in self.table.method.unique():
+            failed = np.isnan(results.pvalues)[(self.table.method == label).to_numpy()]
+            if failed.any():
+                counts = f"{failed.sum():,} of {failed.size:,} trials of {label} failed"
+                warn(f"{counts}, and are left out of its power. {FAILURE_CAUSES}", RuntimeWarning)
+        warn_of_unreachable_level(self.table, results.resamples, alpha)
+        fields = {"settings": self.table, "alpha": alpha, "seed": seed, "_problem_keys": self.problem_keys}
+        return fields | fields_of_trials(results) | {"_design": self}
+
+
+def warn_of_unreachable_level(settings: pd.DataFrame, resamples: np.ndarray, alpha: float) -> None:
+    for label in settings.method.unique():
+        counts = resamples[(settings.method == label).to_numpy()]
+        if counts.any():
+            warn_of_few_permutations(label, int(counts[counts > 0].min()), alpha)

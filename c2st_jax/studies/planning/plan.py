@@ -1,0 +1,92 @@
+"""`sample_size`."""
+
+from typing import Any
+
+from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled
+from c2st_jax.core.rules import FRACTION, NONE, POSITIVE, at_least
+from c2st_jax.core.seeds import as_seed
+from c2st_jax.problems import Resample
+from c2st_jax.studies.planning.pilot import FURTHEST_MULTIPLE, plan_from_pilot
+from c2st_jax.studies.planning.result import SampleSize
+from c2st_jax.studies.planning.runs import Runs
+from c2st_jax.studies.planning.search import search
+from c2st_jax.studies.power import with_checked_data
+
+_DEFAULT_MAX_N = 16_384
+
+
+def sample_size(
+    problem: Any,
+    method: Any = DEFAULT_METHOD,
+    *,
+    power: float = 0.8,
+    alpha: float = 0.05,
+    ratio: float = 1.0,
+    max_n: int | None = None,
+    trials: int = 400,
+    rng: Any = None,
+    progress: bool = False,
+    workers: int | None = None,
+    executor: Any = None,
+) -> SampleSize:
+    """Find by simulation how many rows a test needs to reach a power.
+
+    Args:
+        problem: as in `power`. Pilot data are `Resample(x, y)`, or the tuple (x, y).
+        method: a name or a method object.
+        power, alpha: the chance of rejecting to reach, and the level.
+        ratio: rows of y for each row of x.
+        max_n: the largest n to consider; by default 16,384 for a problem, and 50 times a pilot's size.
+        trials: trials at each size near the answer. Four times as many halve the interval.
+        rng, progress, workers, executor: as in `power`.
+
+    >>> from c2st_jax.problems import MeanShift
+    >>> sample_size(MeanShift(shift=0.0), "hotelling", max_n=64, rng=0).reachable
+    False
+    """
+    for name, value, rule in (
+        ("power", power, FRACTION),
+        ("alpha", alpha, FRACTION),
+        ("ratio", ratio, POSITIVE),
+        ("max_n", max_n, at_least(4) | NONE),
+        ("trials", trials, at_least(20)),
+    ):
+        rule.check(name, value)
+    if power <= alpha:
+        raise ValueError(f"power must be above alpha, which a test reaches by chance; got {power} and {alpha}.")
+    if trials * min(power, 1 - power) < 4 - 1e-9:
+        raise ValueError(
+            f"{trials} trials cannot measure a power of {power}. Use trials={round(10 / min(power, 1 - power))}."
+        )
+    problem = Resample(*problem) if isinstance(problem, tuple | list) and len(problem) == 2 else problem
+    problem, labelled = with_checked_data(problem, as_labelled(method))
+    if len(labelled) > 1:
+        raise ValueError(f"sample_size plans for one method; got {list(labelled)}. Call it once for each.")
+    options = {"progress": progress, "workers": workers, "executor": executor}
+    runs = Runs(problem, labelled, float(power), float(alpha), float(ratio), trials, as_seed(rng), options)
+    from_pilot = isinstance(problem, Resample)
+    if isinstance(problem, Resample) and problem.y is not None and not problem.pooled:
+        size = min(len(problem.x), int(len(problem.y) / ratio + 1e-9))
+        if size < 4 <= min(len(problem.x), len(problem.y)):
+            raise ValueError(f"At ratio={ratio}, y's {len(problem.y)} rows match only {size} of x. Lower it.")
+        answer = plan_from_pilot(
+            runs, runs.fewest_rows(min(size, max_n or size)), size, max_n or FURTHEST_MULTIPLE * size
+        )
+    else:
+        most = max_n or _DEFAULT_MAX_N
+        if isinstance(problem, Resample):
+            most = min(most, int((len(problem.x) + (0 if problem.y is None else len(problem.y))) / (1 + ratio)))
+        answer = search(runs, runs.fewest_rows(most), most)
+    return SampleSize(
+        n=answer.n,
+        m=None if answer.n is None else runs.m(answer.n),
+        interval=answer.interval,
+        extrapolated=answer.extrapolated,
+        from_pilot=from_pilot,
+        method=next(iter(labelled)),
+        power=runs.target,
+        alpha=runs.alpha,
+        seed=runs.seed,
+        table=runs.table(),
+        _reason=answer.reason,
+    )

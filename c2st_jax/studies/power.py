@@ -1,0 +1,114 @@
+"""Power studies."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled, suited_to
+from c2st_jax.core.rules import FRACTION, at_least
+from c2st_jax.data.samples import as_samples
+from c2st_jax.engine.collect import Execution
+from c2st_jax.problems import Resample
+from c2st_jax.studies.design import Design
+from c2st_jax.studies.grid import Setting, check_kept, expand, target_of
+from c2st_jax.studies.study import Study
+
+_TABLE_COLUMNS = {"method", "n", "m", "trials", "failed", "rejections", "power", "ci_low", "ci_high"}
+
+
+def power(
+    problem: Any,
+    methods: Any = DEFAULT_METHOD,
+    *,
+    n: Any,
+    m: Any = None,
+    sweep: Mapping[str, Any] | None = None,
+    trials: int = 500,
+    alpha: float = 0.05,
+    rng: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Any = None,
+    progress: bool = True,
+    keep: Sequence[str] | str = (),
+    workers: int | None = None,
+    chunk_size: int | None = None,
+    memory_limit: float | None = None,
+) -> Study:
+    """Estimate how often each method rejects on a problem: its power, or its level on a null problem.
+
+    Args:
+        problem: one of `c2st_jax.problems`, or any object with `sample(key, n, m)`.
+        methods: a name, a method object, a list of them, or {label: method}.
+        n, m: rows of x and of y before any split. Lists are paired; m defaults to n.
+        sweep: {field: values}, crossed with each other and with the sizes. "df" is a field of the problem
+            or of every method that has it; "c2st_nn.learning_rate" is a field of the method with that label.
+        trials: draws at each setting. A trial's draws depend on the seed and its number alone.
+        alpha: the level. A trial rejects when its p-value is at most this.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the study. With
+            None, a checkpoint's seed is used.
+        checkpoint: a folder in which finished trials are saved. A rerun skips them, and more trials or
+            settings extend the study. A folder that holds another seed, problem or method is refused.
+        executor: a `dask.distributed.Client`, to run on its cluster and not on this machine.
+        progress: whether to show a progress bar.
+        keep: names of details to keep for each trial, such as "locations".
+        workers: how many chunks run at once; by default one for each core or device.
+        chunk_size: trials in a chunk; by default what suits the cache or the accelerator's memory.
+        memory_limit: the bytes that the run may use; by default the device's.
+
+    >>> from c2st_jax.problems import MeanShift
+    >>> power(MeanShift(shift=2.0), "ks", n=50, trials=20, rng=0, progress=False).table.power.item()
+    1.0
+    """
+    FRACTION.check("alpha", alpha)
+    sweep, keep = dict(sweep or {}), (keep,) if isinstance(keep, str) else tuple(keep)
+    execution = Execution(workers, chunk_size, memory_limit, progress)
+    problem, labelled = with_checked_data(problem, as_labelled(methods))
+    settings = expand(problem, labelled, _sizes(n, m), sweep)
+    check_kept(settings, keep)
+    problem_keys = tuple(key for key in sweep if None in target_of(key, problem, labelled)[0])
+    design = Design(settings, _describe(settings, sweep), problem_keys, keep, execution)
+    return Study(**design.run(trials, float(alpha), rng, checkpoint, executor))
+
+
+def _sizes(n: Any, m: Any) -> list[tuple[int, int]]:
+    ns, ms = (np.ravel(np.asarray(sizes, object)).tolist() for sizes in (n, n if m is None else m))
+    for name, sizes in (("n", ns), ("m", ms)):
+        for size in sizes or [sizes]:
+            at_least(1).check(name, size)
+    if len(ns) != len(ms) and 1 not in (len(ns), len(ms)):
+        raise ValueError(f"n has {len(ns)} sizes and m has {len(ms)}. Give one m, or one for each n.")
+    return [(int(a), int(b)) for a, b in np.broadcast(ns, ms)]
+
+
+def with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A `Resample` may hold anything that `two_sample_test` takes."""
+    if isinstance(problem, type):
+        raise TypeError(f"problem must be an instance. Write {problem.__name__}() in place of {problem.__name__}.")
+    if not isinstance(problem, Resample):
+        return problem, methods
+    samples = as_samples(problem.x, problem.x if problem.y is None else problem.y, nan_policy="propagate")
+    for name, rows in (("x", samples.x), ("y", samples.y)):
+        if not np.isfinite(rows).all():
+            column = np.argwhere(~np.isfinite(rows))[0, 1]
+            raise ValueError(f"Resample's {name} has NaN or infinity in column {column}. Drop those rows first.")
+    checked = dataclasses.replace(problem, x=samples.x, y=None if problem.y is None else samples.y)
+    return checked, {label: suited_to(method, samples) for label, method in methods.items()}
+
+
+def _describe(settings: list[Setting], sweep: Mapping[str, Any]) -> pd.DataFrame:
+    if clashes := _TABLE_COLUMNS & sweep.keys():
+        name = clashes.pop()
+        raise ValueError(
+            f"The sweep's {name!r} is also a column of the table. Write 'problem.{name}' or 'LABEL.{name}'."
+        )
+    rows = [{"method": s.label, "n": s.shape.n, "m": s.shape.m} | s.swept for s in settings]
+    table = pd.DataFrame(rows, columns=["method", "n", "m", *sweep])
+    for key in sweep:
+        values = [row.get(key, np.nan) for row in rows]
+        if any(value is None for value in values):  # pandas would make it NaN, which means "does not apply"
+            table[key] = pd.Series(values, dtype=object)
+    return table

@@ -1,0 +1,81 @@
+"""Sets the rows of a study against each other: in pairs, and to find the best."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import bdtr
+
+from c2st_jax.api.intervals import paired_difference_interval
+from c2st_jax.core import suggest
+from c2st_jax.studies.storage.encoding import encode
+
+
+def rows_of(settings: pd.DataFrame, label: str) -> np.ndarray:
+    labels = list(settings.method.unique())
+    if not isinstance(label, str) or label not in labels:
+        raise ValueError(f"The study has no method labelled {label!r}. {suggest(str(label), labels)}")
+    return np.flatnonzero(settings.method == label)
+
+
+def _applies(value: Any) -> bool:
+    return not (isinstance(value, float) and np.isnan(value))
+
+
+def _grouped(settings: pd.DataFrame, rows: np.ndarray, columns: Sequence[str]) -> dict[str, list[int]]:
+    """Rows by their values in some columns. A value may be a list or an array, which pandas cannot group by."""
+    groups = defaultdict(list)
+    for row, *values in zip(rows, *(settings[column].iloc[rows] for column in columns), strict=True):
+        groups[json.dumps(encode(values))].append(row)
+    return groups
+
+
+def compare(settings: pd.DataFrame, pvalues: np.ndarray, alpha: float, a: str, b: str) -> pd.DataFrame:
+    sides = rows_of(settings, a), rows_of(settings, b)
+    if a == b:
+        raise ValueError(f"Both methods are {a!r}. To compare two settings of one method, give each its own label.")
+    in_a, in_b = ([c for c in settings.columns[1:] if _applies(settings[c].iloc[rows[0]])] for rows in sides)
+    of_a, of_b = (_grouped(settings, rows, [column for column in in_a if column in in_b]) for rows in sides)
+    pairs = [(i, j) for key in of_a for i in of_a[key] for j in of_b.get(key, ())]
+    if not pairs:
+        raise ValueError(f"{a!r} and {b!r} have no setting in common. Keep rows of both at the same sizes and problem.")
+    first, second = np.array(sorted(pairs)).T
+    valid, rejected = ~np.isnan(pvalues), pvalues <= alpha
+    both = valid[first] & valid[second]
+    by_a, by_b = rejected[first] & both, rejected[second] & both
+    only_a, only_b = (by_a & ~by_b).sum(1), (by_b & ~by_a).sum(1)
+    counted = np.where(both.any(1), both.sum(1), np.nan)
+    low, high = paired_difference_interval(only_a, only_b, counted)
+    mcnemar = np.minimum(2 * bdtr(np.minimum(only_a, only_b), only_a + only_b, 0.5), 1)
+    shown = [column for column in settings.columns if column in in_a or column in in_b]
+    described = [settings[c].iloc[first if c in in_a else second].reset_index(drop=True) for c in shown]
+    found = {
+        "pairs": both.sum(1),
+        "power_a": by_a.sum(1) / counted,
+        "power_b": by_b.sum(1) / counted,
+        "difference": (only_a - only_b) / counted,
+        "ci_low": low,
+        "ci_high": high,
+        "pvalue": np.where(both.any(1), mcnemar, np.nan),
+    }
+    return pd.concat([*described, pd.DataFrame(found)], axis=1)
+
+
+def best_rows(table: pd.DataFrame, pvalues: np.ndarray, problem_keys: Sequence[str], label: str | None) -> np.ndarray:
+    """For each size and problem, the row that rejects most often. A tie goes to the smaller mean p-value."""
+    rows = np.arange(len(table)) if label is None else rows_of(table, label)
+    trials = table.trials.to_numpy()
+    rows = rows[trials[rows] > 0]
+    if not len(rows):
+        raise ValueError("No trial has finished, so no setting is best. Resume the study first.")
+
+    def rank(row: int) -> tuple[float, float]:
+        # A failed trial counts as a miss, or a setting that nearly always fails could win on the rest.
+        return -table.rejections.iloc[row] / trials[row], (np.nansum(pvalues[row]) + table.failed.iloc[row]) / trials[
+            row
+        ]
+
+    return np.array([min(group, key=rank) for group in _grouped(table, rows, ["n", "m", *problem_keys]).values()])

@@ -1,0 +1,177 @@
+"""Resumes a study from a folder, and saves its chunks there as they finish."""
+
+import functools
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from c2st_jax.engine.jobs import Job, Results, recipe_for
+from c2st_jax.engine.resources import Chunking, Machine, local_devices, versions
+from c2st_jax.engine.sources import Rows, Stock
+from c2st_jax.engine.stacking import holds_user_code
+from c2st_jax.studies.grid import Setting, compile_groups, reported_details
+from c2st_jax.studies.storage.identity import Identities, digest
+from c2st_jax.studies.storage.journal import Chunk, Journal
+from c2st_jax.studies.storage.matching import Matcher, OtherStudy, Replay, StoredRow, rows_with_results
+from c2st_jax.studies.trials import Trials
+
+
+class Checkpoint:
+    """`study` is stored for whoever loads the folder. `problem_keys` are the sweep's keys that set the problem."""
+
+    def __init__(
+        self, journal: Journal, study: dict[str, Any], problem_keys: Collection[str], warn: Callable[[str], None]
+    ) -> None:
+        self._journal, self._study, self._problem_keys, self._warn = journal, study, problem_keys, warn
+
+    def resume(
+        self,
+        settings: Sequence[Setting],
+        seed: int,
+        keep: tuple[str, ...],
+        machine: Machine,
+        chunkings: dict[int, Chunking],
+        chunk_size: int | None,
+        results: Trials,
+    ) -> dict[int, Chunking]:
+        """Fill `results` with what is stored, start this run's file, and return the chunkings to go on with."""
+        journal, identities, groups = self._journal, Identities(), compile_groups(settings)
+        descriptions: dict[str, Any] = {}
+        plan: dict[str, Any] = {
+            "seed": seed,
+            "trials": results.finished.shape[1],
+            "study": self._study,
+            "ran_with": machine.versions | {"platform": machine.platform},
+            "traced_with": versions() | {"x64": bool(jax.config.jax_enable_x64)},  # type: ignore[attr-defined]
+            "rows": [self._row(setting, seed, identities, descriptions) for setting in settings],
+            "descriptions": descriptions,
+        }
+        try:
+            matcher = Matcher(plan, rows_with_results(journal), identities)
+            matches = matcher.match(_replayer(settings, groups, seed))
+        except OtherStudy as found:
+            raise ValueError(
+                f"The checkpoint {journal.folder} holds {found}. Nothing was changed. Undo the difference to resume "
+                "it, or give this study another folder."
+            ) from None
+        chunkings = _stored_chunkings(groups, matches, machine.platform, chunkings)
+        for group in groups:
+            kept = sorted(reported_details(settings[group[0]]).intersection(keep)) if keep else []
+            for i in group:
+                row = plan["rows"][i]
+                accepted = sorted({row["id"], *(old.row["id"] for old in matches[i])})
+                row |= {"accepts": accepted, "keep": kept, "chunking": list(chunkings[i])}
+        restore(journal, plan, results)
+        unfinished = not results.finished.all()
+        self._warn_of_changes(plan, matches, chunk_size if unfinished else None, unfinished)
+        if unfinished or not journal.is_latest(plan):
+            journal.begin(plan)
+        return chunkings
+
+    def save(self, settings: np.ndarray, trials: np.ndarray, results: Results) -> None:
+        self._journal.append(Chunk(settings, trials, results))
+
+    def close(self) -> None:
+        self._journal.close()
+
+    def _row(self, setting: Setting, seed: int, identities: Identities, descriptions: dict[str, Any]) -> dict[str, Any]:
+        row: dict[str, Any] = {"n": setting.shape.n, "m": setting.shape.m}
+        for part, node in (("problem", setting.problem), ("method", setting.method)):
+            description = identities.describe(node)
+            row[part] = digest(description)
+            descriptions[row[part]] = description
+        row["code"] = {
+            "problem": identities.problem_fingerprint(setting.problem, setting.shape),
+            "method": identities.method_fingerprint(setting.method, setting.shape),
+        }
+        swept: dict[str, list[str]] = {"problem": [], "method": []}
+        for key in setting.swept:
+            swept["problem" if key in self._problem_keys else "method"].append(key.rpartition(".")[2])
+        return row | {
+            # Code that has no fingerprint is equal to no other until its trials have been seen to repeat.
+            "id": secrets.token_hex(16) if None in row["code"].values() else digest([seed, row]),
+            "label": setting.label,
+            "swept": swept,
+            "sweeps_code": holds_user_code(list(setting.swept.values())),
+        }
+
+    def _warn_of_changes(
+        self, plan: dict[str, Any], matches: list[list[StoredRow]], chunk_size: int | None, unfinished: bool
+    ) -> None:
+        folder, now = self._journal.folder, plan["ran_with"]
+        if self._journal.damaged and unfinished:
+            names = ", ".join(sorted(self._journal.damaged))
+            self._warn(f"The checkpoint {folder} has damaged files ({names}). Any trials lost with them are run again.")
+        earlier = [old.plan["ran_with"] for row in matches for old in row if old.plan["ran_with"] != now]
+        if earlier:
+            changes = ", ".join(f"{k} {v} (now {now.get(k)})" for k, v in earlier[0].items() if v != now.get(k))
+            self._warn(
+                f"The checkpoint {folder} has trials from {changes}. They are kept, and a fresh run may not give "
+                "exactly their p-values."
+            )
+        sizes = {row["chunking"][0] for row in plan["rows"]} - {chunk_size}
+        if chunk_size is not None and sizes:
+            self._warn(
+                f"The checkpoint {folder} was begun with chunks of {min(sizes)} trials, and goes on with them in "
+                f"place of {chunk_size}, because rounding depends on the chunk."
+            )
+
+
+def _stored_chunkings(
+    groups: list[list[int]], matches: list[list[StoredRow]], platform: str, chunkings: dict[int, Chunking]
+) -> dict[int, Chunking]:
+    """A row keeps the chunking that it began with, and a new row takes that of its group."""
+    stored = {
+        i: Chunking(*old.row["chunking"])
+        for i, row in enumerate(matches)
+        for old in reversed(row)
+        if old.plan["ran_with"]["platform"] == platform
+    }
+    chosen: dict[int, Chunking] = {}
+    for group in groups:
+        usual = next((stored[i] for i in group if i in stored), chunkings[group[0]])
+        chosen |= {i: stored.get(i, usual) for i in group}
+    return chosen
+
+
+def _replayer(settings: Sequence[Setting], groups: list[list[int]], seed: int) -> Replay:
+    positions = {i: (number, place) for number, group in enumerate(groups) for place, i in enumerate(group)}
+    stocks: dict[Any, Stock] = {}
+
+    @functools.cache
+    def job(number: int, chunking: Chunking) -> Job:
+        members = [settings[i] for i in groups[number]]
+        return recipe_for(members, seed, chunking, (), local_devices()[0].platform).job(stocks)
+
+    def replay(index: int, trials: np.ndarray, chunking: Chunking) -> Results:
+        number, place = positions[index]
+        return job(number, chunking).run(Rows(np.full(len(trials), place), trials), local_devices()[0])
+
+    return replay
+
+
+def restore(journal: Journal, plan: dict[str, Any], results: Trials) -> None:
+    """Add every stored trial that a row of the plan accepts, and that has the details which the row keeps."""
+    takers = defaultdict(list)
+    for index, row in enumerate(plan["rows"]):
+        for accepted in row["accepts"]:
+            takers[accepted].append(index)
+    keeps = [set(row["keep"]) for row in plan["rows"]]
+    for run in journal.runs:
+        wanted = [[i for i in takers[old["id"]] if keeps[i] <= set(old["keep"])] for old in run.plan["rows"]]
+        # One stored row serves several when a study has the same setting under two labels.
+        layers = [
+            np.array([indices[layer] if layer < len(indices) else -1 for indices in wanted])
+            for layer in range(max(map(len, wanted)))
+        ]
+        for rows, trials, found in journal.chunks(run) if layers else ():
+            for targets in layers:
+                taken = np.flatnonzero((targets[rows] >= 0) & (trials < plan["trials"]))
+                if len(taken):
+                    names = keeps[targets[rows[taken[0]]]]
+                    part = found._replace(details={name: found.details[name] for name in sorted(names)})
+                    results.add(targets[rows[taken]], trials[taken], jax.tree.map(lambda a, i=taken: a[i], part))

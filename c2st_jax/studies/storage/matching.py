@@ -1,0 +1,122 @@
+"""Decides which stored rows are the rows of the study at hand, and refuses the checkpoint of another study."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from c2st_jax.engine.jobs import Results
+from c2st_jax.engine.resources import Chunking
+from c2st_jax.studies.storage.identity import Identities, difference, digest
+from c2st_jax.studies.storage.journal import Journal
+
+_REPLAYED_TRIALS = 8
+_PARTS = ("problem", "method")
+
+# (row of the study, trials, chunking) -> those trials, computed afresh
+Replay = Callable[[int, np.ndarray, Chunking], Results]
+
+
+class OtherStudy(Exception):
+    """Says what the checkpoint holds in place of the study at hand."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRow:
+    """A row of an earlier plan, with the (trial, statistic, p-value) of its first few finished trials."""
+
+    plan: dict[str, Any]
+    row: dict[str, Any]
+    samples: list[tuple[int, float, float]]
+
+
+def rows_with_results(journal: Journal) -> list[StoredRow]:
+    """A row that never finished a trial binds nobody: its code may have raised, and been mended since."""
+    found = []
+    for run in journal.runs:
+        samples = defaultdict(list)
+        counts = np.zeros(len(run.plan["rows"]), np.int64)
+        for rows, trials, results in journal.chunks(run):
+            for i in np.flatnonzero(counts[rows] < _REPLAYED_TRIALS):
+                if counts[rows[i]] < _REPLAYED_TRIALS:
+                    counts[rows[i]] += 1
+                    samples[rows[i]].append((trials[i], results.statistic[i], results.pvalue[i]))
+        found += [StoredRow(run.plan, run.plan["rows"][index], first) for index, first in samples.items()]
+    return found
+
+
+class Matcher:
+    def __init__(self, plan: dict[str, Any], stored: Sequence[StoredRow], identities: Identities) -> None:
+        self._plan, self._identities = plan, identities
+        self._stored = [old for old in stored if old.plan["seed"] == plan["seed"]]
+        if stored and not self._stored:
+            raise OtherStudy(f"a study with seed {stored[-1].plan['seed']}, and this one has seed {plan['seed']}")
+
+    def match(self, replay: Replay) -> list[list[StoredRow]]:
+        """For each row of the plan, the stored rows whose results are its results."""
+        rows = self._plan["rows"]
+        self._refuse_other_fields("problem", rows[0], self._stored)
+        for label, row in {row["label"]: row for row in rows}.items():
+            self._refuse_other_fields("method", row, [old for old in self._stored if old.row["label"] == label])
+        by_fields = defaultdict(list)
+        for old in self._stored:
+            by_fields[self._key(old.plan, old.row)].append(old)
+        return [self._with_same_code(i, by_fields[self._key(self._plan, row)], replay) for i, row in enumerate(rows)]
+
+    def _description(self, plan: dict[str, Any], row: dict[str, Any], part: str) -> Any:
+        return self._identities.completed(plan["descriptions"][row[part]])
+
+    def _key(self, plan: dict[str, Any], row: dict[str, Any]) -> str:
+        return digest([row["n"], row["m"], *(self._description(plan, row, part) for part in _PARTS)])
+
+    def _refuse_other_fields(self, part: str, row: dict[str, Any], stored: Sequence[StoredRow]) -> None:
+        """A field that either study sweeps may differ: that is how a study is extended."""
+        current, found = self._description(self._plan, row, part), None
+        for old in stored:
+            swept = {*row["swept"][part], *old.row["swept"][part]}
+            found = difference(self._description(old.plan, old.row, part), current, swept)
+            if found is None:
+                return
+        if found is not None:
+            raise OtherStudy(f"a study of another {_subject(part, row)}: {found}")
+
+    def _with_same_code(self, index: int, candidates: Sequence[StoredRow], replay: Replay) -> list[StoredRow]:
+        row = self._plan["rows"][index]
+        same, objection = [], None
+        for old in candidates:
+            doubted = [
+                part for part in _PARTS if row["code"][part] is None or row["code"][part] != old.row["code"][part]
+            ]
+            if not doubted:
+                same.append(old)
+            elif old.row["label"] == row["label"]:
+                found = self._objection(index, old, doubted, replay)
+                same += [] if found else [old]
+                objection = found or objection
+        # Where the sweep's values are themselves code, other code is just another value.
+        if objection and not same and not row["sweeps_code"]:
+            raise OtherStudy(objection)
+        return same
+
+    def _objection(self, index: int, old: StoredRow, doubted: list[str], replay: Replay) -> str | None:
+        """Fingerprints decide where they can. They cannot across versions, nor behind a host callback."""
+        row = self._plan["rows"][index]
+        comparable = old.plan["traced_with"] == self._plan["traced_with"]
+        for part in doubted:
+            if comparable and row["code"][part] is not None and old.row["code"][part] is not None:
+                return f"a study of another {_subject(part, row)}: its code, or a value that it reads, has changed"
+        trials, statistics, pvalues = map(np.array, zip(*old.samples, strict=True))
+        fresh = replay(index, trials, Chunking(*old.row["chunking"]))
+        if np.allclose([fresh.statistic, fresh.pvalue], [statistics, pvalues], rtol=1e-4, atol=1e-7, equal_nan=True):
+            return None
+        then = ", ".join(f"{name} {version}" for name, version in old.plan["traced_with"].items())
+        cause = "its code has changed" + ("" if comparable else f", or gives other results than it did with {then}")
+        return (
+            f"trials of {row['label']!r} that do not repeat. The {_subject(doubted[0], row)} is your own, and {cause}"
+        )
+
+
+def _subject(part: str, row: dict[str, Any]) -> str:
+    return "problem" if part == "problem" else f"method labelled {row['label']!r}"

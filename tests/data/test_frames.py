@@ -1,0 +1,229 @@
+import datetime
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from c2st_jax.data.frames import HASH_BUCKETS, MAX_LEVELS, encode_frames, select_columns
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def encode(in_x, in_y, name="a"):
+    return encode_frames(pd.DataFrame({name: in_x}), pd.DataFrame({name: in_y}))
+
+
+def pooled(encoded):
+    return np.vstack([encoded.x, encoded.y])
+
+
+def frame_with(*names):
+    return pd.DataFrame([range(len(names))], columns=list(names))
+
+
+def test_columns_align_by_name():
+    x, y = select_columns(frame_with("a", "b"), frame_with("b", "a"))
+    assert list(x) == list(y) == ["a", "b"]
+    assert y.iloc[0].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        ({"columns": "bb"}, ["bb"]),
+        ({"columns": ("bb", 0)}, ["bb", 0]),
+        ({"exclude": "extra"}, [0, "bb"]),
+        ({"columns": [0, "bb"], "exclude": 0}, ["bb"]),
+    ],
+)
+def test_choosing_columns(choice, expected):
+    x, y = select_columns(frame_with(0, "bb", "extra"), frame_with("bb", 0), **choice)
+    assert list(x) == list(y) == expected
+
+
+@pytest.mark.parametrize(
+    ("in_y", "choice", "message"),
+    [
+        ("abc", {}, "only y has 'c'"),
+        ("a", {"columns": "b"}, "only x has 'b'"),
+        ("ab", {"exclude": "z"}, "exclude= names 'z'.*'a', 'b'"),
+        ("ab", {"columns": ["a", "a"]}, "'a' more than once"),
+        ("abb", {}, "y has duplicate columns named 'b'"),
+        ("ab", {"exclude": ["a", "b"]}, "no columns"),
+    ],
+)
+def test_bad_choices(in_y, choice, message):
+    with pytest.raises(ValueError, match=message):
+        select_columns(frame_with("a", "b"), frame_with(*in_y), **choice)
+
+
+@pytest.mark.parametrize("dtype", [int, "float32", object, bool, "Int64", "boolean", "double[pyarrow]"])
+def test_plain_numbers_are_unchanged(dtype):
+    encoded = encode(pd.Series([1, 0]).astype(dtype), [Decimal("2.5"), 3])
+    assert pooled(encoded).tolist() == [[1], [0], [2.5], [3]]
+    assert (encoded.features, encoded.sources, encoded.mixed) == (["a"], ["a"], False)
+
+
+@pytest.mark.parametrize("dtype", [float, object, "Int64", "Float64", "int64[pyarrow]"])
+def test_missingness_is_a_feature_and_an_empty_column_is_not(dtype):
+    x = pd.DataFrame({"age": [1, 2, 9], "empty": np.nan})
+    y = pd.DataFrame({"age": pd.Series([None, 7, 8], dtype=dtype), "empty": None})
+    encoded = encode_frames(x, y)
+    assert (encoded.features, encoded.sources) == (["age", "age is missing"], ["age", "age"])
+    assert pooled(encoded).T.tolist() == [[1, 2, 9, 7, 7, 8], [0, 0, 0, 1, 0, 0]]
+    assert encoded.mixed
+
+
+@pytest.mark.parametrize("values", [["u", "u"], [2.0, 2.0], pd.to_datetime(["2024-01-01"] * 2, utc=True)])
+@pytest.mark.parametrize("empty", [np.nan, None, pd.NaT])
+def test_a_column_empty_on_one_side(values, empty):
+    assert pooled(encode([empty] * 2, values))[:, -1].tolist() == [1, 1, 0, 0]
+
+
+def test_frames_with_nothing_but_holes():
+    assert pooled(encode([np.nan], [None])).tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        object,
+        "string",
+        "category",
+        pd.ArrowDtype(pa.string()),
+        pd.ArrowDtype(pa.dictionary(pa.int8(), pa.string())),
+    ],
+)
+def test_levels_are_pooled(dtype):
+    encoded = encode(pd.Series(["b", "a"], dtype=dtype), ["b", "c", None], name="city")
+    assert encoded.features == ["city=a", "city=b", "city=c", "city is missing"]
+    assert_array_equal(pooled(encoded), np.eye(4)[[1, 0, 1, 2, 3]])
+
+
+def test_numeric_categories_match_numbers():
+    assert encode(pd.Categorical([1, 2], categories=[9, 2, 1]), [2.0, 1.0]).features == ["a=1", "a=2"]
+
+
+def test_codes_ignore_sample_and_order():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "tied": [f"level {i % 40}" for i in range(120)],
+            "holes": np.where(rng.random(120) < 0.3, np.nan, rng.normal(size=120)),
+            "big": 2**62 + rng.integers(10**6, size=120),
+            "when": pd.to_datetime(rng.integers(10**18, size=120)),
+            "objects": [1, 1.0, True, "one"] * 30,
+        }
+    )
+    order = rng.permutation(120)
+    first = encode_frames(frame[:60], frame[60:])
+    second = encode_frames(frame.iloc[order[:25]], frame.iloc[order[25:]])
+    assert first.features == second.features
+    assert_array_equal(pooled(first)[order], pooled(second))
+
+
+def test_many_levels_are_capped():
+    levels = [f"user {i}" for i in range(5000)] + ["common"] * 10
+    encoded = encode(levels * 2, levels * 2)
+    assert encoded.x.shape[1] == MAX_LEVELS + HASH_BUCKETS
+    assert "a=common" in encoded.features
+    assert (encoded.x.sum(axis=1) == 1).all()
+
+
+@pytest.mark.parametrize(("base", "dtype"), [(2**62, "int64"), (2**63, "uint64"), (-(2**60), "Int64"), (2**80, object)])
+def test_large_integers_keep_their_differences(base, dtype):
+    encoded = encode(pd.Series([base, base + 1], dtype=dtype), pd.Series([base + 3], dtype=dtype))
+    assert np.diff(pooled(encoded)[:, 0]).tolist() == [1, 2]
+    assert encoded.mixed
+
+
+def test_dates_keep_nanoseconds_across_zones():
+    instants = pd.to_datetime([1_700_000_000 * 10**9 + tick for tick in (0, 1, 3)], utc=True)
+    encoded = encode(instants, instants.tz_convert("Asia/Tokyo"))
+    assert_allclose(encoded.x[:, 0], [0, 1e-9, 3e-9])
+    assert_array_equal(encoded.x, encoded.y)
+
+
+DAYS = [datetime.date(2024, 1, 1), datetime.date(2024, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    "days",
+    [
+        DAYS,
+        np.array(DAYS, "datetime64[s]"),
+        pd.Series(DAYS, dtype="date32[pyarrow]"),
+        pd.period_range("2024-01-01", periods=2, freq="D"),
+    ],
+)
+def test_date_types_agree(days):
+    encoded = encode(days, np.array(DAYS, "datetime64[ns]"))
+    assert pooled(encoded)[:, 0].tolist() == [0, 86400, 0, 86400]
+
+
+def test_durations_are_seconds():
+    encoded = encode(pd.to_timedelta(["-1.5s", "1min"]), [datetime.time(1, 0, 1)])
+    assert pooled(encoded)[:, 0].tolist() == [-1.5, 60, 3601]
+
+
+@pytest.mark.parametrize(
+    ("in_x", "in_y", "message"),
+    [
+        ([1.0], [-np.inf], "y has an infinite value in column 'a'"),
+        ([Decimal("Infinity")], [1], "x has an infinite"),
+        ([1, 2], ["1", "2"], "'a' holds numbers in x but text in y"),
+        (pd.Categorical(["u"]), [1], "'a' holds text in x but numbers in y"),
+        (DAYS, pd.to_datetime(DAYS, utc=True), "'a' has dates with a time zone"),
+        ([[1], [2]], [[1], [2]], "'a' holds lists"),
+        ([1j], [2j], "complex"),
+    ],
+)
+def test_bad_columns(in_x, in_y, message):
+    with pytest.raises(ValueError, match=message):
+        encode(in_x, in_y)
+
+
+SHUFFLED = np.random.default_rng(0).permutation(200)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.arange(200),
+        np.arange(200.0) % 100,
+        SHUFFLED,
+        2**62 + np.arange(200),
+        1.7e9 + 60.5 * np.arange(200),
+        pd.date_range("2024-01-01", periods=200, freq="h"),
+        [f"user-{i}" for i in SHUFFLED],
+        [str(i / 7) for i in SHUFFLED],
+    ],
+)
+def test_ids_and_timestamps_warn(values):
+    with pytest.warns(UserWarning, match="column 'a' .*exclude='a'"):
+        encode(values[:100], values[100:])
+
+
+def test_sparse_ids_warn_by_name():
+    with pytest.warns(UserWarning, match="row id"):
+        encode(SHUFFLED[:100] * 977, SHUFFLED[100:] * 977, name="order_id")
+
+
+def test_ordinary_columns_do_not_warn():
+    rng = np.random.default_rng(0)
+
+    def sample(shift):
+        return pd.DataFrame(
+            {
+                "reaction_time": np.sort(rng.normal(size=100)),
+                "far": np.sort(rng.normal(shift, size=100)),
+                "price": np.sort(rng.integers(10**7, size=100)),
+                "age": rng.integers(18, 90, size=100),
+                "born": pd.to_datetime(rng.integers(10**9, size=100), unit="s"),
+            }
+        )
+
+    assert encode_frames(sample(0), sample(100)).x.shape == (100, 5)
