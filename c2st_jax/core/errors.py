@@ -1,0 +1,51 @@
+"""Messages that carry the arguments they advise on, so that the command line can word those as flags."""
+
+import dataclasses
+import sys
+import warnings
+from types import FrameType
+from typing import Self
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    """A keyword argument, with the value to give it or `...` for any."""
+
+    name: str
+    value: object = ...
+
+    def __str__(self) -> str:
+        return f"{self.name}=" if self.value is ... else f"{self.name}={self.value!r}"
+
+
+class Field(Argument):
+    """A field of a method or a problem, which has no flag of its own."""
+
+
+class Message(str):
+    """The text of any error, warning or note. Join messages by nesting them: an f-string drops their arguments.
+
+    >>> ValueError(Message("Use ", Argument("nan_policy", "omit"), "."))
+    ValueError("Use nan_policy='omit'.")
+    """
+
+    parts: tuple[str | Argument, ...]
+
+    def __new__(cls, *parts: str | Argument) -> Self:
+        message = super().__new__(cls, "".join(map(str, parts)))
+        message.parts = tuple(p for part in parts for p in (part.parts if isinstance(part, Message) else [part]))
+        return message
+
+
+def message_of(error: BaseException) -> str:
+    """`str(error)`, with its arguments kept."""
+    return error.args[0] if error.args and isinstance(error.args[0], Message) else str(error)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the first line outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("c2st_jax."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
