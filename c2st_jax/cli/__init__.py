@@ -4,11 +4,10 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from c2st_jax import __version__
 from c2st_jax.cli import cause, figure1, power, rank, test
-from c2st_jax.cli.common import in_flags, use_compile_cache
+from c2st_jax.cli.common import check_seed, in_flags, use_compile_cache
 
 
 def _shared_flags() -> argparse.ArgumentParser:
@@ -34,8 +33,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _say(kind: str, message: Any) -> None:
-    print(f"c2st: {kind}: {' '.join(in_flags(str(message)).split())}", file=sys.stderr)
+def _say(kind: str, message: str | BaseException) -> None:
+    print(f"c2st: {kind}: {' '.join(in_flags(message).split())}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
+            check_seed(arguments.seed)
             return arguments.run(arguments)
         except (ValueError, TypeError, OSError) as error:
             _say("error", error)

@@ -3,11 +3,11 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from c2st_jax.apps.causal.direction import cause_effect
+from c2st_jax.apps.causal.results import CauseEffectResult
 from c2st_jax.apps.causal.scoring import JUDGES
 from c2st_jax.cli.common import print_json
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _read(path: Path, arguments: argparse.Namespace) -> tuple[pd.Series, pd.Series]:
     frame = as_frame(read_table(path, read_options(arguments)), path)
-    columns = named_columns(frame, arguments.columns) if arguments.columns else list(frame.columns)
+    columns = named_columns([frame], arguments.columns) or list(frame.columns)
     if len(columns) != 2 or columns[0] == columns[1]:
         shown = ", ".join(map(str, frame.columns[:8]))
         raise ValueError(f"{path} needs two different columns. Choose them with --columns X,Y from: {shown}.")
@@ -78,7 +78,7 @@ def _read(path: Path, arguments: argparse.Namespace) -> tuple[pd.Series, pd.Seri
     return x, y
 
 
-def _save(result: Any, path: Path) -> None:
+def _save(result: CauseEffectResult, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.switch_backend("Agg")

@@ -5,21 +5,41 @@ import json
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-_FLAGS = {"exclude": "--exclude", "columns": "--columns", "groups": "--groups", "nan_policy": "--nan-policy"}
-_KEYWORD = re.compile(rf"\b({'|'.join(_FLAGS)})=(?:'(\w+)')?")
+from c2st_jax.core.errors import Argument, Field, Message, message_of
+from c2st_jax.data.files.names import argument as quoted
 
 
-def in_flags(message: str) -> str:
-    """Rewrite the library's advice, such as nan_policy='omit', as the flag that does it."""
-    message = _KEYWORD.sub(lambda found: f"{_FLAGS[found[1]]} {found[2] or ''}".strip(), message)
-    message = message.replace("rng must be None, an integer >= 0 or a NumPy generator", "--seed must be >= 0")
-    return re.sub(r"\b([Uu]se|set) (max_rows|permutations|null)=", r"\1 --set \2=", message)
+def in_flags(message: str | BaseException) -> str:
+    """A message with each argument that it advises on, such as nan_policy='omit', as the flag that does it."""
+    text = message if isinstance(message, str) else message_of(message)
+    return "".join(map(_as_flag, text.parts)) if isinstance(text, Message) else _rewritten(text)
+
+
+def _as_flag(part: str | Argument) -> str:
+    if isinstance(part, str):
+        return part
+    if isinstance(part, Field):
+        return f"--set {part}"
+    flag = f"--{part.name.replace('_', '-')}"
+    return flag if part.value is ... else f"{flag} {quoted(str(part.value))}"
+
+
+def _rewritten(text: str) -> str:
+    """For the advice in api, methods and apps/causal that is still plain text."""
+    keyword = r"\b(columns|exclude|nan_policy)=(?:'(\w+)')?"
+    text = re.sub(keyword, lambda found: _as_flag(Argument(found[1], found[2] or ...)), text)
+    return re.sub(r"\b([Uu]se|set) (max_rows|permutations|null)=", r"\1 --set \2=", text)
+
+
+def check_seed(seed: int | None) -> None:
+    if seed is not None and seed < 0:
+        raise ValueError(f"--seed must be >= 0; got {seed}.")
 
 
 def use_compile_cache() -> None:
@@ -32,11 +52,11 @@ def use_compile_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def print_json(value: dict[str, Any]) -> None:
+def print_json(value: Mapping[str, object]) -> None:
     print(json.dumps(_jsonable(value), default=str))
 
 
-def _jsonable(value: Any) -> Any:
+def _jsonable(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):

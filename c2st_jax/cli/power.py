@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from c2st_jax.cli.common import print_json
+from c2st_jax.cli.common import check_seed, print_json
 from c2st_jax.cli.power_data import add_data_arguments
 from c2st_jax.cli.power_file import read_study_file
 from c2st_jax.cli.power_request import PROBLEMS, as_request
@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     request = as_request(read_study_file(arguments.file) if arguments.file else {}, arguments)
     out = request.pop("out")
+    check_seed(request["rng"])  # it may come from the file
     progress = sys.stderr.isatty() if arguments.progress is None else arguments.progress
     _check_writable(out)  # fail now, not after the work
     try:

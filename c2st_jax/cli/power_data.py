@@ -5,12 +5,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from c2st_jax.cli.power_file import as_list
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns
 from c2st_jax.data.files import ReadOptions, read_pair, read_table
-from c2st_jax.data.frames import select_columns
+from c2st_jax.data.tables import select_columns
 from c2st_jax.problems import Resample
 
 
@@ -31,12 +29,7 @@ def resample_files(keys: dict[str, Any]) -> Resample:
     options = ReadOptions(**given)
     x, y = read_pair(files[0], files[1], options) if files[1:] else (read_table(files[0], options),) * 2
     if keys.keys() & {"columns", "exclude"}:
-        x, y = as_frame(x, files[0]), as_frame(y, files[-1])
-        both = pd.DataFrame(columns=x.columns.union(y.columns, sort=False))
-        chosen = {
-            option: named_columns(both, list(map(str, as_list(keys[option]))))
-            for option in ("columns", "exclude")
-            if option in keys
-        }
-        x, y = select_columns(x, y, **chosen)
+        frames = {"x": as_frame(x, files[0]), "y": as_frame(y, files[-1])}
+        texts = (list(map(str, as_list(keys[option]))) if option in keys else None for option in ("columns", "exclude"))
+        x, y = select_columns(frames, *(named_columns(list(frames.values()), names) for names in texts)).values()
     return Resample(x, y if files[1:] else None)

@@ -1,16 +1,16 @@
 """Turns a study file and the flags that override it into the arguments of `power`."""
 
 import argparse
-import ast
 import re
 from pathlib import Path
 from typing import Any
 
 from c2st_jax import problems
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method
+from c2st_jax.cli.fields import as_field_value, assignments, set_fields
 from c2st_jax.cli.power_data import resample_files
 from c2st_jax.cli.power_file import DATA_KEYS, as_list
-from c2st_jax.core import suggest, with_fields
+from c2st_jax.core import Method, Problem, suggest, with_fields
 from c2st_jax.data.files.names import fold
 from c2st_jax.studies.grid import target_of
 
@@ -20,7 +20,6 @@ PROBLEMS = {
     if name not in ("Resample", "JaxSampler", "NumpySampler")
 }
 _PLAIN_KEYS = ("trials", "alpha", "seed", "out", "checkpoint", "workers", "chunk_size", "memory_limit")
-_CONSTANTS = {"true": True, "false": False, "none": None}
 
 
 def as_request(file: dict[str, Any], flags: argparse.Namespace) -> dict[str, Any]:
@@ -39,10 +38,9 @@ def as_request(file: dict[str, Any], flags: argparse.Namespace) -> dict[str, Any
         raise ValueError("Give the sample sizes: --n 100,200, or n = [100, 200] at the top of the study file.")
 
     dropped = described.keys() - methods.keys()
-    sweep = {key: _from_toml(values) for key, values in file.get("sweep", {}).items()}
+    sweep = {key: as_field_value(values) for key, values in file.get("sweep", {}).items()}
     sweep = {key: values for key, values in sweep.items() if key.rpartition(".")[0] not in dropped}
-    fixed = {key: _value(key, text) for key, text in (_assignment("--set", text) for text in flags.set)}
-    varied = {key: _values(text) for key, text in (_assignment("--sweep", text) for text in flags.sweep)}
+    fixed, varied = set_fields(flags.set, bare_tuples=False), assignments("--sweep", flags.sweep)
     if both := fixed.keys() & varied.keys():
         raise ValueError(f"{both.pop()!r} is given to both --set and --sweep. Keep one.")
     for key in (*fixed, *varied):
@@ -56,7 +54,7 @@ def as_request(file: dict[str, Any], flags: argparse.Namespace) -> dict[str, Any
     return request | {"problem": problem, "methods": methods, "sweep": sweep | varied}
 
 
-def _target(key: str, problem: Any, methods: dict[str, Any]) -> tuple[set[str | None], str]:
+def _target(key: str, problem: Problem, methods: dict[str, Method]) -> tuple[set[str | None], str]:
     if key in ("n", "m"):
         raise ValueError(f"Sizes are not fields. Give them as --{key} 100,200.")
     try:
@@ -66,7 +64,7 @@ def _target(key: str, problem: Any, methods: dict[str, Any]) -> tuple[set[str | 
 
 
 def _without(
-    sweep: dict[str, Any], owners: set[str | None], field: str, problem: Any, methods: dict[str, Any]
+    sweep: dict[str, Any], owners: set[str | None], field: str, problem: Problem, methods: dict[str, Method]
 ) -> dict[str, Any]:
     """The file's sweep, less the field that a flag gives for these owners."""
     rest = {}
@@ -79,7 +77,7 @@ def _without(
     return rest
 
 
-def _problem(table: dict[str, Any], flags: argparse.Namespace) -> Any:
+def _problem(table: dict[str, Any], flags: argparse.Namespace) -> Problem:
     given = {key: getattr(flags, key) for key in DATA_KEYS if getattr(flags, key) is not None}
     if flags.problem and flags.data:
         raise ValueError("Give --problem or --data, not both.")
@@ -102,11 +100,11 @@ def _problem(table: dict[str, Any], flags: argparse.Namespace) -> Any:
         found = [cls for known, cls in PROBLEMS.items() if fold(known) == fold(name.replace("-", "_"))]
         if not found:
             raise ValueError(f"Unknown problem {name!r}. {suggest(name, PROBLEMS)}")
-        problem = with_fields(found[0](), {field: _from_toml(value) for field, value in keys.items()})
+        problem = with_fields(found[0](), {field: as_field_value(value) for field, value in keys.items()})
     return problem.null() if is_null else problem
 
 
-def _described_methods(given: Any) -> dict[str, dict[str, Any]]:
+def _described_methods(given: object) -> dict[str, dict[str, Any]]:
     """{label: fields}, from a name, a list of names, or a table with a name or a table of fields for each label."""
     if not isinstance(given, dict):
         if not all(isinstance(name, str) for name in as_list(given)):
@@ -121,16 +119,9 @@ def _described_methods(given: Any) -> dict[str, dict[str, Any]]:
     return {label: {"name": fields} if isinstance(fields, str) else fields for label, fields in given.items()}
 
 
-def _method(label: str, fields: dict[str, Any]) -> Any:
-    changes = {field: _from_toml(value) for field, value in fields.items() if field != "name"}
+def _method(label: str, fields: dict[str, Any]) -> Method:
+    changes = {field: as_field_value(value) for field, value in fields.items() if field != "name"}
     return as_method(fields.get("name", label), changes)
-
-
-def _from_toml(value: Any) -> Any:
-    """TOML has no None and no tuple."""
-    if isinstance(value, list):
-        return tuple(map(_from_toml, value))
-    return None if isinstance(value, str) and value.lower() == "none" else value
 
 
 def _names(texts: list[str]) -> list[str]:
@@ -142,36 +133,3 @@ def _sizes(flag: str, texts: list[str]) -> list[int]:
     if not all(re.fullmatch(r"[1-9][0-9]*(_[0-9]+)*", size) for size in sizes):
         raise ValueError(f"--{flag} takes whole numbers above 0, such as 100,2000; got {' '.join(texts)!r}.")
     return list(map(int, sizes))
-
-
-def _assignment(flag: str, text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not (equals and value.strip()):
-        example = "d=5" if flag == "--set" else "shift=0,0.5,1"
-        raise ValueError(f"{flag} takes a field, = and a value, such as {example}; got {text!r}.")
-    return key.strip(), value
-
-
-def _values(text: str) -> list[Any]:
-    """Values separated by commas. One in brackets is a tuple, and a bare word is text."""
-    values, depth, start = [], 0, 0
-    for end, character in enumerate(f"{text},"):
-        depth += (character in "([") - (character in ")]")
-        if character == "," and (depth == 0 or end == len(text)):
-            values.append(text[start:end].strip())
-            start = end + 1
-    return [_literal(value) for value in values if value]
-
-
-def _value(key: str, text: str) -> Any:
-    values = _values(text)
-    if len(values) != 1:
-        raise ValueError(f"--set takes one value for {key}. Use --sweep for several, and brackets for a tuple.")
-    return values[0]
-
-
-def _literal(text: str) -> Any:
-    try:
-        return _from_toml(ast.literal_eval(text))
-    except (ValueError, SyntaxError):
-        return _CONSTANTS.get(text.lower(), text)

@@ -1,24 +1,25 @@
 """Rank generative models by how hard their samples are to tell from real data."""
 
 import argparse
-import re
+import dataclasses
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from c2st_jax.apps.ranking import Ranking, rank_models
 from c2st_jax.apps.ranking.extractors import REPOSITORIES
 from c2st_jax.apps.ranking.scores import STATISTICS
-from c2st_jax.cli.common import print_json
-from c2st_jax.cli.reading import add_reading_arguments, read_options
-from c2st_jax.data.files import ReadOptions, find_column, read_pair, read_table, spreadsheet_safe
+from c2st_jax.cli.common import in_flags, print_json
+from c2st_jax.cli.reading import add_reading_arguments, named_columns, read_options
+from c2st_jax.data.files import ReadOptions, read_pair, read_table, spreadsheet_safe
 
 _PASSED_ON = "features", "weights", "image_size", "pixel_range", "standardize", "n", "by", "alpha"
-_KEYWORD = re.compile(rf"(?<![\w/.-])({'|'.join(_PASSED_ON)})=(?:'(\w+)'|(?=[\s.]))")
 _MOST_DRAWN = 24
+_Set: TypeAlias = pd.DataFrame | np.ndarray | Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,30 +48,21 @@ def run(arguments: argparse.Namespace) -> int:
     paths = [*arguments.models, *([arguments.train] if arguments.train else [])]
     real, others = _read(arguments.real, paths, read_options(arguments))
     options = {name: value for name in _PASSED_ON if (value := getattr(arguments, name)) is not None}
-    options |= {name: _columns([real, *others], getattr(arguments, name)) for name in ("columns", "exclude")}
+    options |= {name: named_columns([real, *others], getattr(arguments, name)) for name in ("columns", "exclude")}
     models, train = dict(zip(names, others, strict=False)), others[-1] if arguments.train else None
     with warnings.catch_warnings(record=True) as caught:
-        try:
-            ranking = rank_models(
-                real, models, train=train, rng=arguments.seed, progress=sys.stderr.isatty(), **options
-            )
-        except ValueError as error:
-            raise ValueError(_in_flags(str(error))) from None
+        ranking = rank_models(real, models, train=train, rng=arguments.seed, progress=sys.stderr.isatty(), **options)
     for warning in caught:
         if arguments.json or str(warning.message) not in ranking.notes:  # the notes are printed below
-            warnings.warn(_in_flags(str(warning.message)), warning.category, stacklevel=1)
+            warnings.warn(warning.message, stacklevel=1)
     scored = ranking.table.model[ranking.table.nn.notna()].tolist()
     if arguments.json:
         print_json(_as_json(ranking, scored))
     else:
-        print(_in_flags(repr(ranking)))
+        print(dataclasses.replace(ranking, notes=tuple(map(in_flags, ranking.notes))))
     if arguments.out:
         _save(ranking, scored, arguments.out, images=isinstance(real, Path) or real.ndim > 2)
     return 0 if ranking.table.mmd.notna().any() else 1
-
-
-def _in_flags(message: str) -> str:
-    return _KEYWORD.sub(lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".strip(), message)
 
 
 def _names(paths: list[Path]) -> list[str]:
@@ -81,7 +73,7 @@ def _names(paths: list[Path]) -> list[str]:
     raise ValueError(f"{max(paths, key=paths.count)} is given twice. Name each model once.")
 
 
-def _read(real: Path, paths: list[Path], options: ReadOptions) -> tuple[Any, list[Any]]:
+def _read(real: Path, paths: list[Path], options: ReadOptions) -> tuple[_Set, list[_Set]]:
     """Each file is read beside the real one, so that a doubtful cell means the same in both."""
     if real.is_dir() or any(path.is_dir() for path in paths):
         first, *others = (path if path.is_dir() else read_table(path, options) for path in (real, *paths))
@@ -94,20 +86,8 @@ def _read(real: Path, paths: list[Path], options: ReadOptions) -> tuple[Any, lis
     return chosen, others
 
 
-def _columns(sets: list[Any], texts: list[str] | None) -> list[Any] | None:
-    """The labels that these texts name, in any of the tables. A name may itself hold a comma."""
-    if not texts:
-        return None
-    labels = [label for values in sets if isinstance(values, pd.DataFrame) for label in values.columns]
-    if not labels and getattr(sets[0], "ndim", None) != 2:
-        raise ValueError("--columns and --exclude choose from a table, and these data have no columns.")
-    known = pd.DataFrame(columns=list(dict.fromkeys(labels)) or list(map(str, range(sets[0].shape[1]))))
-    found = [find_column(known, name) for text in texts for name in ([text] if text in known else text.split(","))]
-    return found if labels else [int(str(label)) for label in found]
-
-
-def _as_json(ranking: Ranking, scored: list[str]) -> dict[str, Any]:
-    def records(frame: pd.DataFrame | None) -> Any:
+def _as_json(ranking: Ranking, scored: list[str]) -> dict[str, object]:
+    def records(frame: pd.DataFrame | None) -> object:
         return None if frame is None else frame.astype(object).where(frame.notna(), None).to_dict("records")
 
     return {

@@ -2,13 +2,15 @@
 
 import argparse
 import dataclasses
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from c2st_jax.data.arrays import as_matrix
-from c2st_jax.data.files import ReadOptions, find_column
+from c2st_jax.data.files import ReadOptions
+from c2st_jax.data.files.names import find_label
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,10 +41,18 @@ def read_options(arguments: argparse.Namespace) -> ReadOptions:
     return ReadOptions(**{name: value for name, value in given.items() if value is not None})
 
 
-def as_frame(table: Any, path: Path) -> pd.DataFrame:
+def as_frame(table: pd.DataFrame | np.ndarray, path: Path) -> pd.DataFrame:
     return table if isinstance(table, pd.DataFrame) else pd.DataFrame(as_matrix(table, str(path))).rename(columns=str)
 
 
-def named_columns(frame: pd.DataFrame, texts: list[str]) -> list[Any]:
-    """The labels in these comma-separated texts. A name may itself hold a comma."""
-    return [find_column(frame, name) for text in texts for name in ([text] if text in frame else text.split(","))]
+def named_columns(tables: Sequence[object], texts: list[str] | None) -> list[Hashable] | None:
+    """The labels that these comma-separated texts name in any frame, or the positions if all are arrays."""
+    if texts is None:
+        return None
+    labels = list(dict.fromkeys(label for table in tables if isinstance(table, pd.DataFrame) for label in table))
+    if not labels:
+        if not isinstance(tables[0], np.ndarray) or tables[0].ndim != 2:
+            raise ValueError("--columns and --exclude choose from a table, and these data have no columns.")
+        labels = list(range(tables[0].shape[1]))
+    # A name may itself hold a comma.
+    return [find_label(labels, name) for text in texts for name in ([text] if text in labels else text.split(","))]

@@ -1,17 +1,17 @@
 """Test whether two files, or the two parts of one, come from the same distribution."""
 
 import argparse
-import ast
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method
+from c2st_jax.api.explanation import Explanation
 from c2st_jax.api.results import C2STResult
 from c2st_jax.api.single import two_sample_test
 from c2st_jax.cli.common import print_json
+from c2st_jax.cli.fields import set_fields
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options
 from c2st_jax.data.files import find_column, read_pair, read_table, spreadsheet_safe
 from c2st_jax.methods import NAMES
@@ -47,11 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    method = as_method(arguments.method, dict(map(_field, arguments.set)))
+    method = as_method(arguments.method, set_fields(arguments.set, bare_tuples=True))
     x, y, names = _read(arguments)
-    chosen: dict[str, Any] = {option: _columns(x, y, getattr(arguments, option)) for option in ("columns", "exclude")}
+    columns, exclude = named_columns([x, y], arguments.columns), named_columns([x, y], arguments.exclude)
     groups = None if arguments.groups is None else find_column(x, arguments.groups)
-    result = two_sample_test(x, y, method, rng=arguments.seed, nan_policy=arguments.nan_policy, groups=groups, **chosen)
+    result = two_sample_test(
+        x,
+        y,
+        method,
+        rng=arguments.seed,
+        nan_policy=arguments.nan_policy,
+        columns=columns,
+        exclude=exclude,
+        groups=groups,
+    )
     explanation = result.explain() if result.ok and (arguments.explain or arguments.out) else None
     if arguments.json:
         public = ["method", "statistic", "pvalue", "log_pvalue", "permutations", "n", "m", "seed", "details"]
@@ -70,17 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if result.ok else 1
 
 
-def _field(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise ValueError(f"--set takes FIELD=VALUE, such as permutations=9999; got {text!r}.")
-    try:
-        return name, ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(value.lower(), value))
-    except (ValueError, SyntaxError):
-        return name, value
-
-
-def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
+def _read(arguments: argparse.Namespace) -> tuple[pd.DataFrame | np.ndarray, pd.DataFrame | np.ndarray, list[str]]:
     options = read_options(arguments)
     files = arguments.files
     if len(files) != (2 if arguments.by is None else 1):
@@ -95,7 +94,7 @@ def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
     labels = frame.pop(column)
     if labels.isna().any() and arguments.nan_policy != "omit":
         raise ValueError(
-            f"Column {column!r} is empty in {labels.isna().sum()} rows. Use nan_policy='omit' to drop them."
+            f"Column {column!r} is empty in {labels.isna().sum()} rows. Use --nan-policy omit to drop them."
         )
     codes, levels = pd.factorize(labels, sort=True)
     if len(levels) != 2:
@@ -107,12 +106,7 @@ def _read(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
     return frame[codes == 0], frame[codes == 1], names
 
 
-def _columns(x: Any, y: Any, texts: list[str] | None) -> list[Any] | None:
-    """The labels that these texts name, in either frame."""
-    return named_columns(pd.DataFrame(columns=x.columns.union(y.columns, sort=False)), texts) if texts else None
-
-
-def _save(explanation: Any, folder: Path) -> None:
+def _save(explanation: Explanation, folder: Path) -> None:
     import matplotlib
 
     matplotlib.use("Agg")

@@ -1,24 +1,25 @@
 """Array-likes to numeric NumPy arrays, with their dtype kept."""
 
-from typing import Any
-
 import numpy as np
 import scipy.sparse
+
+from c2st_jax.core.errors import Argument, Message
+from c2st_jax.data.missing import require_finite
 
 _MOST_DENSE_CELLS = 2**30
 
 
-def as_numeric(values: Any, name: str) -> np.ndarray:
+def as_numeric(values: object, name: str) -> np.ndarray:
     """Lists, NumPy, JAX and torch arrays, and sparse matrices. Missing values become NaN."""
-    if scipy.sparse.issparse(values):
+    if isinstance(values, scipy.sparse.sparray | scipy.sparse.spmatrix):
         if np.prod(values.shape, dtype=float) > _MOST_DENSE_CELLS:
             raise ValueError(
                 f"{name} is sparse with shape {values.shape}, too large to make dense. Keep fewer columns."
             )
         values = values.toarray()
     elif hasattr(values, "detach"):  # torch
-        values = values.detach().cpu().to_dense()
-        values = (values.float() if "bfloat16" in str(values.dtype) else values).numpy()
+        tensor = values.detach().cpu().to_dense()
+        values = (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
     elif isinstance(values, np.ma.MaskedArray) and values.mask.any():
         values = np.ma.filled(values.astype(np.float64), np.nan)
     try:
@@ -46,7 +47,7 @@ def _holds_text(array: np.ndarray) -> bool:
     return any(isinstance(value, str | bytes) for value in array.flat)
 
 
-def as_matrix(values: Any, name: str) -> np.ndarray:
+def as_matrix(values: object, name: str) -> np.ndarray:
     """(rows, features). A 1-D array is one feature."""
     array = as_numeric(values, name)
     if array.ndim not in (1, 2):
@@ -57,7 +58,7 @@ def as_matrix(values: Any, name: str) -> np.ndarray:
     return array.reshape(len(array), -1)
 
 
-def as_batches(xs: Any, ys: Any, nan_policy: str) -> tuple[np.ndarray, np.ndarray]:
+def as_batches(xs: object, ys: object, nan_policy: str) -> tuple[np.ndarray, np.ndarray]:
     """(pairs, n, d) and (pairs, m, d). A 2-D array has one feature."""
     if nan_policy not in ("raise", "propagate"):
         raise ValueError(
@@ -71,12 +72,9 @@ def as_batches(xs: Any, ys: Any, nan_policy: str) -> tuple[np.ndarray, np.ndarra
                 f"{name} must be (pairs, rows, features) or (pairs, rows), and not empty; got {array.shape}."
             )
         array = array.reshape(*array.shape[:2], -1)
-        if nan_policy == "raise" and not np.isfinite(array).all():
-            pair, row, column = np.argwhere(~np.isfinite(array))[0]
-            raise ValueError(
-                f"{name} has {array[pair, row, column]} in pair {pair}, row {row}, column {column}. "
-                "With nan_policy='propagate', such pairs get a NaN p-value."
-            )
+        if nan_policy == "raise":
+            advice = Message("With ", Argument("nan_policy", "propagate"), ", such pairs get a NaN p-value.")
+            require_finite(array, name, range(array.shape[2]), advice)
         batches.append(array)
     x, y = batches
     if (len(x), x.shape[2]) != (len(y), y.shape[2]):

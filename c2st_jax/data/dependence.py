@@ -9,6 +9,8 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import bdtrc, gammaln
 
+from c2st_jax.core.errors import Argument, Message
+
 _CHANCE = 1e-6  # a pattern is reported when independent rows would show it less often than this
 _HASHED_ROWS = 50_000
 _NEIGHBOUR_ROWS = 1_000
@@ -16,10 +18,8 @@ _SERIAL_ROWS = 2_000
 _MAX_COLUMNS = 32
 _BLOCK_CELLS = 2**15  # temporaries of this size stay in the cache
 
-_USE_GROUPS = (
-    "The test assumes independent rows, so its p-value may be far too small. "
-    "Pass groups= to label the rows that belong together"
-)
+_HARM = "The test assumes independent rows, so its p-value may be far too small."
+_USE_GROUPS = Message(_HARM, " Pass ", Argument("groups"), " to label the rows that belong together")
 
 
 def dependence_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
@@ -45,32 +45,27 @@ def dependence_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
         elif _has_serial_correlation(sample):
             correlated.append(name)
     if repeated:
-        messages.append(
-            f"Rows are repeated in {' and '.join(repeated)} more than chance explains. "
-            f"{_USE_GROUPS}, or drop the duplicates."
-        )
+        found = f"Rows are repeated in {' and '.join(repeated)} more than chance explains. "
+        messages.append(Message(found, _USE_GROUPS, ", or drop the duplicates."))
     if correlated:
-        messages.append(
-            f"Consecutive rows of {' and '.join(correlated)} are serially correlated, as in a chain or "
-            f"a time series. {_USE_GROUPS}, or thin the rows."
-        )
+        found = f"Consecutive rows of {' and '.join(correlated)} are serially correlated"
+        messages.append(Message(found, ", as in a chain or a time series. ", _USE_GROUPS, ", or thin the rows."))
     return messages
 
 
 def pairing_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
     """The same for two variables on one set of rows. Dependent rows do harm only when both have them."""
-    harm = "The test assumes independent rows, so its p-value may be far too small."
     counts = np.unique(_row_hashes(np.concatenate([x, y], axis=1)), return_counts=True)[1]
     # Discrete variables tie in one of x and y more often than in both.
     only_whole_rows = all(len(np.unique(_row_hashes(side))) >= 0.98 * len(counts) for side in (x, y))
     if _has_equal_repeats(counts) or (only_whole_rows and 20 <= len(counts) <= 0.95 * counts.sum()):
-        return [f"Rows are repeated more than chance explains. {harm} Drop the duplicates."]
+        return [f"Rows are repeated more than chance explains. {_HARM} Drop the duplicates."]
     serial, ordered = ([check(side) for side in (x, y)] for check in (_has_serial_correlation, _has_sorted_column))
     # Sorting by x also orders a y that depends on it, but leaves y's noise white.
     if all(serial) or any(
         ordered[1 - i] and (serial[i] or ordered[i]) and _wanders(side) for i, side in enumerate((x, y))
     ):
-        return [f"Both x and y are serially correlated, as time series are. {harm} Thin or difference the rows."]
+        return [f"Both x and y are serially correlated, as time series are. {_HARM} Thin or difference the rows."]
     return []
 
 

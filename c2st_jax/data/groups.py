@@ -1,6 +1,6 @@
 """Lays out clustered rows as blocks of one size, which a test can then split and permute whole."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ class Blocks(NamedTuple):
     size: int
 
 
-def check_labels(groups: Any, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+def check_labels(groups: object, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(groups, tuple | list) or len(groups) != 2:
         raise ValueError("groups must be a pair (labels of x's rows, labels of y's rows), or the name of a column.")
     labels = []

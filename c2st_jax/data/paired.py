@@ -1,13 +1,13 @@
 """Two variables measured on the same rows, to two checked matrices."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from c2st_jax.data.arrays import as_matrix
-from c2st_jax.data.frames import encode_frames
-from c2st_jax.data.samples import check_nan_policy, complete_rows, is_table
+from c2st_jax.data.missing import unusable
+from c2st_jax.data.prepare import prepare
+from c2st_jax.data.tables import as_table, is_table
 
 
 class Variable(NamedTuple):
@@ -23,61 +23,44 @@ class Paired(NamedTuple):
     omitted: int
 
 
-def as_paired(x: Any, y: Any, nan_policy: str) -> Paired:
+def as_paired(x: object, y: object, nan_policy: str) -> Paired:
     """As with two samples, missingness in a frame is a feature unless `nan_policy` is "omit"."""
-    check_nan_policy(nan_policy)
-    tables = {name: _as_table(values, name) for name, values in (("x", x), ("y", y))}
+    given = {"x": x, "y": y}
+    tables = {name: pd.DataFrame({name: v}) if _holds_labels(v) else as_table(v, name) for name, v in given.items()}
     if len(tables["x"]) != len(tables["y"]):
         raise ValueError(
             f"x has {len(tables['x'])} rows and y has {len(tables['y'])}. Row i of each must describe the same unit."
         )
-    if all(isinstance(v, pd.Series | pd.DataFrame) for v in (x, y)) and not x.index.equals(y.index):
+    indexes = [v.index for v in (x, y) if isinstance(v, pd.Series | pd.DataFrame)]
+    if len(indexes) == 2 and not indexes[0].equals(indexes[1]):
         raise ValueError(
             "x and y have different indexes, so it is unclear which rows belong together. Pair them by label with "
             "y.loc[x.index], or by position with y.set_axis(x.index)."
         )
     kept = np.ones(len(tables["x"]), bool)
-    for name, table in tables.items():
-        complete = complete_rows(table) if isinstance(table, pd.DataFrame) else np.isfinite(table).all(1)
-        if nan_policy == "omit":
-            kept &= complete
-        elif nan_policy == "raise" and not isinstance(table, pd.DataFrame) and not complete.all():
-            row, column = np.argwhere(~np.isfinite(table))[0]
-            raise ValueError(
-                f"{name} has {'NaN' if np.isnan(table[row, column]) else 'infinity'} in column {column} (first at row "
-                f"{row}). Use nan_policy='omit' to drop such rows."
-            )
+    if nan_policy == "omit":
+        kept &= ~(unusable(tables["x"]).any(1) | unusable(tables["y"]).any(1))
     if kept.sum() < 2:
         raise ValueError(f"x and y have {kept.sum()} complete rows, which is too few.")
-    variables = (_as_variable(tables[name][kept], values, name) for name, values in (("x", x), ("y", y)))
+    variables = (_as_variable(tables[name][kept], values, name, nan_policy) for name, values in given.items())
     return Paired(next(variables), next(variables), int((~kept).sum()))
 
 
-def _as_table(values: Any, name: str) -> Any:
-    if is_table(values):
-        return pd.DataFrame(values.to_pandas() if hasattr(values, "to_pandas") else values)
-    if _holds_labels(values):
-        return pd.DataFrame({name: values})
-    if isinstance(values, pd.Series) and values.hasnans:
-        values = values.to_numpy(float, na_value=np.nan)
-    return as_matrix(values, name)
+def _holds_labels(values: object) -> bool:
+    if is_table(values) or (isinstance(values, np.ndarray) and values.dtype.kind not in "UO"):
+        return False
+    sequences = list, tuple, np.ndarray, pd.api.extensions.ExtensionArray
+    return isinstance(values, sequences) and any(isinstance(value, str) for value in values)
 
 
-def _holds_labels(values: Any) -> bool:
-    may_hold_text = isinstance(values, list | tuple | pd.api.extensions.ExtensionArray) or (
-        isinstance(values, np.ndarray) and values.dtype.kind in "UO"
-    )
-    return may_hold_text and any(isinstance(value, str) for value in values)
-
-
-def _as_variable(table: Any, given: Any, name: str) -> Variable:
+def _as_variable(table: pd.DataFrame | np.ndarray, given: object, name: str, nan_policy: str) -> Variable:
+    (prepared,) = prepare({name: table}, nan_policy)
     if isinstance(table, pd.DataFrame):
-        encoded = encode_frames(table.iloc[:1], table.iloc[1:], warns=False)
-        return Variable(np.concatenate([encoded.x, encoded.y]), list(map(str, encoded.features)))
+        return Variable(prepared.rows, list(map(str, prepared.features)))
     if table.shape[1] == 1:
         label = getattr(given, "name", None)
-        return Variable(table, [name if label is None else str(label)])
-    return Variable(table, [f"{name}[{column}]" for column in range(table.shape[1])])
+        return Variable(prepared.rows, [name if label is None else str(label)])
+    return Variable(prepared.rows, [f"{name}[{column}]" for column in prepared.features])
 
 
 def from_origin(rows: np.ndarray) -> np.ndarray:

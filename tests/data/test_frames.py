@@ -7,13 +7,17 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from c2st_jax.data.frames import HASH_BUCKETS, MAX_LEVELS, encode_frames, select_columns
+from c2st_jax.data.encoder import HASH_BUCKETS, MAX_LEVELS, Encoder
+from c2st_jax.data.paired import as_paired
+from c2st_jax.data.prepare import prepare
+from c2st_jax.data.samples import as_samples
+from c2st_jax.data.tables import select_columns
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 def encode(in_x, in_y, name="a"):
-    return encode_frames(pd.DataFrame({name: in_x}), pd.DataFrame({name: in_y}))
+    return as_samples(pd.DataFrame({name: in_x}), pd.DataFrame({name: in_y}))
 
 
 def pooled(encoded):
@@ -25,7 +29,7 @@ def frame_with(*names):
 
 
 def test_columns_align_by_name():
-    x, y = select_columns(frame_with("a", "b"), frame_with("b", "a"))
+    x, y = select_columns({"x": frame_with("a", "b"), "y": frame_with("b", "a")}).values()
     assert list(x) == list(y) == ["a", "b"]
     assert y.iloc[0].tolist() == [1, 0]
 
@@ -40,7 +44,7 @@ def test_columns_align_by_name():
     ],
 )
 def test_choosing_columns(choice, expected):
-    x, y = select_columns(frame_with(0, "bb", "extra"), frame_with("bb", 0), **choice)
+    x, y = select_columns({"x": frame_with(0, "bb", "extra"), "y": frame_with("bb", 0)}, **choice).values()
     assert list(x) == list(y) == expected
 
 
@@ -57,7 +61,7 @@ def test_choosing_columns(choice, expected):
 )
 def test_bad_choices(in_y, choice, message):
     with pytest.raises(ValueError, match=message):
-        select_columns(frame_with("a", "b"), frame_with(*in_y), **choice)
+        select_columns({"x": frame_with("a", "b"), "y": frame_with(*in_y)}, **choice)
 
 
 @pytest.mark.parametrize("dtype", [int, "float32", object, bool, "Int64", "boolean", "double[pyarrow]"])
@@ -71,7 +75,7 @@ def test_plain_numbers_are_unchanged(dtype):
 def test_missingness_is_a_feature_and_an_empty_column_is_not(dtype):
     x = pd.DataFrame({"age": [1, 2, 9], "empty": np.nan})
     y = pd.DataFrame({"age": pd.Series([None, 7, 8], dtype=dtype), "empty": None})
-    encoded = encode_frames(x, y)
+    encoded = as_samples(x, y)
     assert (encoded.features, encoded.sources) == (["age", "age is missing"], ["age", "age"])
     assert pooled(encoded).T.tolist() == [[1, 2, 9, 7, 7, 8], [0, 0, 0, 1, 0, 0]]
     assert encoded.mixed
@@ -119,10 +123,36 @@ def test_codes_ignore_sample_and_order():
         }
     )
     order = rng.permutation(120)
-    first = encode_frames(frame[:60], frame[60:])
-    second = encode_frames(frame.iloc[order[:25]], frame.iloc[order[25:]])
+    first = as_samples(frame[:60], frame[60:])
+    second = as_samples(frame.iloc[order[:25]], frame.iloc[order[25:]])
     assert first.features == second.features
     assert_array_equal(pooled(first)[order], pooled(second))
+    thirds = prepare({"a": frame[:50], "b": frame[50:60], "c": frame[60:]})
+    assert_array_equal(np.vstack([part.rows for part in thirds]), pooled(first))
+    encoder = Encoder.fit({"all": frame})
+    assert_array_equal(np.vstack([encoder.transform(frame[i : i + 1]) for i in range(120)]), pooled(first))
+
+
+def test_values_that_the_encoder_never_saw():
+    encoder = Encoder.fit({"old": pd.DataFrame({"city": ["a", "b"], "age": [1, 2]})})
+    rows = encoder.transform(pd.DataFrame({"age": [5, None], "city": ["c", "b"]}))
+    assert_array_equal(rows, [[0, 0, 5], [0, 1, np.nan]])
+
+
+def test_equal_levels_that_print_differently_are_one():
+    instants = pd.to_datetime(["2024-01-01", "2024-01-02"], utc=True)
+    encoded = encode(pd.Categorical(instants), pd.Categorical(instants.tz_convert("Asia/Tokyo")))
+    assert encoded.x.tolist() == encoded.y.tolist() == [[1, 0], [0, 1]]
+
+
+def test_the_first_row_of_one_table_is_like_any_other():
+    assert as_paired([1, "a", "b"], [1, 2, 3], "raise").x.features == ["x=1", "x=a", "x=b"]
+
+
+def test_an_error_names_the_sample_and_leaves_the_columns_name_alone():
+    frames = {"real": [1, 2], "fair": [3, 4], "odd": ["u", "v"]}
+    with pytest.raises(ValueError, match="column 'shift in x' holds numbers in real but text in odd"):
+        prepare({name: pd.DataFrame({"shift in x": values}) for name, values in frames.items()})
 
 
 def test_many_levels_are_capped():
@@ -172,8 +202,8 @@ def test_durations_are_seconds():
 @pytest.mark.parametrize(
     ("in_x", "in_y", "message"),
     [
-        ([1.0], [-np.inf], "y has an infinite value in column 'a'"),
-        ([Decimal("Infinity")], [1], "x has an infinite"),
+        ([1.0], [-np.inf], "y has infinity in column 'a'"),
+        ([Decimal("Infinity")], [1], "x has infinity"),
         ([1, 2], ["1", "2"], "'a' holds numbers in x but text in y"),
         (pd.Categorical(["u"]), [1], "'a' holds text in x but numbers in y"),
         (DAYS, pd.to_datetime(DAYS, utc=True), "'a' has dates with a time zone"),
@@ -226,4 +256,4 @@ def test_ordinary_columns_do_not_warn():
             }
         )
 
-    assert encode_frames(sample(0), sample(100)).x.shape == (100, 5)
+    assert as_samples(sample(0), sample(100)).x.shape == (100, 5)

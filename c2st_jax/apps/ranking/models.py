@@ -1,39 +1,41 @@
 """`rank_models`: read the sets, score them alike, and put them in order."""
 
 import functools
-from collections.abc import Mapping
+import os
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from c2st_jax.api.notices import warn
 from c2st_jax.apps.ranking.classifiers import realism
 from c2st_jax.apps.ranking.copying import EXACT, CopyCheck, Copying
-from c2st_jax.apps.ranking.extractors import as_extractor
+from c2st_jax.apps.ranking.extractors import Features, as_extractor
 from c2st_jax.apps.ranking.health import examine, shared_rows
 from c2st_jax.apps.ranking.result import Ranking
 from c2st_jax.apps.ranking.scaling import Scaling, fit_scaling, median_bandwidth, with_indicators
 from c2st_jax.apps.ranking.scores import COLUMNS, STATISTICS, Scorer, Scores, compare
+from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.core.rules import BOOLEAN, FINITE, FRACTION, NONE, at_least, one_of
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.sets import Request, SampleSet, read_sets
+from c2st_jax.data.tables import Columns
 
 FEWEST, MOST_BY_DEFAULT = 20, 5000
 
 
 def rank_models(
-    real: Any,
-    models: Mapping[Any, Any],
+    real: object,
+    models: Mapping[Any, object],
     *,
-    train: Any = None,
-    features: Any = None,
-    weights: Any = None,
+    train: object = None,
+    features: Features = None,
+    weights: str | os.PathLike[str] | None = None,
     image_size: int | None = None,
     pixel_range: tuple[float, float] | None = None,
-    columns: Any = None,
-    exclude: Any = None,
+    columns: Columns = None,
+    exclude: Columns = None,
     standardize: bool | None = None,
     n: int | None = None,
     by: str | tuple[str, ...] = ("mmd", "nn", "knn"),
@@ -148,8 +150,8 @@ def _pick(seed: int, n: int | None, name: str, count: int) -> np.ndarray:
     needed = FEWEST if name == "train" else times * (n or FEWEST)
     if count < needed:
         reason = ", half of them for the baseline" if name == "real" else ""
-        fix = "Give more, or lower n=." if n and needed > times * FEWEST else "Give more."
-        raise ValueError(f"{name} has {count:,} samples, and needs at least {needed:,}{reason}. {fix}")
+        fix = Message("Give more, or lower ", Argument("n"), ".") if n and needed > times * FEWEST else "Give more."
+        raise ValueError(Message(f"{name} has {count:,} samples, and needs at least {needed:,}{reason}. ", fix))
     if name == "train":
         return np.arange(count)
     return np.random.default_rng([seed, times]).permutation(count)[: times * (n or MOST_BY_DEFAULT)]
@@ -199,17 +201,17 @@ def _record_copying(model: SampleSet, found: Copying, alpha: float) -> None:
 
 
 def _table(
-    models: dict[Any, SampleSet], scores: dict[Any, Scores], comparisons: pd.DataFrame, by: tuple[str, ...]
+    models: dict[Hashable, SampleSet], scores: dict[Hashable, Scores], comparisons: pd.DataFrame, by: tuple[str, ...]
 ) -> pd.DataFrame:
     ranked = [model for model, found in models.items() if not found.fault]
     wins = set(zip(comparisons.better, comparisons.worse, strict=True))
     rank = {model: 1 + sum((other, model) in wins for other in ranked) for model in ranked}
     values = {model: scores[model].as_row() if model in scores else dict.fromkeys(COLUMNS, np.nan) for model in models}
 
-    def place(model: Any) -> tuple[float, ...]:
+    def place(model: Hashable) -> tuple[float, ...]:
         return rank.get(model, np.inf), *np.nan_to_num([values[model][name] for name in by], nan=np.inf)
 
-    def tied(a: Any, b: Any) -> bool:
+    def tied(a: Hashable, b: Hashable) -> bool:
         return a != b and a in rank and b in rank and (a, b) not in wins and (b, a) not in wins
 
     order = sorted(models, key=place)
@@ -226,15 +228,17 @@ def _problems(found: SampleSet) -> list[str]:
     return [found.fault, *found.doubts] if found.fault else found.doubts
 
 
-def _with_copying(table: pd.DataFrame, copying: dict[Any, Copying], alpha: float) -> pd.DataFrame:
+def _with_copying(table: pd.DataFrame, copying: dict[Hashable, Copying], alpha: float) -> pd.DataFrame:
     found = [copying.get(model) for model in table.model]
     pvalues = np.array([np.nan if one is None else one.pvalue for one in found])
     exact = pd.array([None if one is None else one.exact for one in found], "Int64")
     return table.assign(copying=pvalues <= alpha, copying_pvalue=pvalues, exact_copies=exact)
 
 
-def _copies(copying: dict[Any, Copying], models: dict[Any, SampleSet], train: SampleSet, alpha: float) -> pd.DataFrame:
-    rows: list[tuple[Any, ...]] = []
+def _copies(
+    copying: dict[Hashable, Copying], models: dict[Hashable, SampleSet], train: SampleSet, alpha: float
+) -> pd.DataFrame:
+    rows: list[tuple[object, ...]] = []
     for model, found in copying.items():
         ratios = found.nearest.ratio
         listed = found.suspects if found.pvalue <= alpha else np.flatnonzero(ratios <= EXACT)
@@ -248,11 +252,11 @@ def _report(sets: dict[str, SampleSet]) -> tuple[str, ...]:
     """Every remark on every set as a sentence. Faults and doubts are warnings too."""
     lines = []
     for title, found in sets.items():
-        problems = [f"{title} {found.fault}. It is not ranked."] if found.fault else []
-        problems += [f"{title} {doubt}." for doubt in found.doubts]
+        problems = [Message(f"{title} ", found.fault, ". It is not ranked.")] if found.fault else []
+        problems += [Message(f"{title} ", doubt, ".") for doubt in found.doubts]
         for problem in problems:
             warn(problem)
-        lines += problems + [f"{title} {note}." for note in found.notes]
+        lines += problems + [Message(f"{title} ", note, ".") for note in found.notes]
     return tuple(lines)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from c2st_jax.core.errors import Argument, Message
 from c2st_jax.data.images.extra import import_extra
 
 
@@ -18,7 +19,8 @@ def read_weights(source: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     elif not path.exists() and _names_repository(source):
         path = _download(str(source))
     if not path.is_file():
-        raise ValueError(f"There is no file {path}. Set weights= to a .safetensors file or a Hugging Face owner/name.")
+        forms = " to a .safetensors file or a Hugging Face owner/name."
+        raise ValueError(Message(f"There is no file {path}. Set ", Argument("weights"), forms))
     try:
         return reader.load_file(path)
     except (safetensors.SafetensorError, OSError, TypeError) as error:
@@ -38,7 +40,6 @@ def _download(repository: str) -> Path:
     try:
         return Path(hub.hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # its errors share no base class with those of its HTTP client
-        raise ValueError(
-            f"Could not download {repository} from Hugging Face ({type(error).__name__}). Check the name and the "
-            "connection, or set weights= to a copy of its model.safetensors."
-        ) from error
+        fault = f"Could not download {repository} from Hugging Face ({type(error).__name__}). "
+        fix = "Check the name and the connection, or set ", Argument("weights"), " to a copy of its model.safetensors."
+        raise ValueError(Message(fault, *fix)) from error

@@ -1,18 +1,22 @@
 """What is asked of the readers, what they return, and the loop over batches that they share."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from c2st_jax.core.errors import Message
 from c2st_jax.data.arrays import as_numeric
 from c2st_jax.data.images.arrays import Span
 from c2st_jax.data.images.batches import Fitted
+from c2st_jax.data.missing import unusable
+from c2st_jax.data.tables import Columns
 
 BATCH = 32
+Rows: TypeAlias = np.ndarray | pd.DataFrame | pd.Series
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,12 +25,12 @@ class Request:
 
     pick: Callable[[str, int], np.ndarray]
     trusted: tuple[str, ...]
-    features: Callable[[Any], Any] | None = None
+    features: Callable[[Rows], object] | None = None
     images_only: bool = False
     image_size: int | None = None
     pixel_range: Span | None = None
-    columns: Any = None
-    exclude: Any = None
+    columns: Columns = None
+    exclude: Columns = None
     progress: bool = False
 
 
@@ -45,7 +49,7 @@ class SampleSet:
     doubts: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
 
-    def labels_of(self, rows: np.ndarray) -> list[Any]:
+    def labels_of(self, rows: np.ndarray) -> list[Hashable]:
         return self.labels[self.positions[rows]].tolist()
 
 
@@ -56,12 +60,12 @@ def new_set(name: str, labels: pd.Index, request: Request) -> SampleSet:
 def set_fault(name: str, found: SampleSet, fault: str, request: Request, fix: str = "") -> None:
     """One broken model must not stop the others, but broken real data must."""
     if name in request.trusted:
-        raise ValueError(f"{name} {fault}. {fix}".strip())
+        raise ValueError(Message(f"{name} ", fault, f". {fix}".rstrip()))
     found.fault = fault
 
 
 def check_finite(name: str, found: SampleSet, values: np.ndarray, request: Request, in_features: bool = False) -> None:
-    broken = np.flatnonzero(~np.isfinite(values).all(tuple(range(1, values.ndim))))
+    broken = np.flatnonzero(unusable(values).any(tuple(range(1, values.ndim))))
     if len(broken):
         first = found.labels[found.positions[broken].min() if in_features else broken[0]]
         place = "the features of " if in_features else ""
@@ -69,7 +73,7 @@ def check_finite(name: str, found: SampleSet, values: np.ndarray, request: Reque
         set_fault(name, found, fault, request, "Drop or mend those samples.")
 
 
-def extract(name: str, found: SampleSet, batch: Callable[[np.ndarray], Any], request: Request) -> None:
+def extract(name: str, found: SampleSet, batch: Callable[[np.ndarray], Rows], request: Request) -> None:
     """Fill in the rows: `request.features` of each batch, or its flattened values."""
     count = len(found.positions)
     with tqdm(total=count, desc=name, unit="sample", disable=not request.progress, delay=0.5) as bar:

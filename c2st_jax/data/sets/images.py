@@ -1,19 +1,18 @@
 """Several sets of images at one size and on one scale of brightness."""
 
-from typing import Any
-
 import numpy as np
 
+from c2st_jax.core.errors import Argument, Message
 from c2st_jax.data.images.arrays import ImageArray, Span, bulk, channels_last, fits, span_of_unsigned, usual_span
 from c2st_jax.data.images.batches import Fitted
 from c2st_jax.data.images.files import ImageFiles
-from c2st_jax.data.sets.base import Request, SampleSet, check_finite, extract, new_set, set_fault
+from c2st_jax.data.sets.base import Request, Rows, SampleSet, check_finite, extract, new_set, set_fault
 
 _LONGEST_SIDE = 64  # of raw pixels, by default
-_SET_RANGE = "Set pixel_range= to the values of black and white"
+_SET_RANGE = Message("Set ", Argument("pixel_range"), " to the values of black and white")
 
 
-def read_images(sets: dict[str, Any], request: Request) -> dict[str, SampleSet]:
+def read_images(sets: dict[str, Rows | ImageFiles], request: Request) -> dict[str, SampleSet]:
     sources = {name: v if isinstance(v, ImageFiles) else ImageArray(channels_last(v, name)) for name, v in sets.items()}
     found = {name: new_set(name, source.labels, request) for name, source in sources.items()}
     arrays = {name: source.pixels for name, source in sources.items() if isinstance(source, ImageArray)}
@@ -64,7 +63,7 @@ def _spans(arrays: dict[str, np.ndarray], found: dict[str, SampleSet], request: 
             shared = own or ((values[0], max(values[1], values[0] + 1)) if any_will_do else None)
         span = shared or own
         if span is None:
-            set_fault(name, found[name], f"{seen}, which fit no usual range of pixels. {_SET_RANGE}", request)
+            set_fault(name, found[name], Message(seen, ", which fit no usual range of pixels. ", _SET_RANGE), request)
             continue
         spans[name], reading = span, f"read as {span[0]:.3g} for black and {span[1]:.3g} for white"
         like_real = usual_span(bulk(arrays[first])) if first in arrays and not typed[first] else span

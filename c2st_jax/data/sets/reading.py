@@ -1,18 +1,18 @@
 """Choose the reader for the kind of data given."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
+from c2st_jax.core.errors import Argument, Message
 from c2st_jax.data.arrays import as_matrix, as_numeric
-from c2st_jax.data.images.files import find_images, names_files
-from c2st_jax.data.sets.base import Request, SampleSet, check_finite, extract, new_set
+from c2st_jax.data.images.files import ImageFiles, find_images, names_files
+from c2st_jax.data.sets.base import Request, Rows, SampleSet, check_finite, extract, new_set
 from c2st_jax.data.sets.images import read_images
 from c2st_jax.data.sets.tables import read_tables
+from c2st_jax.data.tables import in_pandas
 
 
-def read_sets(given: dict[str, Any], request: Request) -> dict[str, SampleSet]:
+def read_sets(given: dict[str, object], request: Request) -> dict[str, SampleSet]:
     """The first set is the real data. The keys are the names that messages use."""
     sets = {name: _opened(values, name) for name, values in given.items()}
     images = [name for name, values in sets.items() if getattr(values, "ndim", 3) > 2]
@@ -20,13 +20,13 @@ def read_sets(given: dict[str, Any], request: Request) -> dict[str, SampleSet]:
         table = next(name for name in sets if name not in images)
         raise ValueError(f"{images[0]} holds images but {table} holds rows of features. Give all in one form.")
     if not images and (request.images_only or request.image_size or request.pixel_range):
-        raise ValueError(
-            "A ResNet, image_size= and pixel_range= need images, and these are rows of features. Give folders, or "
-            "arrays of shape (count, height, width, channels)."
-        )
+        options = Message("A ResNet, ", Argument("image_size"), " and ", Argument("pixel_range"))
+        forms = "Give folders, or arrays of shape (count, height, width, channels)."
+        raise ValueError(Message(options, " need images, and these are rows of features. ", forms))
     chooses_columns = request.columns is not None or request.exclude is not None
     if chooses_columns and (images or request.features):
-        raise ValueError("columns= and exclude= choose from a table, so they cannot go with images or features=.")
+        options = Message(Argument("columns"), " and ", Argument("exclude"), " choose from a table")
+        raise ValueError(Message(options, ", so they cannot go with images or ", Argument("features"), "."))
     if images:
         found = read_images(sets, request)
     elif not request.features and (chooses_columns or not all(isinstance(v, np.ndarray) for v in sets.values())):
@@ -43,10 +43,10 @@ def read_sets(given: dict[str, Any], request: Request) -> dict[str, SampleSet]:
     return found
 
 
-def _opened(values: Any, name: str) -> Any:
+def _opened(values: object, name: str) -> Rows | ImageFiles:
     if names_files(values):
         return find_images(values, name)
-    values = values.to_pandas() if hasattr(values, "to_pandas") else values
+    values = in_pandas(values)
     if isinstance(values, pd.DataFrame | pd.Series):
         return values
     if callable(values):
@@ -55,13 +55,12 @@ def _opened(values: Any, name: str) -> Any:
     return array if array.ndim > 2 else as_matrix(array, name)
 
 
-def _read_rows(name: str, values: Any, request: Request) -> SampleSet:
-    is_array = isinstance(values, np.ndarray)
-    found = new_set(name, pd.RangeIndex(len(values)) if is_array else values.index, request)
-    if is_array:
+def _read_rows(name: str, values: Rows, request: Request) -> SampleSet:
+    found = new_set(name, pd.RangeIndex(len(values)) if isinstance(values, np.ndarray) else values.index, request)
+    if isinstance(values, np.ndarray):
         check_finite(name, found, values, request)
     if request.features is None:
         found.rows = values[found.positions]
     elif not found.fault:
-        extract(name, found, (values if is_array else values.iloc).__getitem__, request)
+        extract(name, found, (values if isinstance(values, np.ndarray) else values.iloc).__getitem__, request)
     return found

@@ -1,0 +1,106 @@
+"""Recognise tables, and give several of them the same columns."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax.core.errors import Argument, Message
+from c2st_jax.data.arrays import as_matrix
+
+Columns = Hashable | Iterable[Hashable]  # a name, several, or None for no choice
+_COLUMNS, _EXCLUDE = Argument("columns"), Argument("exclude")
+
+
+def is_table(values: object) -> bool:
+    """A numeric Series is an array with an index: NaN in it is an error, not a feature."""
+    if isinstance(values, pd.Series):
+        return not pd.api.types.is_numeric_dtype(values)
+    return isinstance(values, pd.DataFrame | pd.Categorical) or hasattr(values, "to_pandas")
+
+
+def in_pandas(values: object) -> object:
+    return values.to_pandas() if hasattr(values, "to_pandas") else values
+
+
+def as_table(values: object, name: str) -> pd.DataFrame | np.ndarray:
+    if is_table(values):
+        return pd.DataFrame(in_pandas(values))
+    if isinstance(values, pd.Series) and values.hasnans and not isinstance(values.dtype, np.dtype):  # pd.NA
+        values = values.to_numpy(float, na_value=np.nan)
+    return as_matrix(values, name)
+
+
+def as_frames(given: Mapping[str, object]) -> dict[str, pd.DataFrame]:
+    """Columns without names take those of the first frame, by position."""
+    given = {name: in_pandas(values) for name, values in given.items()}
+    named = [name for name, values in given.items() if isinstance(values, pd.DataFrame)]
+    frames = {name: pd.DataFrame(v if isinstance(v, pd.Series) else as_table(v, name)) for name, v in given.items()}
+    model = (named or list(given))[0]
+    common_width({name: frame for name, frame in frames.items() if name == model or name not in named})
+    return {name: f if name in named else f.set_axis(frames[model].columns, axis=1) for name, f in frames.items()}
+
+
+def common_width(tables: Mapping[str, pd.DataFrame | np.ndarray]) -> int:
+    (first, width), *others = ((name, table.shape[1]) for name, table in tables.items())
+    for name, other in others:
+        if other != width:
+            raise ValueError(
+                f"{first} has {width} columns and {name} has {other}. Both need the same features, with one row an "
+                "observation."
+            )
+    return width
+
+
+def chosen_labels(known: Iterable[Hashable], columns: Columns, exclude: Columns) -> list[Hashable]:
+    known = dict.fromkeys(known)
+    chosen = list(known) if columns is None else _known_names(columns, _COLUMNS, known)
+    dropped = set() if exclude is None else set(_known_names(exclude, _EXCLUDE, known))
+    if repeated := _repeated(chosen):
+        raise ValueError(Message(_COLUMNS, f" names {_listing(repeated)} more than once"))
+    if not (kept := [name for name in chosen if name not in dropped]):
+        raise ValueError(Message("no columns are left to compare; check the frames, ", _COLUMNS, " and ", _EXCLUDE))
+    return kept
+
+
+def select_columns(
+    frames: Mapping[str, pd.DataFrame], columns: Columns = None, exclude: Columns = None
+) -> dict[str, pd.DataFrame]:
+    """Keep `columns` and drop `exclude`, in one order for all the frames."""
+    places = {name: {label: place for place, label in enumerate(frame.columns)} for name, frame in frames.items()}
+    kept, first = (
+        chosen_labels((label for own in places.values() for label in own), columns, exclude),
+        next(iter(frames)),
+    )
+    for name, frame in frames.items():
+        if repeated := [label for label in _repeated(frame.columns) if label in kept]:
+            raise ValueError(f"{name} has duplicate columns named {_listing(repeated)}; rename or drop them")
+        lonely = [
+            f"only {one} has {_listing(labels)}"
+            for one, other in ((first, name), (name, first))
+            if (labels := [label for label in kept if label in places[one] and label not in places[other]])
+        ]
+        if lonely:
+            raise ValueError(Message(f"the columns differ: {', and '.join(lonely)}; rename them or use ", _EXCLUDE))
+    # By position, as frame[[True, False]] would pick rows.
+    return {name: frame.iloc[:, [places[name][label] for label in kept]] for name, frame in frames.items()}
+
+
+def _known_names(choice: Columns, argument: Argument, known: Collection[Hashable]) -> list[Hashable]:
+    is_label = isinstance(choice, tuple) and choice in known
+    is_list = pd.api.types.is_list_like(choice) and not is_label
+    names: list[Hashable] = list(choice) if is_list else [choice]  # type: ignore[arg-type,list-item]
+    if unknown := [name for name in names if name not in known]:
+        fault = f" names {_listing(unknown)}, which no frame has; the columns are {_listing(known)}"
+        raise ValueError(Message(argument, fault))
+    return names
+
+
+def _repeated(names: Iterable[Hashable]) -> list[Hashable]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def _listing(names: Iterable[Hashable], limit: int = 20) -> str:
+    shown = [repr(name) for name in names]
+    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if len(shown) > limit else "")
