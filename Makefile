@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Compiling takes most of the tests' time, and two processes fill two cores with it.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: figure1 test test-slow lint notebooks test-install examples bench
+.PHONY: figure1 test test-slow lint notebooks test-install examples golden bench gpu-report gpu-compile
 
 figure1: $(VENV)/.installed
 	$(BIN)/c2st figure1 --out out
@@ -34,6 +34,22 @@ examples:
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m bench.speed
+
+golden: $(VENV)/.installed-test
+	PYTHONPATH=tests $(BIN)/python tests/test_golden.py
+
+# Installs nothing: PYTHON must have JAX for the device, and the library's other dependencies.
+gpu-report:
+	$(PYTHON) -m bench.gpu_report --out $(or $(REPORT),out)
+
+# TARGET is XLA's description of a card, and CUDA a CUDA 13 toolkit. No GPU is needed.
+gpu-compile: $(VENV)/.installed
+	@test -n "$(TARGET)" || { echo "Name a card's description: make gpu-compile TARGET=h100.txtpb"; exit 2; }
+	version=$$($(BIN)/python -c 'import jax; print(jax.__version__)'); \
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/cuda \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+	PYTHONPATH=$(VENV)/cuda JAX_PLATFORMS=cpu C2ST_CACHE=off XLA_FLAGS=--xla_gpu_cuda_data_dir=$(or $(CUDA),/usr/local/cuda) \
+		$(BIN)/python -m bench.gpu_compile --target $(TARGET)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'

@@ -9,10 +9,23 @@ from c2st_jax.api.single import c2st, two_sample_test
 from c2st_jax.api.theory import c2st_power
 from c2st_jax.apps.causal.direction import cause_effect
 from c2st_jax.apps.causal.results import CauseEffectBatch, CauseEffectResult
-from c2st_jax.apps.independence.test import IndependenceResult, independence_test
+from c2st_jax.apps.independence.pairs import IndependenceResult, independence_test
 from c2st_jax.apps.ranking import Ranking, rank_models
 from c2st_jax.apps.sbibm.score import CrossValidatedAccuracy, sbibm_c2st
-from c2st_jax.core import Method, Outcome, Problem
+from c2st_jax.core import (
+    AbstractLearner,
+    AbstractMethod,
+    AbstractProblem,
+    Batch,
+    Fit,
+    Method,
+    Outcome,
+    Problem,
+    Shape,
+    pytree,
+    static,
+    traced,
+)
 from c2st_jax.studies.planning import SampleSize, sample_size
 from c2st_jax.studies.power import power
 from c2st_jax.studies.study import Study
@@ -20,12 +33,17 @@ from c2st_jax.studies.study import Study
 __version__ = "0.1.0"
 
 __all__ = [
+    "AbstractLearner",
+    "AbstractMethod",
+    "AbstractProblem",
+    "Batch",
     "BatchResult",
     "C2STResult",
     "CauseEffectBatch",
     "CauseEffectResult",
     "CrossValidatedAccuracy",
     "Explanation",
+    "Fit",
     "IndependenceResult",
     "Method",
     "Outcome",
@@ -33,6 +51,7 @@ __all__ = [
     "Ranking",
     "Result",
     "SampleSize",
+    "Shape",
     "Study",
     "batch_test",
     "c2st",
@@ -43,8 +62,11 @@ __all__ = [
     "methods",
     "power",
     "problems",
+    "pytree",
     "rank_models",
     "sample_size",
     "sbibm_c2st",
+    "static",
+    "traced",
     "two_sample_test",
 ]

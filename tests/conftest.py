@@ -6,18 +6,47 @@ import matplotlib
 import numpy as np
 import pytest
 
+from c2st_jax.core.platform import tracing_for
+from c2st_jax.engine import programs
+
 matplotlib.use("Agg")
+
+QUICK_TO_COMPILE = "--xla_cpu_use_fusion_emitters=false", "--xla_backend_optimization_level=1"
 
 
 def pytest_configure(config):
-    # Compiling dominates the suite, so a second run reads the programs from disk.
-    jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    # The tests' processes share a store, and leave the user's own alone.
+    os.environ["C2ST_CACHE"] = str(config.rootpath / ".program_cache")
+    if config.option.markexpr == "not slow" and jax.__version_info__ < (0, 11):
+        # Compiling is most of the quick suite, and XLA's older code generator, while it lasts, takes half as long.
+        os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*os.environ.get("XLA_FLAGS", "").split(), *QUICK_TO_COMPILE]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
+        pytest.skip("this is about the CPU")
 
 
 @pytest.fixture
 def rng():
     return np.random.default_rng(20170424)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The programs compiled from here on, as if none had been before."""
+    made, build = [], programs.Program.build
+    monkeypatch.setenv("C2ST_CACHE", "off")
+    monkeypatch.setattr(programs, "_live", type(programs._live)())
+    monkeypatch.setattr(programs.Program, "build", lambda *given: made.append(given[0]) or build(*given))
+    return made
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def kernels(request):
+    """Code traced in the test takes the kernels of each platform in turn, whatever it runs on."""
+    with tracing_for(request.param):
+        yield request.param
 
 
 @pytest.fixture(autouse=True)

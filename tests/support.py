@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 import c2st_jax as cj
+from c2st_jax.core import field_values, with_fields
 from c2st_jax.engine.jobs import Job
 
 # The chance that a correct implementation fails one statistical test, however many checks it makes.
@@ -53,6 +54,12 @@ def features_for(name):
     return 1 if name in UNIVARIATE else 2
 
 
+def short(name):
+    """Training amplifies rounding, so comparisons use a few steps."""
+    method, steps = cj.methods.by_name(name), {"epochs": 2, "steps": 3}
+    return with_fields(method, {field: value for field, value in steps.items() if field_values(method).get(field)})
+
+
 def study(problem, methods, **options):
     return cj.power(problem, methods, **{"rng": 1, "progress": False} | options)
 
@@ -61,19 +68,19 @@ def count_trials(monkeypatch, interrupt_after=None):
     """A list that gains the size of each chunk run. Ctrl-C comes once, after that many trials."""
     counts, run = [], Job._run
 
-    def counted(job, rows, *arguments):
+    def counted(job, cells, *arguments):
         nonlocal interrupt_after
         if interrupt_after is not None and sum(counts) >= interrupt_after:
             interrupt_after = None
             raise KeyboardInterrupt
-        counts.append(len(rows.trials))
-        return run(job, rows, *arguments)
+        counts.append(len(cells.trials))
+        return run(job, cells, *arguments)
 
     monkeypatch.setattr(Job, "_run", counted)
     return counts
 
 
 def shifted_pair(rng, name, shift=0.0):
-    """60 and 50 rows. Tests that use this shape share one compilation for each method."""
+    """60 and 50 rows."""
     d = features_for(name)
     return rng.normal(size=(60, d)), rng.normal(size=(50, d)) + shift

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method
-from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
+from c2st_jax.api.notices import warn_of_results
 from c2st_jax.api.results import BatchResult
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.arrays import as_batches
-from c2st_jax.engine.collect import Execution, run_pairs
+from c2st_jax.engine.adapters import adapted_method
+from c2st_jax.engine.execution import Execution
 from c2st_jax.methods.names import name_of
 
 
@@ -32,18 +31,16 @@ def batch_test(
     depend on the other pairs. With `nan_policy="propagate"`, a pair with NaN or infinity is not `ok`.
     The other arguments are those of `two_sample_test` and `power`.
 
+    >>> import numpy as np
     >>> xs, ys = np.random.default_rng(0).normal(size=(2, 50, 30))
     >>> batch_test(xs, ys, "ks").pvalue.shape
     (50,)
     """
     chosen, seed = as_method(method, fields), as_seed(rng)
     xs, ys = as_batches(xs, ys, nan_policy)
-    results = run_pairs(chosen, xs, ys, 1, seed, Execution(workers, chunk_size, memory_limit, progress))
-    label, failed = name_of(chosen), np.flatnonzero(np.isnan(results.pvalue))
-    unexplained = sum(bool(np.isfinite(xs[i]).all() and np.isfinite(ys[i]).all()) for i in failed)
-    if unexplained:
-        warn(f"{label} failed on {unexplained} of {len(xs)} pairs. {FAILURE_CAUSES}", RuntimeWarning)
-    warn_of_few_permutations(label, int(results.resamples.max()))
+    label = name_of(chosen)
+    results = Execution(workers, chunk_size, memory_limit, progress).test_pairs(adapted_method(chosen), xs, ys, seed)
+    warn_of_results(label, results, xs, ys, "pairs")
     return BatchResult(
         method=label,
         statistic=results.statistic,

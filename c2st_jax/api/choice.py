@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from c2st_jax.api.estimators import EstimatorTest
-from c2st_jax.core import field_values, hook, with_fields
+from c2st_jax.core import AbstractMethod, field_values, with_fields
+from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.rules import one_of
 from c2st_jax.data.samples import Samples
 from c2st_jax.methods import KnnC2ST, NeuralC2ST, SelectedC2ST
 from c2st_jax.methods.classifier.base import ClassifierTest
+from c2st_jax.methods.kernel.base import KernelMethod
 from c2st_jax.methods.names import NAMES, by_name, name_of
 
 DEFAULT_METHOD = "auto"
@@ -46,17 +48,28 @@ def as_classifier_test(classifier: Any) -> Any:
 
 def suited_to(method: Any, samples: Samples) -> Any:
     """A kernel cannot weigh a salary against a 0/1 category, so encoded frames are standardised."""
-    if samples.mixed and hook(method, "invariance") == "monotone" and samples.x.shape[1] > 1:
+    if (
+        samples.mixed
+        and isinstance(method, AbstractMethod)
+        and method.invariance == "monotone"
+        and samples.x.shape[1] > 1
+    ):
         raise ValueError(
-            f"A rank test needs one numeric column with no missing values; these frames give {samples.features[:4]}. "
-            "Choose one with columns=, and drop its missing values with nan_policy='omit'."
+            Message(
+                "A rank test needs one numeric column with no missing values; these frames give ",
+                f"{samples.features[:4]}. Choose one with ",
+                Argument("columns"),
+                ", and drop its missing values with ",
+                Argument("nan_policy", "omit"),
+                ".",
+            )
         )
     return standardised_if_undecided(method) if samples.mixed else method
 
 
 def standardised_if_undecided(method: Any) -> Any:
     # A bandwidth given as a number stays a length in the data's units.
-    undecided = hook(method, "standardize", False) is None and isinstance(method.bandwidth, str)
+    undecided = isinstance(method, KernelMethod) and method.standardize is None and isinstance(method.bandwidth, str)
     return with_fields(method, {"standardize": True}) if undecided else method
 
 

@@ -8,7 +8,9 @@ import pandas as pd
 from c2st_jax.api.notices import FAILURE_CAUSES
 from c2st_jax.api.runners import Runner, Witness
 from c2st_jax.core import Shape
-from c2st_jax.core.loops import ceil_div
+from c2st_jax.core.errors import Message, message_of
+from c2st_jax.core.seeds import Stream
+from c2st_jax.core.sizes import ceil_div
 from c2st_jax.data.samples import Samples
 
 # Shuffling one feature at a time scores about this many rows a fold, but at least this many a feature.
@@ -27,7 +29,7 @@ class CrossFit(NamedTuple):
 
 
 def cross_fit(runner: Runner, samples: Samples, folds: int, seed: int) -> CrossFit:
-    rng, group = np.random.default_rng([seed, 3]), samples.group
+    rng, group = Stream.FOLDS.generator(seed), samples.group
     rows, n = np.concatenate([samples.x, samples.y]), len(samples.x)
     is_y = np.arange(len(rows)) >= n
     units = [len(side) // group for side in (samples.x, samples.y)]
@@ -44,7 +46,9 @@ def cross_fit(runner: Runner, samples: Samples, folds: int, seed: int) -> CrossF
         try:
             fit = runner.run(x, y, group, int(rng.integers(2**53)))
         except ValueError as error:
-            raise ValueError(f"Too few rows are left to fit one of {folds} folds: {error}") from error
+            raise ValueError(
+                Message(f"Too few rows are left to fit one of {folds} folds: ", message_of(error))
+            ) from error
         if fit.witness is None or np.isnan(fit.results.pvalue):
             raise RuntimeError(f"{runner.label} failed on one of the folds. {FAILURE_CAUSES}")
         everywhere = fit.witness(rows)

@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from c2st_jax.api.runners import Fit
+from c2st_jax.api.runners import Run
 from c2st_jax.core import Shape
-from c2st_jax.engine.collect import run_one
+from c2st_jax.core.method import check_rows
+from c2st_jax.core.rules import BOOLEAN, FRACTION
+from c2st_jax.core.seeds import Stream
+from c2st_jax.core.sizes import train_rows
+from c2st_jax.engine.execution import run_one
+from c2st_jax.methods.base import check_split
 from c2st_jax.methods.classifier.base import ClassifierTest, HeldOutScores
-from c2st_jax.numerics.shuffles import train_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,18 +38,25 @@ class EstimatorTest:
     def title(self) -> str:
         return f"C2ST with {self.label}"
 
+    def smallest_pvalue(self, n: int, m: int) -> float:
+        return HeldOutScores().smallest_pvalue(n, m)
+
     def for_explaining(self, shape: Shape) -> "EstimatorTest":
         return dataclasses.replace(self, train_fraction=0.9, null="exact", permutations=1)
 
-    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Fit:
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
         fields: dict[str, Any] = {
             "statistic": self.statistic,
             "null": self.null,
             "permutations": self.permutations,
         }
-        checker = ClassifierTest(train_fraction=self.train_fraction, standardize=self.standardize, **fields)
-        checker.validate(Shape(len(x), len(y), x.shape[1], group))
-        rng = np.random.default_rng([seed, 2])
+        judge, shape = HeldOutScores(**fields), Shape(len(x), len(y), x.shape[1], group)
+        FRACTION.check("train_fraction", self.train_fraction)
+        BOOLEAN.check("standardize", self.standardize)
+        judge.validate(shape)
+        check_rows(self.title, shape, ClassifierTest.min_rows)
+        check_split(shape, self.train_fraction, train=1, test=1)
+        rng = Stream.ESTIMATOR.generator(seed)
         (x_train, x_test), (y_train, y_test) = (self._split(rows, group, rng) for rows in (x, y))
         training = np.concatenate([x_train, y_train])
         centre, spread = 0.0, np.ones(x.shape[1])
@@ -55,8 +66,8 @@ class EstimatorTest:
         fitted = _fit(self.estimator, (training - centre) / spread, len(x_train), rng) if finite else None
         witness = functools.partial(_log_odds, fitted, centre, spread)
         scores = np.tanh(witness(np.concatenate([x_test, y_test])) / 2).astype(np.float32)[:, None]
-        results = run_one(HeldOutScores(**fields), scores[: len(x_test)], scores[len(x_test) :], group, seed, None)
-        return Fit(results._replace(details=results.details | {"estimator": fitted}), witness)
+        results = run_one(judge, scores[: len(x_test)], scores[len(x_test) :], seed, group)
+        return Run(results._replace(details=results.details | {"estimator": fitted}), witness)
 
     def _split(self, rows: np.ndarray, group: int, rng: np.random.Generator) -> list[np.ndarray]:
         shuffled = rng.permutation(rows.reshape(len(rows) // group, -1)).reshape(rows.shape)

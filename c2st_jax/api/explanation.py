@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import expit
 
 from c2st_jax.api.cross_fitting import CrossFit, cross_fit
-from c2st_jax.api.runners import Fit, Runner
+from c2st_jax.api.runners import Run, Runner
 from c2st_jax.core import Shape, suggest
 from c2st_jax.core.rules import at_least
 from c2st_jax.data.samples import Samples
@@ -38,7 +38,7 @@ class Explanation:
     locations: pd.DataFrame | None
     discriminative_feature: pd.Series | None
     _samples: Samples
-    _fit: Fit
+    _fit: Run
     _cross_fit: CrossFit
     _gives_log_odds: bool
 
@@ -150,7 +150,7 @@ class Explanation:
         return "".join(f"<p>{title}</p>{frame.to_html(float_format='{:.3f}'.format)}" for title, frame in self._parts())
 
 
-def explain(runner: Runner, fit: Fit, samples: Samples, seed: int, folds: int) -> Explanation:
+def explain(runner: Runner, fit: Run, samples: Samples, seed: int, folds: int) -> Explanation:
     at_least(2).check("folds", folds)
     if fit.witness is None:
         raise ValueError(f"{runner.label} has no witness to explain it. Use a multivariate method, such as 'c2st_nn'.")
@@ -170,7 +170,7 @@ def explain(runner: Runner, fit: Fit, samples: Samples, seed: int, folds: int) -
     if fit.findings is not None:
         shape = Shape(len(samples.x), len(samples.y), len(samples.features), samples.group)
         details = runner.for_explaining(shape).run(samples.x, samples.y, samples.group, seed).results.details
-        findings = sorted(fit.findings(details, samples.features), key=lambda finding: -finding[1])
+        findings = sorted(fit.findings(details, samples.features), key=lambda finding: -finding.share)
         differences = pd.DataFrame(findings, columns=["kind", "share", "where"])
     return Explanation(
         differences=differences,

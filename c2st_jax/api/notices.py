@@ -1,31 +1,38 @@
-"""Warnings that more than one function gives."""
-
-import sys
-import warnings
-from types import FrameType
+"""The warnings that follow a run, in the same words whichever function made it."""
 
 import numpy as np
 
+from c2st_jax.core.errors import Field, Message, warn
 from c2st_jax.data.dependence import dependence_warnings
+from c2st_jax.engine.reports import Results
 
 FAILURE_CAUSES = "Training may have diverged (lower learning_rate), or the data may hold NaN or overflow float32."
 
 
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the first line outside this package."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("c2st_jax."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+def warn_of_failures(label: str, failed: int, total: int = 1, unit: str = "", consequence: str = "") -> None:
+    """`total` counts things of the kind `unit`. A single test has none."""
+    if failed:
+        what = f" on {failed:,} of {total:,} {unit}{consequence}" if unit else ", and its p-value is NaN"
+        warn(f"{label} failed{what}. {FAILURE_CAUSES}", RuntimeWarning)
+
+
+def warn_of_results(
+    label: str, results: Results, xs: np.ndarray, ys: np.ndarray, unit: str = "", alpha: float = 0.05
+) -> None:
+    """Of one pair, or with a `unit` of a stack of them. A pair that holds NaN was asked to fail, and is no news."""
+    if not unit:
+        xs, ys = xs[None], ys[None]
+    failed = np.flatnonzero(np.isnan(results.pvalue))
+    unexplained = sum(bool(np.isfinite(xs[i]).all() and np.isfinite(ys[i]).all()) for i in failed)
+    warn_of_failures(label, unexplained, len(xs), unit)
+    warn_of_few_permutations(label, int(results.resamples.max()), alpha)
 
 
 def warn_of_few_permutations(label: str, permutations: int, alpha: float = 0.05) -> None:
     if permutations and 1 / (permutations + 1) > alpha:
-        warn(
-            f"With {permutations} permutations the smallest p-value of {label} is 1/{permutations + 1}, so it can "
-            f"never reject at {alpha}. Use permutations={max(999, round(10 / alpha) - 1)} or more."
-        )
+        cause = f"With {permutations} permutations the smallest p-value of {label} is 1/{permutations + 1}"
+        enough = Field("permutations", max(999, round(10 / alpha) - 1))
+        warn(Message(f"{cause}, so it can never reject at {alpha}. Use ", enough, " or more."))
 
 
 def warn_of_dependence(x: np.ndarray, y: np.ndarray) -> None:

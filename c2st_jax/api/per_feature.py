@@ -6,11 +6,13 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import as_method
-from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_dependence, warn_of_few_permutations
+from c2st_jax.api.notices import warn_of_dependence, warn_of_results
 from c2st_jax.core.rules import FRACTION, one_of
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.samples import as_samples
-from c2st_jax.engine.collect import Execution, run_pairs
+from c2st_jax.engine.adapters import adapted_method
+from c2st_jax.engine.execution import Execution
+from c2st_jax.methods.names import name_of
 
 
 def feature_tests(
@@ -41,13 +43,12 @@ def feature_tests(
     FRACTION.check("alpha", alpha)
     chosen, seed = as_method(method, fields), as_seed(rng)
     samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed)
-    results = run_pairs(chosen, samples.x.T[..., None], samples.y.T[..., None], samples.group, seed, Execution(workers))
-    failed = np.isnan(results.pvalue)
-    if failed.any() and nan_policy != "propagate":
-        warn(f"The test failed on {failed.sum()} features. {FAILURE_CAUSES}", RuntimeWarning)
+    xs, ys = samples.x.T[..., None], samples.y.T[..., None]
+    results = Execution(workers).test_pairs(adapted_method(chosen), xs, ys, seed, samples.group)
+    warn_of_results(name_of(chosen), results, xs, ys, "features", alpha / len(xs))
     if groups is None:
         warn_of_dependence(samples.x, samples.y)
-    warn_of_few_permutations("one feature", int(results.resamples.max()), alpha / len(failed))
+    failed = np.isnan(results.pvalue)
     adjusted = np.where(failed, np.nan, _adjust(np.where(failed, 1, results.pvalue), correction))
     table = pd.DataFrame(
         {

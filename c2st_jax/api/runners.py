@@ -3,28 +3,33 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from c2st_jax.core import Shape, hook
-from c2st_jax.engine.collect import run_one
-from c2st_jax.engine.jobs import Results
-from c2st_jax.engine.programs import compiled_attribute
+from c2st_jax.core import AbstractMethod, Shape
+from c2st_jax.core.method import Finding
+from c2st_jax.core.task import Details
+from c2st_jax.engine.adapters import as_given
+from c2st_jax.engine.calls import Call, host_batch, to_capacity
+from c2st_jax.engine.execution import run_one
+from c2st_jax.engine.reports import Results
+from c2st_jax.engine.stacking import holds_user_code
+from c2st_jax.methods import MeanEmbedding
 from c2st_jax.methods.classifier.base import ClassifierTest
 from c2st_jax.methods.names import name_of
 
 Witness = Callable[[np.ndarray], np.ndarray]
 
 
-class Fit(NamedTuple):
+class Run(NamedTuple):
     """`witness` scores rows, higher for those more like y. `objective` is ME's, and `findings` auto's."""
 
     results: Results
     witness: Witness | None
     objective: Callable[[np.ndarray, np.ndarray, int, np.ndarray], np.ndarray] | None = None
-    findings: Callable[[dict[str, Any], list[Any]], list[tuple[str, float, str]]] | None = None
+    findings: Callable[[Details, Sequence[Hashable]], list[Finding]] | None = None
 
 
 class Runner(Protocol):
@@ -37,7 +42,9 @@ class Runner(Protocol):
     @property
     def gives_log_odds(self) -> bool: ...
 
-    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Fit: ...
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run: ...
+
+    def smallest_pvalue(self, n: int, m: int) -> float: ...
 
     def for_explaining(self, shape: Shape) -> "Runner":
         """The same test, set to spend its rows on the witness rather than on the p-value."""
@@ -46,45 +53,51 @@ class Runner(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class DeviceTest:
-    method: Any
+    method: AbstractMethod
     memory_limit: float | None = None
 
     @property
     def label(self) -> str:
-        return name_of(self.method)
+        return name_of(as_given(self.method))
 
     @property
     def title(self) -> str:
-        return hook(self.method, "title", self.label)
+        return self.method.title
 
     @property
     def gives_log_odds(self) -> bool:
         return isinstance(self.method, ClassifierTest)
 
-    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Fit:
-        results = run_one(self.method, x, y, group, seed, self.memory_limit)
-        witness = functools.partial(self._witness, results) if hasattr(self.method, "witness") else None
-        objective = functools.partial(self._objective, results) if hook(self.method, "objective") else None
-        return Fit(results, witness, objective, hook(self.method, "findings"))
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
+        method, results = self.method, run_one(self.method, x, y, seed, group, self.memory_limit)
+        return Run(
+            results,
+            functools.partial(self._witness, results) if method.has_witness else None,
+            functools.partial(self._objective, results) if isinstance(method, MeanEmbedding) else None,
+            None if type(method).findings is AbstractMethod.findings else method.findings,
+        )
+
+    def smallest_pvalue(self, n: int, m: int) -> float:
+        return self.method.smallest_pvalue(n, m)
 
     @functools.cached_property
-    def _attributes(self) -> dict[str, Callable[..., Any]]:
-        return {name: compiled_attribute(self.method, name) for name in ("witness", "objective")}
-
-    def _call(self, name: str, results: Results, *arguments: Any) -> np.ndarray:
-        assert results.units is not None
-        on_device = [results.units[0].to_device(a) if np.ndim(a) else a for a in arguments]
-        details = results.details["details"] if results.details.keys() == {"details"} else results.details
-        return np.asarray(self._attributes[name](details, *on_device), np.float64)
+    def _calls(self) -> dict[str, Call]:
+        return {name: Call(self.method, name) for name in ("witness", "score", "objective")}
 
     def _witness(self, results: Results, rows: np.ndarray) -> np.ndarray:
-        return self._call("witness", results, rows)
+        assert results.units is not None
+        rows = results.units.to_device(rows)
+        if holds_user_code(self.method) or "model" not in results.details:
+            return self._calls["witness"](results.details, rows).astype(np.float64)
+        return self._calls["score"](results.details["model"], to_capacity(rows), len(rows))[: len(rows)].astype(float)
 
     def _objective(self, results: Results, x: np.ndarray, y: np.ndarray, moved: int, places: np.ndarray) -> np.ndarray:
-        return self._call("objective", results, x, y, moved, places)
+        assert results.units is not None
+        x, y, places = map(results.units.to_device, (x, y, places))
+        return self._calls["objective"](results.details["model"], host_batch(x, y), moved, places).astype(np.float64)
 
     def for_explaining(self, shape: Shape) -> "DeviceTest":
-        with contextlib.suppress(ValueError, AttributeError):  # too few rows for that, or a user's method
+        with contextlib.suppress(ValueError):  # too few rows for that
             method = self.method.for_witness(shape)
             method.validate(shape)
             return dataclasses.replace(self, method=method)

@@ -9,12 +9,14 @@ from c2st_jax.api.choice import DEFAULT_METHOD, as_classifier_test, as_method, s
 from c2st_jax.api.estimators import EstimatorTest
 from c2st_jax.api.explanation import explain
 from c2st_jax.api.intervals import balanced_accuracy_interval
-from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_dependence, warn_of_few_permutations
+from c2st_jax.api.notices import warn_of_dependence, warn_of_results
 from c2st_jax.api.results import C2STResult, Result, plain
-from c2st_jax.api.runners import DeviceTest, Fit, Runner
-from c2st_jax.core import hook, with_fields
+from c2st_jax.api.runners import DeviceTest, Run, Runner
+from c2st_jax.core import with_fields
+from c2st_jax.core.errors import warn
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.samples import Samples, as_samples
+from c2st_jax.engine.adapters import adapted_method
 
 
 def two_sample_test(
@@ -50,19 +52,19 @@ def two_sample_test(
     chosen = with_fields(method, fields) if isinstance(method, EstimatorTest) else as_method(method, fields)
     seed = as_seed(rng)
     samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed)
-    runner = chosen if isinstance(chosen, EstimatorTest) else DeviceTest(suited_to(chosen, samples), memory_limit)
+    runner: Runner = chosen
+    if not isinstance(chosen, EstimatorTest):
+        runner = DeviceTest(adapted_method(suited_to(chosen, samples)), memory_limit)
     fit, label = runner.run(samples.x, samples.y, samples.group, seed), runner.label
     results = fit.results
-    if np.isnan(results.pvalue) and np.isfinite(samples.x).all() and np.isfinite(samples.y).all():
-        warn(f"{label} failed, and its p-value is NaN. {FAILURE_CAUSES}", RuntimeWarning)
+    warn_of_results(label, results, samples.x, samples.y)
     if groups is None:
         warn_of_dependence(samples.x, samples.y)
-    warn_of_few_permutations(label, int(results.resamples))
-    if (smallest_pvalue := hook(chosen, "smallest_pvalue")) and results.pvalue > 0.05:
+    if results.pvalue > 0.05:
         n, m = (
             int(rows) // samples.group for rows in results.details.get("rows_tested", (len(samples.x), len(samples.y)))
         )
-        if smallest_pvalue(n, m) > 0.05:
+        if runner.smallest_pvalue(n, m) > 0.05:
             units = "rows" if groups is None else "groups"
             warn(
                 f"{label} tests only {n} and {m} {units} here, too few to reject at 0.05 however much the samples "
@@ -82,7 +84,7 @@ def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: 
     return result
 
 
-def _as_result(runner: Runner, fit: Fit, samples: Samples, seed: int) -> Result:
+def _as_result(runner: Runner, fit: Run, samples: Samples, seed: int) -> Result:
     results = fit.results
     details = {name: plain(value) for name, value in results.details.items() if name != "model"}
     n, m = samples.given

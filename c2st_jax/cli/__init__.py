@@ -1,13 +1,15 @@
 """The `c2st` command."""
 
 import argparse
+import contextlib
 import sys
 import warnings
 from collections.abc import Sequence
 
 from c2st_jax import __version__
 from c2st_jax.cli import cause, figure1, power, rank, test
-from c2st_jax.cli.common import check_seed, in_flags, use_compile_cache
+from c2st_jax.cli.common import check_seed, in_flags
+from c2st_jax.engine import store
 
 
 def _shared_flags() -> argparse.ArgumentParser:
@@ -40,9 +42,7 @@ def _say(kind: str, message: str | BaseException) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 0 whatever the verdict, 1 when a test fails, and 2 for bad input."""
     arguments = _parser().parse_args(argv)
-    if not arguments.no_cache:
-        use_compile_cache()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), store.turned_off() if arguments.no_cache else contextlib.nullcontext():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
             check_seed(arguments.seed)

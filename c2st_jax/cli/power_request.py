@@ -57,10 +57,7 @@ def as_request(file: dict[str, Any], flags: argparse.Namespace) -> dict[str, Any
 def _target(key: str, problem: Problem, methods: dict[str, Method]) -> tuple[set[str | None], str]:
     if key in ("n", "m"):
         raise ValueError(f"Sizes are not fields. Give them as --{key} 100,200.")
-    try:
-        return target_of(key, problem, methods)
-    except ValueError as error:
-        raise ValueError(str(error).removeprefix("The sweep's ")) from None
+    return target_of(key, problem, methods, subject="")
 
 
 def _without(

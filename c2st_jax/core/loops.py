@@ -1,14 +1,21 @@
-"""Control flow, blocking and matrix products that suit both CPUs and accelerators."""
+"""Loops whose work follows a traced count, on CPUs and accelerators."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.sizes import Count, ceil_div, round_up
+
 T = TypeVar("T")
+
+# An accelerator waits for the host at each turn of a loop of unknown length, so a turn takes this many small steps.
+_STEPS_A_TURN = 50
 
 
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
@@ -16,19 +23,19 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def by_platform(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T]) -> T:
-    """Run the kernel that suits the device the program is compiled for."""
-    return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
+def at(values: Array, index: Count) -> Array:
+    """`values[index]` without the bounds checks, which cost more than the look-up."""
+    return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @jax.custom_batching.custom_vmap
-def _in_any_trial(condition: Array) -> Array:
-    return condition
+def _largest_of_trials(value: Array) -> Array:
+    return value
 
 
-@_in_any_trial.def_vmap
-def _in_any_of_batch(count: int, batched: Any, condition: Array) -> tuple[Array, bool]:
-    return _in_any_trial(condition.any()), False
+@_largest_of_trials.def_vmap
+def _largest_of_batch(count: int, batched: Sequence[bool], value: Array) -> tuple[Array, bool]:
+    return _largest_of_trials(value.max() if batched[0] else value), False
 
 
 def replace_if(needed: Array, compute: Callable[[], T], default: T) -> T:
@@ -36,29 +43,71 @@ def replace_if(needed: Array, compute: Callable[[], T], default: T) -> T:
 
     Under vmap a plain `lax.cond` always runs both branches. This computes only when some trial needs it.
     """
-    computed = lax.cond(_in_any_trial(needed), compute, lambda: default)
+    computed = lax.cond(_largest_of_trials(needed), compute, lambda: default)
     return jax.tree.map(lambda new, old: jnp.where(needed, new, old), computed, default)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def repeat(count: Count, body: Callable[[Array, T], T], state: T) -> T:
+    """`state = body(i, state)` for each i below `count`.
+
+    Trials under one vmap all loop to the largest count, so `body` must be harmless past its own.
+    """
+    turns = count if isinstance(count, int) else _largest_of_trials(count)
+    return lax.fori_loop(0, turns, lambda i, state: body(jnp.int32(i), state), state)
 
 
-def pad_rows(values: Array, rows: int, fill: Any = 0) -> Array:
+def repeat_small_steps(count: Count, body: Callable[[Array, T], T], state: T) -> T:
+    """`repeat`, for a body that takes less time than a word with the host. It may run a little past `count`."""
+    if on_cpu() or isinstance(count, int):
+        return repeat(count, body, state)
+
+    def turn(number: Array, state: T) -> T:
+        return repeat(_STEPS_A_TURN, lambda i, state: body(number * _STEPS_A_TURN + i, state), state)
+
+    return repeat(ceil_div(count, jnp.int32(_STEPS_A_TURN)), turn, state)
+
+
+def at_width(needed: Count, widths: Sequence[int], function: Callable[[int], T]) -> T:
+    """`function(width)` for the least of the rising `widths` that holds `needed`. Each width is compiled."""
+    if isinstance(needed, int) or len(widths) == 1:
+        return function(widths[0] if len(widths) == 1 else next(width for width in widths if width >= needed))
+    choice = _largest_of_trials(sum((needed > width).astype(jnp.int32) for width in widths[:-1]))
+    return lax.switch(choice, [functools.partial(function, width) for width in widths])
+
+
+def halves(capacity: int) -> tuple[int, ...]:
+    """Widths for `at_width` that bound the padding of work that cannot be cut into blocks."""
+    return (ceil_div(capacity, 2), capacity) if on_cpu() and capacity > 1 else (capacity,)
+
+
+def block_rows(capacity: int, *, cpu: int, accelerator: int) -> int:
+    """The rows of a block. A CPU's are few enough that a batch which is mostly padding costs little."""
+    return max(min(cpu, max(capacity // 4, 64), capacity) if on_cpu() else min(accelerator, capacity), 1)
+
+
+def pad_rows(values: Array, rows: int, fill: ArrayLike = 0) -> Array:
     padding = [(0, rows - len(values))] + [(0, 0)] * (values.ndim - 1)
     return jnp.pad(values, padding, constant_values=fill)
 
 
-def in_blocks(values: Array, most: int, fill: Any = 0) -> Array:
-    """Reshape (rows, ...) to (blocks, at most `most`, ...), with as little padding as will do."""
-    count = ceil_div(len(values), most)
-    size = ceil_div(len(values), count)
-    return pad_rows(values, count * size, fill).reshape(count, size, *values.shape[1:])
+def in_blocks(values: Array, size: int, fill: ArrayLike = 0) -> Array:
+    """(rows, ...) as (blocks, size, ...)."""
+    return pad_rows(values, round_up(len(values), size), fill).reshape(-1, size, *values.shape[1:])
 
 
-def map_blocks(function: Callable[[Array], T], rows: Array, size: int) -> T:
-    """Apply a row-wise function to `size` rows at a time, which bounds its memory."""
+def fold_blocks(add: Callable[[Array, T], T], state: T, count: Count, size: int, capacity: int) -> T:
+    """`state = add(block, state)` for each block of `size` rows that holds any of the `count` real ones."""
+    return add(jnp.int32(0), state) if capacity <= size else repeat(ceil_div(count, size), add, state)
+
+
+def map_blocks(
+    function: Callable[[Array], Array], rows: Array, size: int, count: Count | None = None, each: tuple[int, ...] = ()
+) -> Array:
+    """A row-wise function of the first `count` rows, `size` at a time. A row gives floats of shape `each`."""
     if len(rows) <= size:
         return function(rows)
-    blocks = pad_rows(rows, ceil_div(len(rows), size) * size).reshape(-1, size, *rows.shape[1:])
-    return jax.tree.map(lambda out: out.reshape(-1, *out.shape[2:])[: len(rows)], lax.map(function, blocks))
+    blocks = in_blocks(rows, size)
+    start = jnp.zeros((len(blocks), size, *each), jnp.float32)
+    count = len(rows) if count is None else count
+    found = fold_blocks(lambda i, out: out.at[i].set(function(blocks[i])), start, count, size, len(rows))
+    return found.reshape(-1, *each)[: len(rows)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from c2st_jax.core import Rule
+from c2st_jax.core.fields import Rule
 
 
 def _number(accepts: Callable[[Any], bool], wording: str) -> Rule:

@@ -1,11 +1,30 @@
-"""From a user's `rng` to the keys of each trial."""
+"""From a user's `rng` to the keys of each trial, and to the host's random streams."""
 
+import enum
 import numbers
 from typing import Any
 
 import numpy as np
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@enum.unique
+class Stream(enum.IntEnum):
+    """The uses of one seed on the host. Each has a number of its own, so that no two share their draws."""
+
+    GROUP_BLOCKS = 1
+    ESTIMATOR = 2
+    FOLDS = 3
+    PILOTS = 4
+    BOOTSTRAP = 5
+    CAUSAL_ROWS = 6
+    CAUSAL_CONTEST = 7
+    RANKED_ROWS = 8
+    CONFIRMATION = 0xC0F1
+
+    def generator(self, seed: int, *more: int) -> np.random.Generator:
+        return np.random.default_rng([seed, self.value, *more])
 
 
 def as_seed(rng: Any) -> int:

@@ -25,8 +25,8 @@ class Units(NamedTuple):
         return np.asarray(rows, np.float64) * self.scale + self.origin
 
 
-def to_float32(x: np.ndarray, y: np.ndarray, invariance: Invariance) -> tuple[np.ndarray, np.ndarray, Units]:
-    """Cast (..., n, d) and (..., m, d) arrays. Each leading index is a separate pair, with its own units."""
+def to_float32(x: np.ndarray, y: np.ndarray, invariance: Invariance) -> tuple[np.ndarray, Units]:
+    """Pool and cast (..., n, d) and (..., m, d) arrays. Each leading index is a pair with its own units."""
     pooled = np.concatenate([x, y], axis=-2, dtype=_common_dtype(x, y))
     origin = np.zeros((*x.shape[:-2], x.shape[-1]))
     units = Units(origin, origin + 1)
@@ -36,11 +36,11 @@ def to_float32(x: np.ndarray, y: np.ndarray, invariance: Invariance) -> tuple[np
         cast = _plain_cast(pooled)
     else:
         cast, units = _centre(pooled, per_feature=invariance == "affine")
-    return cast[..., : x.shape[-2], :], cast[..., x.shape[-2] :, :], units
+    return cast, units
 
 
 def _common_dtype(x: np.ndarray, y: np.ndarray) -> np.dtype:
-    if {x.dtype.kind, y.dtype.kind} == {"i", "u"} and max(x.max(), y.max()) < 2**63:
+    if {x.dtype.kind, y.dtype.kind} == {"i", "u"} and max(x.max(initial=0), y.max(initial=0)) < 2**63:
         return np.dtype(np.int64)  # NumPy would choose float64, and round
     common = np.result_type(x, y)
     return np.promote_types(common, np.float32) if common.itemsize < 4 else common

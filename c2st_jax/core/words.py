@@ -30,7 +30,7 @@ def random_words(key: Array, *shape: int) -> Array:
 
 def subkeys(key: Array, count: int) -> list[Array]:
     words = random_words(key, count, 2)
-    return [jax.random.wrap_key_data(words[i], impl="threefry2x32") for i in range(count)]
+    return [as_key(words[i]) for i in range(count)]
 
 
 def coin(key: Array) -> Array:
@@ -44,3 +44,8 @@ def as_uniform(words: Array) -> Array:
 
 def random_normal(key: Array, *shape: int) -> Array:
     return 2**0.5 * lax.erf_inv(2 * as_uniform(random_words(key, *shape)) - (1 - 2.0**-24))
+
+
+def as_key(data: Array) -> Array:
+    # Threefry, whatever JAX's default is: under vmap, rbg's draws depend on the batch.
+    return jax.random.wrap_key_data(data, impl="threefry2x32")

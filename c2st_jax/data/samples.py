@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.seeds import Stream
 from c2st_jax.data.groups import as_blocks, check_labels
 from c2st_jax.data.prepare import prepare
 from c2st_jax.data.tables import Columns, as_frames, is_table
@@ -51,7 +52,7 @@ def as_samples(
     if groups is None:
         return samples
     x_labels, y_labels = check_labels(groups, n, m)
-    i, j, size = as_blocks(x_labels[a.kept], y_labels[b.kept], np.random.default_rng([seed, 1]))
+    i, j, size = as_blocks(x_labels[a.kept], y_labels[b.kept], Stream.GROUP_BLOCKS.generator(seed))
     return dataclasses.replace(samples, x=a.rows[i], y=b.rows[j], x_index=a.labels[i], y_index=b.labels[j], group=size)
 
 

@@ -1,1 +1,1 @@
-"""Runs many trials of any method: in chunks, compiled once, on every core or device."""
+"""Maps a task over trials: in chunks, compiled once, on every core or device."""

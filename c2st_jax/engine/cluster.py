@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from c2st_jax.engine import lanes
-from c2st_jax.engine.jobs import Recipe, Results
+from c2st_jax.engine.jobs import Recipe
+from c2st_jax.engine.reports import Results
 from c2st_jax.engine.resources import Machine
 from c2st_jax.engine.shipping import pack
-from c2st_jax.engine.sources import Rows
+from c2st_jax.engine.sources import Cells
 
 _PREFIX = "c2st-jax"
-# Dask spends longer on a task than a cheap test does on a chunk, so a task takes several chunks. Its length grows
+# Dask spends longer on a task than a cheap test does on a chunk, so a task takes several chunks. Its length gcells
 # with the threads, which keeps the client to about this many tasks a second.
 _TASKS_A_SECOND, _TASK_SECONDS, _MOST_CHUNKS_A_TASK = 40, (0.5, 10), 4096
 _TASKS_A_THREAD = 3
@@ -69,8 +70,8 @@ def machine_of(client: Any, progress: bool) -> Machine:
 
 def run_on_cluster(
     client: Any, recipes: Sequence[Recipe], todos: Sequence[np.ndarray]
-) -> Generator[tuple[int, Rows, Results]]:
-    """Yield (job, rows, results) as tasks finish."""
+) -> Generator[tuple[int, Cells, Results]]:
+    """Yield (job, cells, results) as tasks finish."""
     if not recipes:
         return
     from distributed import as_completed
@@ -79,25 +80,25 @@ def run_on_cluster(
 
     load = _Load(client)
     tasks = (
-        (index, rows) for index, recipe in enumerate(recipes) for rows in load.batches(index, recipe, todos[index])
+        (index, cells) for index, recipe in enumerate(recipes) for cells in load.batches(index, recipe, todos[index])
     )
-    pending: dict[Any, tuple[int, Rows]] = {}
+    pending: dict[Any, tuple[int, Cells]] = {}
     completed = as_completed(loop=client.loop)
     with _shipped(client, recipes) as shipment, _explaining_losses():
         try:
             while True:
                 # A short queue keeps the memory of the client and the scheduler flat.
-                for index, rows in itertools.islice(tasks, max(_TASKS_A_THREAD * load.threads - len(pending), 0)):
-                    future = client.submit(run_chunks, shipment, index, rows, pure=False)
-                    pending[future] = index, rows
+                for index, cells in itertools.islice(tasks, max(_TASKS_A_THREAD * load.threads - len(pending), 0)):
+                    future = client.submit(run_chunks, shipment, index, cells, pure=False)
+                    pending[future] = index, cells
                     completed.add(future)
                 if not pending:
                     return
                 done = completed.next_batch()
                 for future, (results, seconds) in zip(done, client.gather(done), strict=True):
-                    index, rows = pending.pop(future)
-                    load.seconds_a_chunk[index] = seconds / math.ceil(len(rows.trials) / recipes[index].chunking.size)
-                    yield index, rows, results
+                    index, cells = pending.pop(future)
+                    load.seconds_a_chunk[index] = seconds / math.ceil(len(cells.trials) / recipes[index].chunking.size)
+                    yield index, cells, results
         finally:
             if pending and client.status == "running":
                 with contextlib.suppress(OSError):
@@ -117,7 +118,7 @@ class _Load:
             self._threads, self._counted = max(sum(self._client.nthreads().values()), 1), time.monotonic()
         return self._threads
 
-    def batches(self, index: int, recipe: Recipe, todo: np.ndarray) -> Iterator[Rows]:
+    def batches(self, index: int, recipe: Recipe, todo: np.ndarray) -> Iterator[Cells]:
         chunks = lanes.chunks(todo, recipe.first_lanes, recipe.chunking)
         left = int(todo.sum()) // recipe.chunking.size
         while True:
@@ -127,7 +128,7 @@ class _Load:
             batch, left = list(itertools.islice(chunks, count)), left - count
             if not batch:
                 return
-            yield Rows(*map(np.concatenate, zip(*batch, strict=True)))
+            yield Cells(*map(np.concatenate, zip(*batch, strict=True)))
 
 
 @contextlib.contextmanager

@@ -5,13 +5,15 @@ import threading
 import time
 from typing import Any
 
-import jax
 from distributed import WorkerPlugin, get_worker
 
-from c2st_jax.engine.jobs import Job, Recipe, Results
-from c2st_jax.engine.resources import local_devices, versions
+from c2st_jax.core.platform import local_devices
+from c2st_jax.engine.context import JaxContext
+from c2st_jax.engine.jobs import Job, Recipe
+from c2st_jax.engine.reports import Results
+from c2st_jax.engine.resources import versions
 from c2st_jax.engine.shipping import unpack
-from c2st_jax.engine.sources import Rows, Stock
+from c2st_jax.engine.sources import Cells, Stocks
 
 
 class Shipment(WorkerPlugin):
@@ -20,23 +22,23 @@ class Shipment(WorkerPlugin):
     def __init__(self, packed: bytes) -> None:
         self._packed = packed
         self._release = versions()["c2st-jax"]
-        self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        self._context = JaxContext.current().portable()
 
     def setup(self, worker: Any) -> None:
         # This runs on the worker's event loop, so unpacking waits for the first task.
         self._lock = threading.Lock()
         self._recipes: list[Recipe] = []
         self._jobs: dict[int, Job] = {}
-        self._stocks: dict[Any, Stock] = {}
+        self._stocks: Stocks = {}
         self._devices: dict[int, Any] = {}
         self._turns = itertools.count()
 
-    def run(self, index: int, rows: Rows) -> tuple[Results, float]:
-        with jax.enable_x64(self._x64):
+    def run(self, index: int, cells: Cells) -> tuple[Results, float]:
+        with self._context.applied():
             job, device = self._job_and_device(index)
-            job.compile(device)
+            job.compile_ahead(device)
             start = time.perf_counter()
-            return job.run(rows, device)._replace(units=None), time.perf_counter() - start
+            return job.run(cells, device), time.perf_counter() - start
 
     def _job_and_device(self, index: int) -> tuple[Job, Any]:
         if versions()["c2st-jax"] != self._release:
@@ -55,7 +57,7 @@ class Shipment(WorkerPlugin):
             return self._jobs[index], self._devices[thread]
 
 
-def run_chunks(shipment: str, index: int, rows: Rows) -> tuple[Results, float]:
-    """The results of some rows of a job, and the seconds that they took once compiled."""
+def run_chunks(shipment: str, index: int, cells: Cells) -> tuple[Results, float]:
+    """The results of some cells of a job, and the seconds that they took once compiled."""
     plugin: Any = get_worker().plugins[shipment]
-    return plugin.run(index, rows)
+    return plugin.run(index, cells)

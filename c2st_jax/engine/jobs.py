@@ -1,153 +1,151 @@
-"""A job is the rows that share one compilation. Its chunks are independent tasks."""
+"""A job is the trials that share one program. Its chunks are independent."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from c2st_jax.core import Outcome, Shape, hook
+from c2st_jax.core import AbstractMethod, AbstractProblem, Shape, Task
 from c2st_jax.core.seeds import trial_keys
 from c2st_jax.core.units import Units
 from c2st_jax.engine import lanes, stacking
-from c2st_jax.engine.programs import Program, method_function
-from c2st_jax.engine.resources import Chunking
-from c2st_jax.engine.sources import Rows, Source, Stock, padded, problem_source
-from c2st_jax.studies.grid import Setting
+from c2st_jax.engine.chunks import ChunkFunction
+from c2st_jax.engine.programs import Program
+from c2st_jax.engine.reports import Outcomes, Report
+from c2st_jax.engine.resources import Chunking, gate, is_out_of_memory
+from c2st_jax.engine.sources import Cells, Source, Stocks, padded, problem_source
 
-
-class Results(NamedTuple):
-    """The outcomes of some rows, on the host and in the user's units. A failed row holds NaN."""
-
-    statistic: np.ndarray
-    pvalue: np.ndarray
-    log_pvalue: np.ndarray
-    resamples: np.ndarray
-    details: dict[str, Any]
-    units: Sequence[Units] | None = None
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(eq=False)
 class Job:
-    """`methods` has one entry a setting, all of one structure. `todo[trial, setting]` marks the rows to run."""
+    """`tasks` and `shapes` have an entry for each setting. `todo[trial, setting]` marks the cells to run.
 
-    methods: Sequence[Any]
+    The tasks have one structure and the shapes one capacity. On a CPU the shapes are equal.
+    """
+
+    tasks: Sequence[Task]
+    shapes: Sequence[Shape]
     source: Source
-    shape: Shape
     seed: int
     todo: np.ndarray
     chunking: Chunking
-    keep: tuple[str, ...] | None = ()
+    report: Report
+    cpu: bool
     first_lanes: np.ndarray | None = None
+    alone: bool = False
 
     def __post_init__(self) -> None:
-        self._structure = stacking.flatten(self.methods[0])[1]
-        self._leaves = stacking.stack(self.methods)
-        self._programs: dict[Any, Program] = {}
+        self._leaves = stacking.stack(self.tasks)
+        self._counts = np.array([shape[:2] for shape in self.shapes], np.int32)
+        self._programs: dict[Hashable, Program] = {}
 
-    def chunks(self) -> Iterator[Rows]:
+    def chunks(self) -> Iterator[Cells]:
         return lanes.chunks(self.todo, self.first_lanes, self.chunking)
 
-    def _program(self, chunking: Chunking, device: Any) -> Program:
+    def program(self, chunking: Chunking, device: jax.Device) -> Program:
         if (chunking, device) not in self._programs:
-            (size, width), (n, m, d, group) = chunking, self.shape
+            (size, width), task, shape = chunking, self.tasks[0], self.shapes[0]
             arguments = (
                 [jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype) for leaf in self._leaves],
                 jax.ShapeDtypeStruct((size, 2), np.uint32),
-                *(jax.ShapeDtypeStruct((size, rows, d), np.float32) for rows in (n, m)),
+                jax.ShapeDtypeStruct((size, shape.capacity(self.cpu), shape.d), np.float32),
+                jax.ShapeDtypeStruct((size, 2), np.int32),
                 jax.ShapeDtypeStruct((), np.int32),
             )
-            # The problem is no part of the key, so every problem of one shape shares the program.
-            recipe = self._structure, width, group, self.keep
-            key = None if stacking.holds_user_code(self.methods[0]) else recipe
-            program = Program(method_function(*recipe), arguments, device, key, alone=self.keep is None)
-            self._programs.setdefault((chunking, device), program)
+            exact = shape[:2] if task.exact_sizes else None
+            function = ChunkFunction(stacking.flatten(task)[1], width, shape.group, self.report, exact, not self.cpu)
+            key = None if stacking.holds_user_code(task) else function
+            self._programs.setdefault((chunking, device), Program(function, arguments, device, key, self.alone))
         return self._programs[chunking, device]
 
-    def compile(self, device: Any) -> None:
-        self._program(self.chunking, device).compile()
-        self.source.compile(self.chunking.size, device)
+    def compile_ahead(self, device: jax.Device) -> None:
+        """A chunk too large to compile is halved, as one too large to run is."""
+        while True:
+            chunking = self.chunking
+            try:
+                self.program(chunking, device).compile()
+                return self.source.compile(chunking.size, device)
+            except Exception as error:
+                self._halve(chunking, error)
 
-    def run(self, rows: Rows, device: Any) -> Results:
-        """The results of any number of rows, in their order."""
+    def _halve(self, failed: Chunking, error: Exception) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if failed.size == 1:
+            raise MemoryError(
+                "The device has no room for even one trial. Use fewer rows, features or permutations, or free the "
+                f"memory that other programs hold there. XLA said: {str(error).splitlines()[0]}"
+            ) from error
+        half = min(self.chunking.size, failed.size // 2)
+        self.chunking = Chunking(half, half if failed.width >= half else 1)
+
+    def run(self, cells: Cells, device: jax.Device) -> Any:
+        """The report of any number of cells, in their order."""
         chunking = self.chunking
-        chunk_of = lanes.places(rows, self.first_lanes, chunking.width) // chunking.size
+        chunk_of = lanes.places(cells, self.first_lanes, chunking.width) // chunking.size
         if chunk_of.any():
-            parts = join([self.run(part, device) for part in lanes.split(rows, self.first_lanes, chunking)])
+            parts = join([self.run(part, device) for part in lanes.split(cells, self.first_lanes, chunking)])
             back = np.argsort(np.argsort(chunk_of, kind="stable"))
             return jax.tree.map(lambda a: a[back], parts)
         try:
-            return self._run(rows, chunking, device)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) or chunking.size == 1:
-                raise
-        half = min(self.chunking.size, chunking.size // 2)
-        self.chunking = Chunking(half, half if chunking.width >= half else 1)
-        return self.run(rows, device)
+            self.program(chunking, device).compile()  # outside the gate, where it holds up no other chunk
+            with gate(device):
+                return self._run(cells, chunking, device)
+        except Exception as error:
+            self._halve(chunking, error)
+        return self.run(cells, device)
 
-    def _run(self, rows: Rows, chunking: Chunking, device: Any) -> Results:
-        count, size = len(rows.trials), chunking.size
-        problem_keys, method_keys = trial_keys(self.seed, rows.trials)
-        x, y, units = self.source.draw(rows, problem_keys, size, device)
-        methods = [self.methods[setting] for setting in rows.settings]
-        if units is not None and self._leaves and hook(methods[0], "in_units"):
-            leaves = stacking.stack([method.in_units(unit) for method, unit in zip(methods, units, strict=True)])
+    def _run(self, cells: Cells, chunking: Chunking, device: jax.Device) -> Any:
+        count, size = len(cells.trials), chunking.size
+        problem_keys, task_keys = trial_keys(self.seed, cells.trials)
+        rows, units = self.source.draw(cells, problem_keys, size, device)
+        tasks = [self.tasks[setting] for setting in cells.settings]
+        if units is not None and self._leaves and type(tasks[0]).in_units is not Task.in_units:
+            leaves = stacking.stack([task.in_units(Units(*own)) for task, *own in zip(tasks, *units, strict=True)])
             leaves = [new.reshape(count, *old.shape[1:]) for new, old in zip(leaves, self._leaves, strict=True)]
         else:
-            leaves = [leaf[rows.settings] for leaf in self._leaves]
-        arguments = [padded(leaf, size) for leaf in leaves], padded(method_keys, size), x, y
-        places = lanes.places(rows, self.first_lanes, chunking.width)
+            leaves = [leaf[cells.settings] for leaf in self._leaves]
+        counts = padded(self._counts[cells.settings], size)
+        arguments = [padded(leaf, size) for leaf in leaves], padded(task_keys, size), rows, counts
+        places = lanes.places(cells, self.first_lanes, chunking.width)
         if (places != np.arange(count)).any():
             occupants = np.zeros(size, np.int64)
             occupants[places] = np.arange(count)
             arguments = jax.tree.map(lambda a: np.asarray(a)[occupants], arguments)
-        outcome = self._program(chunking, device)(*arguments, np.int32(places.max() + 1))
-        outcome = jax.tree.map(lambda a: np.asarray(a)[places], outcome)
-        details = outcome.details
-        if units is not None and details and hook(methods[0], "restore"):
-            each = (jax.tree.map(lambda a, i=i: a[i], outcome.details) for i in range(count))
-            restored = [method.restore(*row) for method, *row in zip(methods, each, units, strict=True)]
-            details = jax.tree.map(lambda *rows: np.stack(rows), *restored)
-        return _in_float64(outcome)._replace(details=details, units=units)
+        outputs = self.program(chunking, device)(*arguments, np.int32(places.max() + 1))
+        return self.report.on_host(jax.tree.map(lambda a: np.asarray(a)[places], outputs), tasks, units)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
     """What a study's job is made from. Unlike a job, it holds nothing that is tied to a process or a device."""
 
-    methods: Sequence[Any]
-    problems: Sequence[Any]
-    shape: Shape
+    methods: Sequence[AbstractMethod]
+    problems: Sequence[AbstractProblem]
+    shapes: Sequence[Shape]
     seed: int
     chunking: Chunking
     keep: tuple[str, ...]
-    first_lanes: np.ndarray | None
+    cpu: bool
 
-    def job(self, stocks: dict[Any, Stock], todo: np.ndarray | None = None) -> Job:
-        source = problem_source(self.problems, self.shape, stacking.invariance(self.methods[0]), stocks)
+    @functools.cached_property
+    def first_lanes(self) -> np.ndarray | None:
+        # An accelerator's chunk is often wider than a setting has trials, so fixed lanes would leave much of it idle.
+        return np.array(list(map(lanes.first_lane, self.methods, self.problems))) if self.cpu else None
+
+    def job(self, stocks: Stocks, todo: np.ndarray | None = None) -> Job:
+        source = problem_source(self.problems, self.shapes, self.cpu, stacking.invariance(self.methods[0]), stocks)
         todo = np.zeros((0, len(self.methods)), bool) if todo is None else todo
-        return Job(self.methods, source, self.shape, self.seed, todo, self.chunking, self.keep, self.first_lanes)
+        report = Outcomes(self.keep)
+        return Job(
+            self.methods, self.shapes, source, self.seed, todo, self.chunking, report, self.cpu, self.first_lanes
+        )
 
 
-def recipe_for(
-    settings: Sequence[Setting], seed: int, chunking: Chunking, keep: tuple[str, ...], platform: str
-) -> Recipe:
-    methods, problems = [s.method for s in settings], [s.problem for s in settings]
-    # An accelerator's chunk is often wider than a setting has trials, so fixed lanes would leave much of it idle.
-    first_lanes = np.array(list(map(lanes.first_lane, methods, problems))) if platform == "cpu" else None
-    return Recipe(methods, problems, settings[0].shape, seed, chunking, keep, first_lanes)
-
-
-def _in_float64(outcome: Outcome) -> Results:
-    ok = outcome.ok & ~np.isnan(outcome.statistic)
-    log_pvalue = np.where(ok, np.minimum(outcome.log_pvalue, 0).astype(np.float64), np.nan)
-    pvalue, resamples = np.exp(log_pvalue), np.asarray(outcome.resamples)
-    counted, steps = resamples > 0, resamples + 1.0
-    pvalue = np.where(counted, np.rint(pvalue * steps) / steps, pvalue)
-    np.log(pvalue, out=log_pvalue, where=counted)
-    return Results(np.where(np.isnan(pvalue), np.nan, np.float64(outcome.statistic)), pvalue, log_pvalue, resamples, {})
-
-
-def join(parts: Sequence[Results]) -> Results:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(part._replace(units=None) for part in parts))
+def join(parts: Sequence[T]) -> T:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

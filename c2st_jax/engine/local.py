@@ -1,61 +1,70 @@
 """Runs chunks on this machine's cores or devices."""
 
 import functools
-import queue
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
+import jax
+
+from c2st_jax.core.platform import local_devices
+from c2st_jax.core.sizes import ceil_div
 from c2st_jax.engine.blas import one_blas_thread
-from c2st_jax.engine.jobs import Job, Results
-from c2st_jax.engine.resources import core_count, local_devices, trial_memory
-from c2st_jax.engine.sources import Rows
+from c2st_jax.engine.context import JaxContext
+from c2st_jax.engine.jobs import Job
+from c2st_jax.engine.programs import MOST_LIVE
+from c2st_jax.engine.resources import CHUNKS_A_DEVICE, core_count, trial_memory
+from c2st_jax.engine.sources import Cells
 
 
 class Finished(NamedTuple):
+    """`results` is the job's report of these cells."""
+
     job: Job
-    rows: Rows
-    results: Results
+    cells: Cells
+    results: Any
 
 
-def _slots(jobs: Sequence[Job], workers: int | None, memory: float) -> list[Any]:
-    """One device for each thread."""
-    devices = local_devices()
-    if devices[0].platform != "cpu":
-        # A second thread prepares and compiles while the first one's chunk runs.
-        return (devices[:workers]) * 2
-    largest = max(trial_memory(job.methods[0], job.shape) * job.chunking.width for job in jobs)
-    count = min(workers or max(core_count(), len(devices)), max(memory / largest, 1))
-    return [devices[i % len(devices)] for i in range(int(count))]
+def _threads_and_devices(jobs: Sequence[Job], workers: int | None, memory: float) -> tuple[int, list[jax.Device]]:
+    devices = local_devices()[:workers]
+    if not jobs[0].cpu:
+        # Every core compiles, and each device's gate admits only its share of the chunks.
+        return max(workers or core_count(), CHUNKS_A_DEVICE * len(devices)), devices
+    largest = max(trial_memory(job.tasks[0], job.shapes[0], cpu=True) * job.chunking.width for job in jobs)
+    return int(min(workers or max(core_count(), len(devices)), max(memory / largest, 1))), devices
 
 
-def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Iterator[Finished]:
+def _steps(jobs: Sequence[Job], devices: Sequence[jax.Device], ahead: int) -> Iterator[Callable[[], Finished | None]]:
+    """Chunks go to the devices in turn. A job is compiled a few jobs ahead, for only the devices that it will use."""
+
+    def run(job: Job, cells: Cells, device: jax.Device) -> Finished:
+        return Finished(job, cells, job.run(cells, device))
+
+    turns = itertools.cycle(devices)
+    counts = (min(ceil_div(int(job.todo.sum()), job.chunking.size), len(devices)) for job in jobs)
+    shares = [list(itertools.islice(turns, count)) for count in counts]
+    for index in range(-ahead, len(jobs)):
+        if index + ahead < len(jobs):
+            yield from (
+                functools.partial(jobs[index + ahead].compile_ahead, device) for device in shares[index + ahead]
+            )
+        if index >= 0:
+            for cells, device in zip(jobs[index].chunks(), itertools.cycle(shares[index])):
+                yield functools.partial(run, jobs[index], cells, device)
+
+
+def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Generator[Finished]:
     """Yield chunks as they finish. JAX releases the GIL, so threads fill the cores with no global setting."""
     if not jobs:
         return
-    slots = _slots(jobs, workers, memory)
-    free: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    for device in slots:
-        free.put(device)
-
-    def run(job: Job, rows: Rows) -> Finished:
-        device = free.get()
-        try:
-            return Finished(job, rows, job.run(rows, device))
-        finally:
-            free.put(device)
-
-    def tasks() -> Iterator[Callable[[], Finished | None]]:
-        # Compile a few jobs ahead, so that no thread waits on another's compilation.
-        ahead = len(slots)
-        for index in range(-ahead, len(jobs)):
-            if index + ahead < len(jobs):
-                yield from (functools.partial(jobs[index + ahead].compile, device) for device in set(slots))
-            if index >= 0:
-                yield from (functools.partial(run, jobs[index], rows) for rows in jobs[index].chunks())
-
-    pool = ThreadPoolExecutor(len(slots), thread_name_prefix="c2st")
+    (threads, devices), context = _threads_and_devices(jobs, workers, memory), JaxContext.current()
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="c2st")
     pending: set[Future[Finished | None]] = set()
+
+    def in_context(step: Callable[[], Finished | None]) -> Finished | None:
+        with context.applied():
+            return step()
 
     def finished() -> Iterator[Finished]:
         done = wait(pending, return_when=FIRST_COMPLETED).done
@@ -64,10 +73,11 @@ def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Iter
 
     with one_blas_thread():
         try:
-            for task in tasks():
-                pending.add(pool.submit(task))
+            # Programs compiled too far ahead would be dropped before their turn.
+            for step in _steps(jobs, devices, min(max(threads, 4), MOST_LIVE // 4)):
+                pending.add(pool.submit(in_context, step))
                 # A short queue keeps memory flat, and lets Ctrl-C stop the run after the chunks in hand.
-                if len(pending) >= 3 * len(slots):
+                if len(pending) >= 3 * threads:
                     yield from finished()
             while pending:
                 yield from finished()

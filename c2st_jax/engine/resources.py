@@ -1,22 +1,30 @@
 """The devices, cores and memory at hand, and the chunk sizes that suit them."""
 
 import functools
+import math
 import os
+import threading
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from c2st_jax.core import Shape, hook
+from c2st_jax.core import Shape, Task
+from c2st_jax.core.platform import local_devices
 
-# A CPU chunk's data stay within the cache; an accelerator's fill a share of its memory.
-_CPU_CHUNK_FLOATS, _CPU_CHUNK_ROWS = 2**17, 32
-_ACCELERATOR_SHARE, _ACCELERATOR_CHUNK_ROWS = 0.25, 4096
+# A CPU chunk's data stay within the cache.
+_CPU_CHUNK_FLOATS, _CPU_CHUNK_TRIALS = 2**17, 32
+# An accelerator runs two chunks at a time, each in a quarter of its memory. Every width is a compilation, so there
+# are few, and the data of a chunk are bounded so that its idle lanes never cost much.
+CHUNKS_A_DEVICE, _ACCELERATOR_SHARE, _ACCELERATOR_CHUNK_FLOATS = 2, 0.25, 2**24
+# (the most trials, the width that runs them)
+_ACCELERATOR_WIDTHS = ((1, 1), (16, 16), (16384, 512), (math.inf, 4096))
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Chunking(NamedTuple):
-    """A chunk has `size` rows, which run `width` at a time under vmap."""
+    """A chunk has `size` trials, which run `width` at a time under vmap."""
 
     size: int
     width: int
@@ -28,6 +36,10 @@ class Machine(NamedTuple):
     platform: str
     memory: float
     versions: dict[str, str]
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.platform == "cpu"
 
 
 def this_machine() -> Machine:
@@ -46,40 +58,55 @@ def versions() -> dict[str, str]:
     return found
 
 
-def local_devices() -> list[Any]:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+@functools.cache
+def _container_limit(root: Path, *names: str) -> list[int]:
+    """The numbers in these files of the control group, or none if there is no such limit."""
+    try:
+        numbers = [int(word) for name in names for word in (root / name).read_text().split()]
+    except (OSError, ValueError):  # "max"
+        return []
+    return numbers if min(numbers, default=0) > 0 else []
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _container_limit(_CGROUP, "cpu.max") or _container_limit(
+        _CGROUP, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
 
 
-def device_memory(device: Any) -> float:
+def device_memory(device: jax.Device) -> float:
     """The bytes that a device has in all, or infinity when that cannot be told."""
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit", 2**33)
     if not hasattr(os, "sysconf"):
         return float("inf")
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    return min(physical, int(limit)) if limit.isdigit() else physical
+    container = _container_limit(_CGROUP, "memory.max") or _container_limit(_CGROUP, "memory/memory.limit_in_bytes")
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *container])
 
 
-def trial_memory(method: Any, shape: Shape) -> int:
+_gates: dict[jax.Device, threading.Semaphore] = {}
+
+
+def gate(device: jax.Device) -> threading.Semaphore:
+    """Held while a chunk is on the device, so that no number of threads can overcommit an accelerator."""
+    return _gates.setdefault(device, threading.Semaphore(2**30 if device.platform == "cpu" else CHUNKS_A_DEVICE))
+
+
+def trial_memory(task: Task, shape: Shape, cpu: bool) -> int:
     """The bytes that one trial needs, its data included."""
-    data = 4 * (shape.n + shape.m) * shape.d
-    return data + (method.memory(shape) if hook(method, "memory") else 4 * data)
+    filled = shape.filled(cpu)
+    return 4 * (filled.n + filled.m) * shape.d + task.memory(filled)
 
 
-def check_fits(method: Any, shape: Shape, limit: float) -> None:
-    needed = trial_memory(method, shape)
-    if needed > limit:
+def check_fits(task: Task, shape: Shape, machine: Machine) -> None:
+    needed = trial_memory(task, shape, machine.is_cpu)
+    if needed > machine.memory:
         raise ValueError(
             f"One trial on {shape.n:,} and {shape.m:,} rows of {shape.d:,} features needs about {needed / 1e9:.3g} GB, "
-            f"and the limit is {limit / 1e9:.3g} GB. Use fewer rows, features or permutations, or a linear-time "
-            "method such as 'me'. To try anyway, raise memory_limit (in bytes)."
+            f"and the limit is {machine.memory / 1e9:.3g} GB. Use fewer rows, features or permutations, or a "
+            "linear-time method such as 'me'. To try anyway, raise memory_limit (in bytes)."
         )
 
 
@@ -87,12 +114,20 @@ def _power_of_two_below(value: float) -> int:
     return 1 << max(int(value).bit_length() - 1, 0)
 
 
-def choose_chunking(method: Any, shape: Shape, rows: int, platform: str, memory: float, size: int | None) -> Chunking:
+def choose_chunking(task: Task, shape: Shape, trials: int, machine: Machine, size: int | None) -> Chunking:
     """Rounding depends on the width, so it never depends on the workers, nor on a CPU on the trials."""
-    if platform != "cpu":
-        fitting = min(_ACCELERATOR_SHARE * memory / trial_memory(method, shape), _ACCELERATOR_CHUNK_ROWS)
-        size = size or _power_of_two_below(min(fitting, 2 * rows - 1))
+    floats = shape.capacity(machine.is_cpu) * shape.d
+    if not machine.is_cpu:
+        fitting = _ACCELERATOR_SHARE * machine.memory / trial_memory(task, shape, cpu=False)
+        wanted = next(width for most, width in _ACCELERATOR_WIDTHS if trials <= most)
+        size = size or _power_of_two_below(min(fitting, _ACCELERATOR_CHUNK_FLOATS / floats, wanted))
         return Chunking(size, size)
-    size = size or _power_of_two_below(min(_CPU_CHUNK_FLOATS / ((shape.n + shape.m) * shape.d), _CPU_CHUNK_ROWS))
-    widest = min(method.cpu_width(shape) if hook(method, "cpu_width") else 1, size)
+    size = size or _power_of_two_below(min(_CPU_CHUNK_FLOATS / floats, _CPU_CHUNK_TRIALS))
+    widest = min(task.cpu_width(shape.filled()), size)
     return Chunking(size, max(width for width in range(1, widest + 1) if size % width == 0))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """jaxlib raises either class. A GPU's compiler runs kernels to choose among them, and may fail there."""
+    signs = ("RESOURCE_EXHAUSTED", "Out of memory", "Autotuning failed")
+    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and any(sign in str(error) for sign in signs)

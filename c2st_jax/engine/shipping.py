@@ -8,7 +8,9 @@ from typing import Any
 
 import jax
 
+from c2st_jax.core.fields import made_by_pytree, register_fields
 from c2st_jax.engine import stacking
+from c2st_jax.engine.adapters import as_given
 from c2st_jax.engine.jobs import Recipe
 
 
@@ -16,7 +18,7 @@ def pack(recipes: Sequence[Recipe]) -> bytes:
     """An array that many recipes share is packed once."""
     import cloudpickle  # comes with Dask
 
-    nodes = [node for recipe in recipes for node in (recipe.methods[0], recipe.problems[0])]
+    nodes = [node for recipe in recipes for node in (as_given(recipe.methods[0]), as_given(recipe.problems[0]))]
     try:
         return cloudpickle.dumps((recipes, _pytree_classes(nodes), _leaf_counts(nodes)))
     except (TypeError, AttributeError, pickle.PicklingError) as error:
@@ -37,12 +39,14 @@ def unpack(packed: bytes) -> list[Recipe]:
     # A class from a script arrives as a copy, which JAX has not been told is a pytree.
     for cls, data_fields in classes.items():
         with contextlib.suppress(ValueError):  # it was imported, and is registered already
-            if data_fields is None:
+            if made_by_pytree(cls):
+                register_fields(cls)
+            elif data_fields is None:
                 jax.tree_util.register_pytree_node_class(cls)
             else:
                 others = [field.name for field in dataclasses.fields(cls) if field.init]
                 jax.tree_util.register_dataclass(cls, data_fields, [name for name in others if name not in data_fields])
-    nodes = [node for recipe in recipes for node in (recipe.methods[0], recipe.problems[0])]
+    nodes = [node for recipe in recipes for node in (as_given(recipe.methods[0]), as_given(recipe.problems[0]))]
     for node, sent, arrived in zip(nodes, counts, _leaf_counts(nodes), strict=True):
         if sent != arrived:
             raise ValueError(
@@ -62,7 +66,7 @@ def _pytree_classes(nodes: Sequence[Any]) -> dict[type, list[str] | None]:
 
     def visit(node: Any) -> bool:
         if type(node) not in classes and not jax.tree_util.all_leaves([node]):
-            if hasattr(node, "tree_flatten") and hasattr(node, "tree_unflatten"):
+            if made_by_pytree(type(node)) or (hasattr(node, "tree_flatten") and hasattr(node, "tree_unflatten")):
                 classes[type(node)] = None
             elif dataclasses.is_dataclass(node):
                 children = jax.tree_util.tree_leaves_with_path(node, is_leaf=lambda child: child is not node)

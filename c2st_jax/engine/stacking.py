@@ -6,13 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from c2st_jax.core import Builtin, field_values, hook
+from c2st_jax.core import AbstractProblem, Task, field_values
+from c2st_jax.core.fields import is_built_in
+from c2st_jax.core.units import Invariance
 
 
 class Opaque:
     """An object that is compiled in whole, and equal only to itself."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -22,21 +24,21 @@ class Opaque:
         return isinstance(other, Opaque) and self.value is other.value
 
 
-def holds_user_code(value: Any) -> bool:
+def holds_user_code(value: object) -> bool:
     """Whether tracing may read something that the fields do not show, such as a global variable."""
-    if type(value) in (tuple, list):  # a named tuple may have methods
+    if isinstance(value, tuple | list) and type(value) in (tuple, list):  # a named tuple may have methods
         return any(map(holds_user_code, value))
-    if isinstance(value, Builtin) and type(value).__module__.startswith("c2st_jax."):
+    if isinstance(value, Task | AbstractProblem) and is_built_in(value):
         return holds_user_code(list(field_values(value).values()))
     return not isinstance(value, str | int | float | np.generic | np.ndarray | jax.Array | None)
 
 
-def invariance(method: Any) -> Any:
+def invariance(task: Task) -> Invariance:
     """A subclass that is no pytree cannot have its fields converted, so it sees the data as given."""
-    return None if isinstance(flatten(method)[1], Opaque) else hook(method, "invariance")
+    return None if isinstance(flatten(task)[1], Opaque) else task.invariance
 
 
-def flatten(node: Any) -> tuple[list[Any], Hashable]:
+def flatten(node: object) -> tuple[list[Any], Hashable]:
     """The leaves that `vmap` can sweep, and everything else."""
     leaves, structure = jax.tree.flatten(node)
     if leaves and leaves[0] is node:
@@ -54,8 +56,8 @@ def on_host(leaf: Any) -> np.ndarray:
     return leaf.astype(np.float32 if leaf.dtype.kind == "f" else jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
 
 
-def stack(nodes: Sequence[Any]) -> list[np.ndarray]:
-    """The leaves of nodes of one structure, each with a leading axis over the nodes."""
-    columns = zip(*(flatten(node)[0] for node in nodes), strict=True)
-    # A built-in's leaves are real numbers, even when they were given as whole ones.
-    return [np.asarray(column, np.float32) if isinstance(nodes[0], Builtin) else on_host(column) for column in columns]
+def stack(tasks: Sequence[Task]) -> list[np.ndarray]:
+    """The leaves of tasks of one structure, each with a leading axis over the tasks."""
+    columns = zip(*(flatten(task)[0] for task in tasks), strict=True)
+    # A leaf that may be converted to other units is real, even when it was given as whole numbers.
+    return [on_host(column) if tasks[0].invariance is None else np.asarray(column, np.float32) for column in columns]

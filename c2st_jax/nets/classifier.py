@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from c2st_jax.core import Batch
+
 
 class Network(NamedTuple):
     """`init(key, columns)` gives parameters, and `logits(params, columns)` the log odds of y.
@@ -65,10 +67,10 @@ def relu_network(widths: tuple[int, ...]) -> Network:
     return Network(module.init, module.apply)  # type: ignore[arg-type]
 
 
-def discriminative_feature(params: Any, x_columns: Array, y_columns: Array) -> Array:
+def discriminative_feature(params: Any, batch: Batch) -> Array:
     """The first-layer weights of the unit most active on y rather than x, less those of its opposite."""
-    kernel, scale = params["params"]["hidden_0"], len(x_columns) ** -0.5
-    on_x, on_y = (nn.relu(_affine(kernel, columns, scale)).mean(1) for columns in (x_columns, y_columns))
+    kernel, scale = params["params"]["hidden_0"], batch.d**-0.5
+    on_x, on_y = batch.means(nn.relu(_affine(kernel, batch.rows.T, scale)).T)
     return scale * (kernel[jnp.argmax(on_y - on_x)] - kernel[jnp.argmin(on_y - on_x)])[:-1]
 
 

@@ -1,5 +1,6 @@
 """Squared distances, their median, and scaling."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from c2st_jax.core.loops import matmul, replace_if
+from c2st_jax.core.sizes import Count, as_float, indices, mean_of, zero_padding
 
 # Up to this many features, subtracting is as fast as a matrix product and has no cancellation.
 DIRECT_FEATURES = 4
@@ -40,27 +42,33 @@ def resolved_distances(a: Array, b: Array, length: Array) -> Array:
     return replace_if(reach > 1e3 * length**2, by_subtraction, squared)
 
 
-def distance_quantiles(rows: Array, shares: ArrayLike) -> Array:
-    """Quantiles of the non-zero distances between rows, or 1 when all rows are equal."""
-    bits = lax.bitcast_convert_type(squared_distances(rows, rows), jnp.int32)
+def smallest_with_rank(count_below: Callable[[Array], Array], rank: Array) -> Array:
+    """The `rank`-th smallest of some non-negative int32 values, built bit by bit from counts of those below."""
+
+    def settle_bit(i: Array, found: Array) -> Array:
+        trial = found | (jnp.int32(1 << 30) >> jnp.int32(i))
+        return jnp.where(count_below(trial) < rank, trial, found)
+
+    return lax.fori_loop(0, 31, settle_bit, jnp.zeros(rank.shape, jnp.int32))
+
+
+def distance_quantiles(rows: Array, count: Count, shares: ArrayLike) -> Array:
+    """Quantiles of the non-zero distances between the first `count` rows, or 1 when they are all equal."""
+    real = indices(len(rows)) < count
+    # Positive floats are ordered as their bits are.
+    bits = lax.bitcast_convert_type(jnp.where(real[:, None] & real[None], squared_distances(rows, rows), 0), jnp.int32)
     zeros = jnp.sum(bits == 0, dtype=jnp.int32)
 
     def quantile(share: Array) -> Array:
-        rank = zeros + jnp.ceil(share * (bits.size - zeros).astype(jnp.float32)).astype(jnp.int32)
-
-        # Positive floats are ordered as their bits are, so a quantile can be built bit by bit.
-        def settle_bit(i: Array, found: Array) -> Array:
-            trial = found | (jnp.int32(1 << 30) >> i.astype(jnp.int32))
-            return jnp.where(jnp.sum((bits < trial).sum(0, dtype=jnp.int32)) < rank, trial, found)
-
-        squared = lax.bitcast_convert_type(lax.fori_loop(0, 31, settle_bit, jnp.int32(0)), jnp.float32)
-        return jnp.where(zeros < bits.size, jnp.sqrt(squared), 1)
+        rank = zeros + jnp.ceil(share * as_float(bits.size - zeros)).astype(jnp.int32)
+        found = smallest_with_rank(lambda trial: jnp.sum((bits < trial).sum(0, dtype=jnp.int32)), rank)
+        return jnp.where(zeros < bits.size, jnp.sqrt(lax.bitcast_convert_type(found, jnp.float32)), 1)
 
     return lax.map(quantile, jnp.asarray(shares, jnp.float32)) if jnp.ndim(shares) else quantile(jnp.float32(shares))
 
 
-def median_distance(rows: Array) -> Array:
-    return distance_quantiles(rows, 0.5)
+def median_distance(rows: Array, count: Count) -> Array:
+    return distance_quantiles(rows, count, 0.5)
 
 
 class Scaler(NamedTuple):
@@ -75,14 +83,14 @@ class Scaler(NamedTuple):
         return jnp.clip((rows - self.centre[None]) * self.gain[None], -1e15, 1e15)
 
 
-def fit_scaler(rows: Array, *, per_feature: bool) -> Scaler:
+def fit_scaler(rows: Array, count: Count, *, per_feature: bool) -> Scaler:
     """Centre, and scale each feature to unit variance or all of them to a mean variance of one."""
-    offsets = rows - rows[:1]  # a constant feature becomes exactly zero
-    mean = offsets.mean(0)
+    offsets = zero_padding(rows - rows[:1], count)  # a constant feature becomes exactly zero
+    mean = offsets.sum(0) / as_float(count)
     # Dividing by the extent first keeps the squares within float32's range.
     extent = jnp.abs(offsets).max(0 if per_feature else None)
     extent = jnp.broadcast_to(jnp.where(extent > 0, extent, 1), mean.shape)
-    variance = (((offsets - mean[None]) / extent[None]) ** 2).mean(0)
+    variance = mean_of(((offsets - mean[None]) / extent[None]) ** 2, count)
     if per_feature:
         return Scaler(rows[0] + mean, jnp.where(variance > 0, lax.rsqrt(variance) / extent, 0))
     common = variance.sum() / jnp.maximum(jnp.sum(variance > 0, dtype=jnp.float32), 1)

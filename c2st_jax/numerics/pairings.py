@@ -10,30 +10,40 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.core.loops import ceil_div
-from c2st_jax.core.words import random_words, subkeys
-from c2st_jax.numerics.shuffles import choose, shuffle_rounds, swap_or_not
+from c2st_jax.core.loops import at
+from c2st_jax.core.shuffles import choose, swap_or_not
+from c2st_jax.core.sizes import Count, ceil_div, indices
+from c2st_jax.core.words import subkeys
+
+FEWEST_ROWS = 4
 
 
 class Pairings(NamedTuple):
-    """Pairing b matches row i of x with row `orders[order[b], (i + shift[b]) % rows]` of y. The first is observed."""
+    """`orders` holds the orders of `rows` rows end to end. Pairing b is order `order[b]`, shifted by `shift[b]`."""
 
     orders: Array
     order: Array
     shift: Array
+    rows: Count
 
-    def partners(self) -> Array:
-        """(pairings, rows): the row of y for each row of x."""
-        rows = self.orders.shape[1]
-        return self.orders[self.order[:, None], (jnp.arange(rows)[None] + self.shift[:, None]) % rows]
+    @property
+    def order_count(self) -> Count:
+        return ceil_div(len(self.order), self.rows)
+
+    def partners(self, order: Count, shift: Count, rows: Array) -> Array:
+        """The row of y for each of these rows of x. A row of padding gets some real row."""
+        moved = jnp.minimum(rows, self.rows - 1) + shift
+        return at(self.orders, order * self.rows + jnp.where(moved < self.rows, moved, moved - self.rows))
 
 
-def draw_pairings(key: Array, rows: int, permutations: int) -> Pairings:
+def draw_pairings(key: Array, rows: Count, capacity: int, permutations: int) -> Pairings:
+    """The first is the observed one."""
     order_key, choice_key = subkeys(key, 2)
-    count, identity = ceil_div(permutations + 1, rows), jnp.arange(rows, dtype=jnp.int32)[None]
-    orders = identity
-    if count > 1:
-        words = random_words(order_key, shuffle_rounds(rows), 2, count - 1, 1)
-        orders = jnp.concatenate([identity, swap_or_not(words, identity, rows)])
-    chosen = jnp.pad(1 + choose(choice_key, count * rows - 1, permutations), (1, 0))
-    return Pairings(orders, chosen // rows, chosen % rows)
+    most, cells = ceil_div(permutations + 1, FEWEST_ROWS), ceil_div(permutations + 1, rows) * rows
+    # Only samples smaller than the number of permutations need more than the observed order.
+    place = indices(permutations + min(capacity, permutations))
+    owner = jnp.minimum(place // rows, most - 1)
+    drawn = swap_or_not(order_key, place % rows, rows, capacity, (most,), lambda each: at(each, owner))
+    orders = jnp.concatenate([jnp.where(place < rows, place, drawn), indices(capacity)[len(place) :]])
+    chosen = jnp.pad(1 + choose(choice_key, cells - 1, permutations, permutations + capacity), (1, 0))
+    return Pairings(orders, chosen // rows, chosen % rows, rows)

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from c2st_jax.core import loops as control
-from c2st_jax.core.loops import in_blocks, matmul
-from c2st_jax.core.words import as_uniform, random_words, scramble
-from c2st_jax.numerics.shuffles import shuffle_rounds, swap_or_not
+from c2st_jax.core import Batch, Count
+from c2st_jax.core.labels import cell_words
+from c2st_jax.core.loops import at, block_rows, fold_blocks, in_blocks, matmul
+from c2st_jax.core.sizes import ceil_div, indices, mean_of
+from c2st_jax.core.words import random_words, scramble
 
 T = TypeVar("T")
 EPS = float(np.finfo(np.float32).eps)
-BLOCK_CELLS = 2**17
+_CPU_CELLS, ACCELERATOR_CELLS, _FEWEST_ROWS = 2**17, 2**20, 64
 
 
 class PValue(NamedTuple):
@@ -36,95 +36,91 @@ def resampled_pvalue(statistics: Array, tolerance: Array | float) -> PValue:
     return PValue(log, jnp.int32(len(statistics) - 1))
 
 
-def _row_and_column_words(key: Array, rows: int, columns: int) -> tuple[Array, Array]:
-    # Scrambling row + column gives each cell a random word for the price of one hash.
-    words = random_words(key, rows + columns)
-    return words[:rows], words[rows:]
+def resampling_rows(capacity: int, resamples: int) -> int:
+    """The rows of a block that has a cell for each resample."""
+    cpu, accelerator = (max(cells >> resamples.bit_length(), _FEWEST_ROWS) for cells in (_CPU_CELLS, ACCELERATOR_CELLS))
+    return block_rows(capacity, cpu=cpu, accelerator=accelerator)
 
 
-Labeller = Callable[[Array, Array], tuple[Array, Array]]
+class Relabelled(NamedTuple):
+    """A block of units. `is_x` is (units, 1 + permutations), and is false where `real` is."""
 
-
-def sequential_labeller(key: Array, total: int, count: int) -> Labeller:
-    """Selection sampling: take a row when u * rows left < rows still needed. Suits a CPU."""
-    row_words, column_words = _row_and_column_words(key, total, count)
-
-    def label_row(needed: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        word, left = row
-        uniform = as_uniform(scramble(word + column_words))
-        taken = (uniform * left).astype(jnp.int32) < needed
-        return needed - taken, taken
-
-    def label(needed: Array, rows: Array) -> tuple[Array, Array]:
-        return lax.scan(label_row, needed, (row_words[rows], (total - rows).astype(jnp.float32)))
-
-    return label
-
-
-def parallel_labeller(key: Array, total: int, count: int) -> Labeller:
-    """Take the rows that a random permutation sends first. More work, but few sequential steps."""
-    words = random_words(key, shuffle_rounds(total), 2, 1, count)
-    return lambda needed, rows: (needed, swap_or_not(words, rows[:, None], total) < needed[None])
-
-
-def _labeller(key: Array, n: int, total: int, columns: int) -> Labeller:
-    """The one that suits the device, with the observed labels in column 0."""
-    on_cpu, elsewhere = sequential_labeller(key, total, columns), parallel_labeller(key, total, columns)
-
-    def label(needed: Array, rows: Array) -> tuple[Array, Array]:
-        needed, taken = control.by_platform(needed, rows, cpu=on_cpu, accelerator=elsewhere)
-        return needed, jnp.where(jnp.arange(columns)[None] == 0, (rows < n)[:, None], taken)
-
-    return label
-
-
-def relabellings(key: Array, n: int, m: int, permutations: int) -> Array:
-    """(n + m, 1 + permutations) booleans with n true in each column: the rows that count as x."""
-    needed = jnp.full(permutations + 1, n, jnp.int32)
-    return _labeller(key, n, n + m, permutations + 1)(needed, jnp.arange(n + m, dtype=jnp.int32))[1]
+    number: Array
+    units: Array
+    real: Array
+    is_x: Array
 
 
 def fold_relabellings(
-    key: Array, of_block: Callable[[Array, Array, Array], T], values: Array, n: int, permutations: int, size: int
+    key: Array,
+    batch: Batch,
+    add: Callable[[Relabelled, T], T],
+    state: T,
+    permutations: int,
+    size: int,
+    order: Array | None = None,
 ) -> T:
-    """The sum of `of_block(values, real, labels)` over blocks of at most `size` rows, in bounded memory.
+    """`state = add(block, state)` over blocks of `size` units, in bounded memory. They are visited in `order`."""
+    counts, capacity = tuple(count // batch.group for count in batch.counts), batch.capacity // batch.group
+    total, observed = batch.total // batch.group, (indices(permutations + 1) == 0)[None]
+    labeller = batch.rule.labeller(key, counts, capacity, permutations + 1)
 
-    `labels` is that block of `relabellings` as floats. Padding has zero values and is 0 in `real`.
+    def add_block(number: Array, carried: tuple[Array, T]) -> tuple[Array, T]:
+        places = number * size + indices(size)
+        units, real = jnp.minimum(places, capacity - 1), places < total
+        units = units if order is None else at(order, units)
+        drawing, taken = labeller.label(carried[0], places, units)
+        is_x = jnp.where(observed, (units < counts[0])[:, None], taken) & real[:, None]
+        return drawing, add(Relabelled(number, units, real, is_x), carried[1])
+
+    return fold_blocks(add_block, (labeller.start, state), total, size, capacity)[1]
+
+
+def relabellings(key: Array, batch: Batch, permutations: int, size: int) -> Array:
+    """(blocks, size, 1 + permutations) booleans: the units that count as x."""
+    start = jnp.zeros((ceil_div(batch.capacity // batch.group, size), size, permutations + 1), bool)
+    return fold_relabellings(
+        key, batch, lambda block, labels: labels.at[block.number].set(block.is_x), start, permutations, size
+    )
+
+
+def permuted_sums(key: Array, batch: Batch, permutations: int) -> Array:
+    """(d, 1 + permutations): the sums over the rows that count as x. The batch has no groups."""
+
+    def add(block: Relabelled, sums: Array) -> Array:
+        return sums + matmul(at(batch.rows, block.units).T, block.is_x.astype(jnp.float32))
+
+    start = jnp.zeros((batch.d, permutations + 1), jnp.float32)
+    return fold_relabellings(key, batch, add, start, permutations, resampling_rows(batch.capacity, permutations))
+
+
+def flipped_sums(key: Array, values: Array, count: Count, flips: int) -> Array:
+    """(k, 1 + flips): the sums of (rows, k) values under random signs. They are zero from row `count` on."""
+    size, resampled = resampling_rows(len(values), flips), (indices(flips + 1) > 0)[None]
+    flip_words, row_words = cell_words(key, flips + 1, len(values))
+    words, parts = in_blocks(row_words, size), in_blocks(values, size)
+
+    def add(block: Array, sums: Array) -> Array:
+        negative = (scramble(words[block][:, None] + flip_words[None]) >> 31 == 1) & resampled
+        return sums + matmul(parts[block].T, jnp.where(negative, jnp.float32(-1), jnp.float32(1)))
+
+    return fold_blocks(add, jnp.zeros((values.shape[1], flips + 1), jnp.float32), count, size, len(values))
+
+
+def swap_at_random(key: Array, x: Array, y: Array, group: int = 1) -> tuple[Array, Array, Array]:
+    """Paired rows, with each pair of groups swapped on a coin, and -1 for each row that was swapped.
+
+    Rounding depends on a row's position in an array. Computed in place, f(x) - f(y) can have a tiny
+    error of one sign in every pair, which a sign-flip null would take for a difference.
     """
-    total = len(values)
-    label = _labeller(key, n, total, permutations + 1)
-
-    def add_block(state: tuple[Array, T], block: tuple[Array, Array, Array]) -> tuple[tuple[Array, T], None]:
-        (needed, sums), (rows, part, real) = state, block
-        needed, taken = label(needed, rows)
-        return (needed, jax.tree.map(jnp.add, sums, compiled(part, real, taken.astype(jnp.float32)))), None
-
-    rows, parts = in_blocks(jnp.arange(total, dtype=jnp.int32), size), in_blocks(values, size)
-    real, compiled = in_blocks(jnp.ones(total, jnp.float32), size), jax.jit(of_block)
-    shapes = compiled.eval_shape(parts[0], real[0], jnp.zeros((rows.shape[1], permutations + 1), jnp.float32))
-    start = jnp.full(permutations + 1, n, jnp.int32), jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-    return lax.scan(add_block, start, (rows, parts, real))[0][1]
+    swapped = jnp.repeat(random_words(key, len(x) // group) >> 31 == 1, group)
+    first, second = jnp.where(swapped[:, None], y, x), jnp.where(swapped[:, None], x, y)
+    return first, second, jnp.where(swapped, jnp.float32(-1), jnp.float32(1))
 
 
-def permuted_sums(key: Array, values: Array, n: int, permutations: int) -> Array:
-    """(k, 1 + permutations): the sums of (rows, k) values over n relabelled rows."""
-    size = max(BLOCK_CELLS // (permutations + 1), 64)
-    return fold_relabellings(key, lambda part, real, labels: matmul(part.T, labels), values, n, permutations, size)
-
-
-def flipped_sums(key: Array, values: Array, flips: int) -> Array:
-    """(k, 1 + flips): the sums of (rows, k) values under random signs, in bounded memory."""
-    row_words, column_words = _row_and_column_words(key, len(values), flips + 1)
-    resampled = (jnp.arange(flips + 1) > 0)[None]
-
-    def add_block(sums: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-        words, part = block
-        negative = (scramble(words[:, None] + column_words[None]) >> 31 == 1) & resampled
-        return sums + matmul(part.T, jnp.where(negative, jnp.float32(-1), jnp.float32(1))), None
-
-    size = max(BLOCK_CELLS // (flips + 1), 64)
-    start = jnp.zeros((values.shape[1], flips + 1), jnp.float32)
-    return lax.scan(add_block, start, (in_blocks(row_words, size), in_blocks(values, size)))[0]
+def group_means(values: Array, group: int) -> Array:
+    """Average each `group` consecutive rows."""
+    return values if group == 1 else values.reshape(-1, group, *values.shape[1:]).mean(1)
 
 
 def sum_tolerance(values: Array) -> Array:
@@ -132,11 +128,11 @@ def sum_tolerance(values: Array) -> Array:
     return 8 * EPS * jnp.linalg.norm(jnp.abs(values).sum(0))
 
 
-def mean_difference_pvalue(key: Array, x_values: Array, y_values: Array, permutations: int) -> PValue:
-    """One-sided permutation p-value for mean(y_values) > mean(x_values)."""
-    values = jnp.concatenate([x_values, y_values])[:, None]
-    sums = permuted_sums(key, values - values.mean(), len(x_values), permutations)[0]
-    return resampled_pvalue(-sums, sum_tolerance(values))
+def mean_difference_pvalue(key: Array, batch: Batch, permutations: int) -> PValue:
+    """One-sided permutation p-value that the one feature's mean is larger in y."""
+    units = batch.units()
+    centred = units.with_rows(units.rows - mean_of(units.rows, units.total)[None])
+    return resampled_pvalue(-permuted_sums(key, centred, permutations)[0], sum_tolerance(units.rows))
 
 
 def past_the_floor(pvalue: PValue, log_bound: Array) -> PValue:

@@ -4,17 +4,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from c2st_jax.numerics.sorting import at, count_leading, sort_integers
+from c2st_jax.core import Batch, Count
+from c2st_jax.core.loops import at
+from c2st_jax.core.sizes import as_float, either, indices, least, zero_padding
+from c2st_jax.numerics.sorting import count_leading, sort_integers
 
 
 class Pooled(NamedTuple):
-    """The pooled rows in sorted order, without their labels."""
+    """The pooled rows in sorted order, without their labels. The padding comes last."""
 
     keys: Array  # sorted
     tie_start: Array  # the first position of each row's tie
     tie_end: Array  # one past its last position
+    total: Count
 
     def find(self, keys: Array) -> Array:
         """The first position of the tie that each of these keys belongs to."""
@@ -23,16 +28,16 @@ class Pooled(NamedTuple):
     @property
     def ends_tie(self) -> Array:
         """The only positions where the two distribution functions can be compared."""
-        return self.tie_end == jnp.arange(1, len(self.keys) + 1)
+        return self.tie_end == indices(len(self.keys)) + 1
 
     @property
     def centred_ranks(self) -> Array:
         """Twice each midrank's distance from the middle rank, which is an integer."""
-        return self.tie_start + self.tie_end - len(self.keys)
+        return zero_padding(self.tie_start + self.tie_end - self.total, self.total)
 
     @property
     def tied_share(self) -> Array:
-        return jnp.mean(self.tie_end - self.tie_start > 1, dtype=jnp.float32)
+        return zero_padding(self.tie_end - self.tie_start > 1, self.total).sum(dtype=jnp.float32) / as_float(self.total)
 
 
 def sort_keys(values: Array) -> Array:
@@ -49,27 +54,42 @@ def from_sort_keys(keys: Array) -> Array:
     return jnp.sign(keys) * lax.bitcast_convert_type(jnp.abs(keys), jnp.float32)
 
 
-def pool(x_keys: Array, y_keys: Array) -> Pooled:
-    # A sort that carries the labels along is five times slower than finding x's rows afterwards.
-    keys = sort_integers(jnp.concatenate([x_keys, y_keys]))
-    total = len(keys)
-    position, changes = jnp.arange(total, dtype=jnp.int32), keys[1:] != keys[:-1]
+def padded_keys(values: Array, count: Count) -> Array:
+    """`sort_keys` along the last axis, with the padding after every real value."""
+    keys = sort_keys(values)
+    real = (indices(keys.shape[-1]) < count).reshape(*[1] * (keys.ndim - 1), -1)
+    return jnp.where(real, keys, np.array(jnp.iinfo(keys.dtype).max, keys.dtype))
+
+
+def pool(keys: Array, total: Count) -> Pooled:
+    # A sort that carries the labels along is five times slower than finding one sample's rows afterwards.
+    keys = sort_integers(keys)
+    position, changes = indices(len(keys)), keys[1:] != keys[:-1]
     tie_start = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), position, 0))
-    tie_end = lax.cummin(jnp.where(jnp.pad(changes, (0, 1)), position + 1, total), reverse=True)
-    return Pooled(keys, tie_start, tie_end)
+    tie_end = lax.cummin(
+        jnp.where(jnp.pad(changes, (0, 1)), jnp.minimum(position + 1, total), jnp.int32(total)), reverse=True
+    )
+    return Pooled(keys, tie_start, tie_end, total)
 
 
-def sorted_columns(reference: Array) -> Array:
-    """(d, rows): the sort keys of each column, in order."""
-    return lax.sort(sort_keys(reference.T), is_stable=False)
+def smaller_sample(keys: Array, batch: Batch) -> tuple[Array, Count]:
+    """Half a capacity of keys, which start with those of the smaller sample, and how many those are."""
+    first = either(batch.n <= batch.m, 0, batch.n)
+    doubled = jnp.concatenate([keys, keys[: len(keys) // 2]])
+    return lax.dynamic_slice_in_dim(doubled, first, len(keys) // 2), least(batch.n, batch.m)
 
 
-def midranks_among(columns: Array, rows: Array) -> Array:
-    """(d, rows): each value's midrank, within (0, 1), among the `sorted_columns` of some reference rows."""
+def sorted_columns(reference: Array, count: Count) -> Array:
+    """(d, rows): the sort keys of each column's first `count` values, in order."""
+    return lax.sort(padded_keys(reference.T, count), is_stable=False)
+
+
+def midranks_among(columns: Array, count: Count, rows: Array) -> Array:
+    """(d, rows): each value's midrank, within (0, 1), among the `sorted_columns` of `count` reference rows."""
 
     def of_column(column: Array, keys: Array) -> Array:
         below = count_leading(lambda i: at(column, i) < jnp.stack([keys, keys + 1]), len(column), (2, len(keys)))
-        return ((below[0] + below[1]).astype(jnp.float32) + 1) / (2 * len(column) + 2)
+        return (as_float(below[0] + below[1]) + 1) / as_float(2 * count + 2)
 
     return jax.vmap(of_column)(columns, sort_keys(rows.T))
 

@@ -1,15 +1,14 @@
 """Sorting and searching that gain from vmap on a CPU, where XLA sorts one trial after another."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from c2st_jax.core import loops as control
-from c2st_jax.core.loops import pad_rows
+from c2st_jax.core.loops import at, pad_rows
+from c2st_jax.core.platform import on_cpu
 
 # One 512-bit vector of int32, and the longest columns that stay in the cache.
 LANES, MOST_NETWORK_ROWS = 16, 2**13
@@ -21,13 +20,10 @@ def sort_integers(values: Array) -> Array:
 
 
 @sort_integers.def_vmap
-def _sort_batch(count: int, batched: Any, values: Array) -> tuple[Array, bool]:
-    def each(values: Array) -> Array:
-        return lax.sort(values, is_stable=False)
-
-    if not batched[0] or count != LANES or values.shape[1] > MOST_NETWORK_ROWS:
-        return each(values), batched[0]
-    return control.by_platform(values, cpu=lambda values: _bitonic(values.T).T, accelerator=each), True
+def _sort_batch(count: int, batched: Sequence[bool], values: Array) -> tuple[Array, bool]:
+    if batched[0] and count == LANES and values.shape[1] <= MOST_NETWORK_ROWS and on_cpu():
+        return _bitonic(values.T).T, True
+    return lax.sort(values, is_stable=False), batched[0]
 
 
 def _bitonic(columns: Array) -> Array:
@@ -46,16 +42,11 @@ def _bitonic(columns: Array) -> Array:
     return lax.scan(exchange, padded, jnp.array(stages, jnp.int32))[0][: len(columns)]
 
 
-def at(values: Array, index: Array) -> Array:
-    """`values[index]` without the bounds checks, which cost more than the look-up."""
-    return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def count_leading(holds: Callable[[Array], Array], size: int, shape: tuple[int, ...]) -> Array:
     """How many of the indices below `size` satisfy a condition that is true first and false after."""
 
     def settle_bit(i: Array, found: Array) -> Array:
-        trial = found + (jnp.int32(1 << (size.bit_length() - 1)) >> i.astype(jnp.int32))
+        trial = found + (jnp.int32(1 << (size.bit_length() - 1)) >> jnp.int32(i))
         return jnp.where((trial <= size) & holds(jnp.minimum(trial, size) - 1), trial, found)
 
     start = jnp.zeros(shape, jnp.int32)

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import erfc, logsumexp
 
+from c2st_jax.core.sizes import Count, as_float
+
 _NODES, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.legendre.leggauss(96))
 
 
@@ -19,9 +21,9 @@ def log_normal_tail(z: Array) -> Array:
     return jnp.where(z > 8, series, jnp.log(erfc(z * float(np.sqrt(0.5))) / 2))
 
 
-def _log_discrete_tail(up: Array, down: Array, k: Array) -> Array:
-    """log P(K >= k) for a unimodal law on 0, 1, ... with pmf(i + 1) / pmf(i) = up[i] / down[i]."""
-    log_ratio = jnp.log(jnp.maximum(up, 0) / jnp.maximum(down, 0))
+def _log_discrete_tail(up: Array, down: Array, k: Array, last: Array) -> Array:
+    """log P(K >= k) for a unimodal law on 0 to `last` with pmf(i + 1) / pmf(i) = up[i] / down[i]."""
+    log_ratio = jnp.where(jnp.arange(len(up)) < last, jnp.log(up / jnp.maximum(down, 0)), -jnp.inf)
     # Summing outward from the mode keeps the terms that matter small.
     falling = jnp.pad(jnp.cumsum(jnp.minimum(log_ratio, 0)), (1, 0))
     rising = jnp.pad(lax.cumsum(jnp.maximum(log_ratio, 0), reverse=True), (0, 1))
@@ -31,16 +33,16 @@ def _log_discrete_tail(up: Array, down: Array, k: Array) -> Array:
     return log_tail - log_total
 
 
-def log_hypergeometric_tail(k: Array, total: int, marked: Array, drawn: int) -> Array:
-    """log P(at least k of the rows drawn are marked)."""
-    i = jnp.arange(drawn, dtype=jnp.float32)
-    marked = marked.astype(jnp.float32)
-    return _log_discrete_tail((marked - i) * (drawn - i), (i + 1) * (total - drawn - marked + i + 1), k)
+def log_hypergeometric_tail(k: Array, total: Count, marked: Count, drawn: Count, capacity: int) -> Array:
+    """log P(at least k of the rows drawn are marked). There are at most `capacity` rows."""
+    i, hits, draws = jnp.arange(capacity, dtype=jnp.float32), as_float(marked), as_float(drawn)
+    down = (i + 1) * (as_float(total - drawn - marked) + i + 1)
+    return _log_discrete_tail((hits - i) * (draws - i), down, k, jnp.minimum(marked, drawn))
 
 
-def log_fair_binomial_tail(k: Array, tosses: int) -> Array:
-    i = jnp.arange(tosses, dtype=jnp.float32)
-    return _log_discrete_tail(tosses - i, i + 1, k)
+def log_fair_binomial_tail(k: Array, tosses: Count, capacity: int) -> Array:
+    i = jnp.arange(capacity, dtype=jnp.float32)
+    return _log_discrete_tail(as_float(tosses) - i, i + 1, k, jnp.asarray(tosses))
 
 
 def _log_gamma_like_tail(log_density: Callable[[Array], Array], start: Array, mode: Array, reach: Array) -> Array:

@@ -1,24 +1,27 @@
 """A problem made from a user's own data."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from c2st_jax.core import pytree, traced
+from c2st_jax.core import AbstractProblem, Count, pytree, traced
+from c2st_jax.core.fields import is_built_in
+from c2st_jax.core.loops import at
+from c2st_jax.core.shuffles import choose, choose_from_each
 from c2st_jax.core.units import Invariance, Units, to_float32
-from c2st_jax.numerics.shuffles import choose, choose_pair
-from c2st_jax.problems.base import BaseProblem
 
 
 @pytree
-class Resample(BaseProblem):
+class Resample(AbstractProblem):
     """Draws rows of x and of y without replacement. With no y, both samples are disjoint draws from x.
 
     It never draws more rows than it holds: repeated rows would let a test tell two equal laws apart.
     """
+
+    revision: ClassVar[int] = 1
 
     x: Any = traced()
     y: Any = traced(default=None)
@@ -42,20 +45,27 @@ class Resample(BaseProblem):
                     f"replacement, since repeated rows would fake power. Use {name} <= {available}."
                 )
 
-    def sample(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        self.validate(n, m)
+    def feature_count(self, n: int, m: int) -> int:
+        return int(np.prod(np.shape(self.x)[1:])) if is_built_in(self) else super().feature_count(n, m)
+
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         pools = [jnp.asarray(rows).reshape(len(rows), -1) for rows in (self.x, self.y) if rows is not None]
+        held = sum(map(len, pools))
         if self._is_one_pool:
-            rows = jnp.concatenate(pools)
-            rows = rows[choose(key, len(rows), n + m)]
-            return rows[:n], rows[n:]
-        x_rows, y_rows = choose_pair(key, (len(pools[0]), len(pools[1])), (n, m))
-        return pools[0][x_rows], pools[1][y_rows]
+            chosen = choose(key, held, capacity)
+        else:
+            chosen = choose_from_each(key, (len(self.x), len(self.y)), n, capacity, held)
+        if len(pools) == 1:
+            return at(pools[0], chosen)
+        # Two look-ups, since joining the pools would copy them in every trial.
+        x_rows, y_rows = jnp.minimum(chosen, len(self.x) - 1), jnp.maximum(chosen - len(self.x), 0)
+        return jnp.where((chosen < len(self.x))[:, None], at(pools[0], x_rows), at(pools[1], y_rows))
+
+    def deal(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        return self.draw(key, n, m, capacity)  # one pool is in random order already
 
     def in_float32(self, invariance: Invariance) -> tuple[Self, Units]:
-        """The same problem with its data cast once, in the way that suits a method."""
-        if self.y is None:
-            first, rest, units = to_float32(self.x[:1], self.x[1:], invariance)
-            return dataclasses.replace(self, x=np.concatenate([first, rest])), units
-        x, y, units = to_float32(self.x, self.y, invariance)
-        return dataclasses.replace(self, x=x, y=y), units
+        rows, units = to_float32(self.x, self.x[:0] if self.y is None else self.y, invariance)
+        return dataclasses.replace(
+            self, x=rows[: len(self.x)], y=None if self.y is None else rows[len(self.x) :]
+        ), units

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from c2st_jax.core import Rule, pytree, static, traced
+from c2st_jax.core import AbstractProblem, Count, Rule, pytree, static, traced
+from c2st_jax.core.loops import pad_rows
+from c2st_jax.core.problem import HostProblem
 from c2st_jax.core.rules import CALLABLE, NONE
-from c2st_jax.problems.base import BaseProblem
 
 _PARAMS = NONE | Rule(lambda v: isinstance(v, dict), "a dict of the function's keyword arguments")
 
 
 @pytree
-class JaxSampler(BaseProblem):
+class JaxSampler(AbstractProblem):
     """`function(key, n, m, **params)` returns the two samples, and must work under `jit` and `vmap`.
 
     `sweep=` can vary the `params` by name. Floats and arrays are traced; integers and strings are compiled in.
@@ -24,13 +25,25 @@ class JaxSampler(BaseProblem):
     function: Callable[..., tuple[Array, Array]] = static(rule=CALLABLE)
     params: dict[str, Any] | None = traced(default=None, rule=_PARAMS)
 
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+    @property
+    def revision(self) -> int:  # type: ignore[override]
+        """Of the draws, only the pooling is ours."""
+        return int(self.pooled)
+
+    def _call(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
         x, y = map(jnp.asarray, _pair(self.function(key, n, m, **(self.params or {})), n, m))
         return x, y
 
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        return pad_rows(jnp.concatenate(self._call(key, int(n), int(m))), capacity)
+
+    def sample(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+        self.validate(n, m)
+        return super().sample(key, n, m) if self.pooled else self._call(key, n, m)
+
 
 @pytree
-class NumpySampler(BaseProblem):
+class NumpySampler(HostProblem):
     """`function(rng, n, m, **params)` returns the two samples, from a `numpy.random.Generator`.
 
     It runs on the host, once a trial and from several threads. It must take all its randomness from `rng`.
@@ -38,9 +51,6 @@ class NumpySampler(BaseProblem):
 
     function: Callable[..., tuple[Any, Any]] = static(rule=CALLABLE)
     params: dict[str, Any] | None = traced(default=None, rule=_PARAMS)
-
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        raise TypeError("A NumpySampler cannot draw from a JAX key. Call sample_on_host(rng, n, m), or use power().")
 
     def sample_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
         x, y = map(np.asarray, _pair(self.function(rng, n, m, **(self.params or {})), n, m))

@@ -1,68 +1,101 @@
 """The synthetic problems of the papers."""
 
 import math
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.core import pytree, static, traced
+from c2st_jax.core import AbstractProblem, Count, pytree, static, traced
+from c2st_jax.core.fields import is_built_in, refuse_override
+from c2st_jax.core.loops import at
 from c2st_jax.core.rules import BOOLEAN, FINITE, NON_NEGATIVE, POSITIVE, at_least, between
-from c2st_jax.numerics.shuffles import choose
-from c2st_jax.problems.base import BaseProblem
+from c2st_jax.core.shuffles import swap_or_not
+from c2st_jax.core.sizes import indices, most
+
+
+@pytree
+class Synthetic(AbstractProblem):
+    """Each draws arrays with the rows first. JAX then gives a row the same numbers at every capacity."""
+
+    revision: ClassVar[int] = 1
+    if TYPE_CHECKING:
+
+        @property
+        def d(self) -> int: ...
+
+    def validate(self, n: int, m: int) -> None:
+        refuse_override(self, "_draw", "sample(key, n, m)")
+        super().validate(n, m)
+
+    def feature_count(self, n: int, m: int) -> int:
+        return int(self.d) if is_built_in(self) else super().feature_count(n, m)
 
 
 def _normal(key: Array, *shape: int) -> Array:
     return jax.random.normal(key, shape, jnp.float32)
 
 
-def _standardised(rows: Array) -> Array:
-    rows = rows / jnp.abs(rows).max(0, keepdims=True)  # heavy tails would overflow the variance
-    return (rows - rows.mean(0, keepdims=True)) / rows.std(0, keepdims=True)
+def _from_row(first: Count, capacity: int) -> Array:
+    return (indices(capacity) >= first)[:, None]
+
+
+def _first_feature_of_y(n: Count, capacity: int, d: int) -> Array:
+    return _from_row(n, capacity) & (indices(d) == 0)[None]
+
+
+def _standardised(rows: Array, own: Array) -> Array:
+    """By the moments of the rows marked in `own`."""
+    count = own.sum(dtype=jnp.float32)
+    rows = rows / jnp.where(own, jnp.abs(rows), 0).max(0, keepdims=True)  # heavy tails would overflow the variance
+    rows -= jnp.where(own, rows, 0).sum(0, keepdims=True) / count
+    return rows * jax.lax.rsqrt(jnp.where(own, rows**2, 0).sum(0, keepdims=True) / count)
 
 
 @pytree
-class GaussianNull(BaseProblem):
+class GaussianNull(Synthetic):
     """N(0, I) against itself."""
 
     d: int = static(default=1, rule=at_least(1))
 
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        rows = _normal(key, n + m, self.d)
-        return rows[:n], rows[n:]
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        return _normal(key, capacity, self.d)
 
 
 @pytree
-class MeanShift(BaseProblem):
+class MeanShift(Synthetic):
     """N(0, I) against the same with `shift` added to the first feature."""
 
     d: int = static(default=1, rule=at_least(1))
     shift: float = traced(default=1.0, rule=FINITE)
 
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        rows = _normal(key, n + m, self.d)
-        return rows[:n], rows[n:].at[:, 0].add(jnp.float32(self.shift))
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        shifts = jnp.where(_first_feature_of_y(n, capacity, self.d), jnp.float32(self.shift), 0)
+        return _normal(key, capacity, self.d) + shifts
 
 
 @pytree
-class VarianceShift(BaseProblem):
+class VarianceShift(Synthetic):
     """N(0, I) against the same with the variance of the first feature multiplied by `ratio`."""
 
     d: int = static(default=1, rule=at_least(1))
     ratio: float = traced(default=2.0, rule=POSITIVE)
 
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        rows = _normal(key, n + m, self.d)
-        return rows[:n], rows[n:].at[:, 0].multiply(jnp.sqrt(jnp.float32(self.ratio)))
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        spreads = jnp.where(_first_feature_of_y(n, capacity, self.d), jnp.sqrt(jnp.float32(self.ratio)), 1)
+        return _normal(key, capacity, self.d) * spreads
 
 
 @pytree
-class StudentT(BaseProblem):
+class StudentT(Synthetic):
     """N(0, 1) against Student's t, each standardised by its own sample mean and standard deviation.
 
     That is the paper's protocol, and it makes the rows of a sample dependent, which makes the tests
     conservative. With `iid=True` the t is divided by its true standard deviation, which needs df > 2.
     """
+
+    d: ClassVar[int] = 1
 
     df: float = traced(default=3.0, rule=POSITIVE)
     iid: bool = static(default=False, rule=BOOLEAN)
@@ -72,18 +105,20 @@ class StudentT(BaseProblem):
         if self.iid and not isinstance(self.df, Array) and self.df <= 2:
             raise ValueError(f"StudentT has no variance at df={self.df}. Use df > 2, or iid=False.")
 
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         df = jnp.float32(self.df)
-        u, v = jax.random.uniform(key, (2, n + m, 1), jnp.float32)
+        u, v = jnp.split(jax.random.uniform(key, (capacity, 2), jnp.float32), 2, axis=1)
         # Bailey's polar method is exact and has no rejection loop. Its limit in df is Box and Muller's.
         exponential, cosine = -2 * jnp.log1p(-u), jnp.cos(math.tau * v)
-        x = jnp.sqrt(exponential[:n]) * cosine[:n]
-        y = jnp.sqrt(df * jnp.expm1(exponential[n:] / df)) * cosine[n:]
-        return (x, y * jnp.sqrt(1 - 2 / df)) if self.iid else (_standardised(x), _standardised(y))
+        is_y = _from_row(n, capacity)
+        rows = jnp.sqrt(jnp.where(is_y, df * jnp.expm1(exponential / df), exponential)) * cosine
+        if self.iid:
+            return jnp.where(is_y, rows * jnp.sqrt(1 - 2 / df), rows)
+        return jnp.where(is_y, _standardised(rows, is_y & ~_from_row(n + m, capacity)), _standardised(rows, ~is_y))
 
 
 @pytree
-class Sinusoid(BaseProblem):
+class Sinusoid(Synthetic):
     """(a, b) against (a, shuffled b), where a ~ N(0, 1) and b = cos(frequency a) + noise N(0, 1).
 
     As in the paper, both columns are standardised and the two samples share their values, so the samples
@@ -91,22 +126,25 @@ class Sinusoid(BaseProblem):
     standardised by its true moments.
     """
 
+    d: ClassVar[int] = 2
+
     frequency: float = traced(default=1.0, rule=POSITIVE)
     noise: float = traced(default=0.25, rule=NON_NEGATIVE)
     iid: bool = static(default=False, rule=BOOLEAN)
 
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         frequency, noise = jnp.float32(self.frequency), jnp.float32(self.noise)
         draw_key, shuffle_key = jax.random.split(key)
-        size = n + 2 * m if self.iid else max(n, m)
-        a, error = _normal(draw_key, 2, size)
-        b = jnp.cos(frequency * a) + noise * error
+        place, is_y = indices(capacity), indices(capacity) >= n
+        a, error, *other = _normal(draw_key, capacity, 2 + self.iid).T
+        b = jnp.cos(frequency * (jnp.where(is_y, other[0], a) if self.iid else a)) + noise * error
         if self.iid:
             variance = jnp.expm1(-(frequency**2)) ** 2 / 2 + noise**2
-            b = (b - jnp.exp(-(frequency**2) / 2)) / jnp.sqrt(variance)
-            return jnp.stack([a[:n], b[:n]], 1), jnp.stack([a[n : n + m], b[n + m :]], 1)
-        joint = _standardised(jnp.stack([a, b], 1))
-        return joint[:n], jnp.stack([joint[:m, 0], joint[choose(shuffle_key, size, m), 1]], 1)
+            return jnp.stack([a, (b - jnp.exp(-(frequency**2) / 2)) / jnp.sqrt(variance)], 1)
+        a, b = _standardised(jnp.stack([a, b], 1), ~_from_row(most(n, m), capacity)).T
+        own = jnp.where(is_y, place - n, place)
+        partner = jnp.where(is_y, swap_or_not(shuffle_key, own, most(n, m), capacity), place)
+        return jnp.stack([at(a, own), at(b, partner)], 1)
 
 
 def _on_a_grid(key: Array, rows: int, side: int, spacing: float) -> tuple[Array, Array]:
@@ -117,31 +155,34 @@ def _on_a_grid(key: Array, rows: int, side: int, spacing: float) -> tuple[Array,
 
 
 @pytree
-class Blobs(BaseProblem):
+class Blobs(Synthetic):
     """16 Gaussians centred on {-7.5, -2.5, 2.5, 7.5}^2, with covariance I against diag(ratio, 1)."""
+
+    d: ClassVar[int] = 2
 
     ratio: float = traced(default=2.0, rule=POSITIVE)
 
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        centres, noise = _on_a_grid(key, n + m, 4, 5.0)
-        rows = centres + noise.at[n:, 0].multiply(jnp.sqrt(jnp.float32(self.ratio)))
-        return rows[:n], rows[n:]
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        centres, noise = _on_a_grid(key, capacity, 4, 5.0)
+        return centres + noise * jnp.where(_first_feature_of_y(n, capacity, 2), jnp.sqrt(jnp.float32(self.ratio)), 1)
 
 
 @pytree
-class Mixture(BaseProblem):
+class Mixture(Synthetic):
     """Four unit Gaussians centred on (+-20, +-20). In y, one has standard deviation `sigma`."""
+
+    d: ClassVar[int] = 2
 
     sigma: float = traced(default=1.5, rule=POSITIVE)
 
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        centres, noise = _on_a_grid(key, n + m, 2, 40.0)
-        spread = jnp.where((centres[n:] > 0).all(1, keepdims=True), jnp.float32(self.sigma), 1)
-        return centres[:n] + noise[:n], centres[n:] + spread * noise[n:]
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        centres, noise = _on_a_grid(key, capacity, 2, 40.0)
+        changed = _from_row(n, capacity) & (centres > 0).all(1, keepdims=True)
+        return centres + noise * jnp.where(changed, jnp.float32(self.sigma), 1)
 
 
 @pytree
-class PerturbedUniform(BaseProblem):
+class PerturbedUniform(Synthetic):
     """Uniform on [0, 1]^d against the same with smooth bumps of height `amplitude` (Schrab et al., 2023).
 
     Each of the 2^d half-cubes holds a product of bump pairs, with a sign that is redrawn every trial.
@@ -150,10 +191,10 @@ class PerturbedUniform(BaseProblem):
     d: int = static(default=1, rule=at_least(1))
     amplitude: float = traced(default=0.5, rule=between(0, 1))
 
-    def _draw(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         draw_key, sign_key = jax.random.split(key)
-        uniform = jax.random.uniform(draw_key, (n + m, self.d + 1), jnp.float32)
-        x, y, coin = uniform[:n, 1:], uniform[n:, 1:], uniform[n:, 0]
+        uniform = jax.random.uniform(draw_key, (capacity, self.d + 1), jnp.float32)
+        y, coin = uniform[:, 1:], uniform[:, 0]
         quarter = jnp.floor(4 * y)
         offset = 2 * (4 * y - quarter) - 1
         bumps = (1 - 2 * (quarter % 2)) * jnp.exp(1 - 1 / jnp.maximum(1 - offset**2, 1e-6))
@@ -165,4 +206,4 @@ class PerturbedUniform(BaseProblem):
         # A quarter-step along the first feature flips the bump's sign. Moving a point of a trough there
         # with probability |excess| gives the density exactly, with no rejection loop.
         step = 0.25 * (1 - 2 * (quarter[:, 0] % 2))
-        return x, y.at[:, 0].add(jnp.where(coin < -excess, step, 0))
+        return y + jnp.where(_first_feature_of_y(n, capacity, self.d) & (coin < -excess)[:, None], step[:, None], 0)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
+from c2st_jax.api.notices import warn_of_failures, warn_of_few_permutations
+from c2st_jax.core.errors import warn
 from c2st_jax.core.rules import at_least
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.engine.cluster import check_client
-from c2st_jax.engine.collect import Execution, run_settings
+from c2st_jax.engine.execution import Execution
 from c2st_jax.studies.grid import Setting
+from c2st_jax.studies.running import run_settings
 from c2st_jax.studies.storage.archive import as_path, describe_study, fields_of_trials
 from c2st_jax.studies.storage.checkpoint import Checkpoint
 from c2st_jax.studies.storage.journal import Journal
@@ -49,9 +51,7 @@ class Design:
         )
         for label in self.table.method.unique():
             failed = np.isnan(results.pvalues)[(self.table.method == label).to_numpy()]
-            if failed.any():
-                counts = f"{failed.sum():,} of {failed.size:,} trials of {label} failed"
-                warn(f"{counts}, and are left out of its power. {FAILURE_CAUSES}", RuntimeWarning)
+            warn_of_failures(label, int(failed.sum()), failed.size, "trials", ", which are left out of its power")
         warn_of_unreachable_level(self.table, results.resamples, alpha)
         fields = {"settings": self.table, "alpha": alpha, "seed": seed, "_problem_keys": self.problem_keys}
         return fields | fields_of_trials(results) | {"_design": self}

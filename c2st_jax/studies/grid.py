@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from c2st_jax.core import Shape, field_values, hook, suggest, with_fields
+from c2st_jax.core import AbstractMethod, AbstractProblem, Method, Problem, Shape, field_values, suggest, with_fields
+from c2st_jax.core.problem import HostProblem
 from c2st_jax.engine import stacking
-from c2st_jax.engine.sources import feature_count
+from c2st_jax.engine.adapters import adapted_method, adapted_problem
+from c2st_jax.engine.jobs import Recipe
+from c2st_jax.engine.resources import Chunking
 
 PROBLEM = "problem"
 
@@ -20,14 +23,14 @@ class Setting:
     """One row of a study's table. `swept` holds the sweep's values that apply to it."""
 
     label: str
-    method: Any
-    problem: Any
+    method: AbstractMethod
+    problem: AbstractProblem
     shape: Shape
     swept: dict[str, Any]
 
 
 def expand(
-    problem: Any, methods: Mapping[str, Any], sizes: Sequence[tuple[int, int]], sweep: Mapping[str, Any]
+    problem: Problem, methods: Mapping[str, Method], sizes: Sequence[tuple[int, int]], sweep: Mapping[str, Any]
 ) -> list[Setting]:
     """Every setting, validated. A method is not repeated for a field that it lacks."""
     values = {key: _as_list(key, given) for key, given in sweep.items()}
@@ -40,18 +43,17 @@ def expand(
             raise ValueError(f"Two keys of the sweep set the same field for {label!r}: {keys}. Keep one.")
         for (n, m), *point in itertools.product(sizes, *(values[key] for key in keys)):
             swept = dict(zip(keys, point, strict=True))
-            new_problem, new_method = (
-                with_fields(node, {targets[key][1]: swept[key] for key in keys if owner in targets[key][0]})
-                for node, owner in ((problem, None), (method, label))
+            of_problem, of_method = (
+                {targets[key][1]: swept[key] for key in keys if owner in targets[key][0]} for owner in (None, label)
             )
-            if hook(new_problem, "validate"):
-                new_problem.validate(n, m)
+            new_problem = adapted_problem(with_fields(problem, of_problem))
+            new_method = adapted_method(with_fields(method, of_method))
+            new_problem.validate(n, m)
             kind = _problem_kind(new_problem), n, m
             if kind not in feature_counts:
-                feature_counts[kind] = feature_count(new_problem, n, m)
+                feature_counts[kind] = new_problem.feature_count(n, m)
             shape = Shape(n, m, feature_counts[kind])
-            if hook(new_method, "validate"):
-                new_method.validate(shape)
+            new_method.validate(shape)
             settings.append(Setting(label, new_method, new_problem, shape, swept))
     return settings
 
@@ -63,8 +65,10 @@ def _as_list(key: str, given: Any) -> list[Any]:
     return [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
 
 
-def target_of(key: str, problem: Any, methods: Mapping[str, Any]) -> tuple[set[str | None], str]:
-    """The labels whose methods a key sets (None for the problem), and the field."""
+def target_of(
+    key: str, problem: Problem, methods: Mapping[str, Method], subject: str = "The sweep's "
+) -> tuple[set[str | None], str]:
+    """The labels whose methods a key sets (None for the problem), and the field. `subject` starts an error."""
     owner, _, field = str(key).rpartition(".")
     labels: set[str | None] = {
         label for label, method in methods.items() if owner in ("", label) and field in field_values(method)
@@ -72,7 +76,7 @@ def target_of(key: str, problem: Any, methods: Mapping[str, Any]) -> tuple[set[s
     if owner in ("", PROBLEM) and field in field_values(problem):
         if labels:
             raise ValueError(
-                f"The sweep's {key!r} is a field of both the problem and a method. "
+                f"{subject}{key!r} is a field of both the problem and a method. "
                 f"Write '{PROBLEM}.{field}' or '{next(iter(labels))}.{field}'."
             )
         return {None}, field
@@ -82,32 +86,43 @@ def target_of(key: str, problem: Any, methods: Mapping[str, Any]) -> tuple[set[s
         raise ValueError(f"Sizes are not swept. Give a list as {key}= instead.")
     valid = [*field_values(problem)]
     valid += [f"{label}.{name}" for label, method in methods.items() for name in field_values(method)]
-    raise ValueError(f"The sweep's {key!r} is no field of the problem or the methods. {suggest(str(key), valid)}")
+    raise ValueError(f"{subject}{key!r} is no field of the problem or the methods. {suggest(str(key), valid)}")
 
 
-def _problem_kind(problem: Any) -> Hashable:
+def _problem_kind(problem: AbstractProblem) -> Hashable:
     """Equal for problems that one sampler can draw together."""
-    if hook(problem, "sample_on_host"):  # nothing is compiled, and any parameter may change the shape
+    if isinstance(problem, HostProblem):  # nothing is compiled, and any parameter may change the shape
         return id(problem)
     leaves, structure = stacking.flatten(problem)
     return structure, *(stacking.Opaque(leaf) for leaf in leaves if np.ndim(leaf))
 
 
-def compile_groups(settings: Sequence[Setting]) -> list[list[int]]:
-    """The indices of settings that differ only in traced numbers."""
+def job_groups(settings: Sequence[Setting], cpu: bool) -> list[list[int]]:
+    """The indices of settings that can share a chunk: they differ only in traced numbers.
+
+    On an accelerator those include the sizes, within one capacity.
+    """
     groups: dict[Hashable, list[int]] = {}
     for index, setting in enumerate(settings):
-        leaves, structure = stacking.flatten(setting.method)
-        key = structure, tuple(map(np.shape, leaves)), setting.shape, _problem_kind(setting.problem)
+        method, problem, shape = setting.method, setting.problem, setting.shape
+        one_size = cpu or method.exact_sizes or problem.exact_sizes or isinstance(problem, HostProblem)
+        leaves, structure = stacking.flatten(method)
+        key = structure, tuple(map(np.shape, leaves)), shape if one_size else shape.filled(cpu), _problem_kind(problem)
         groups.setdefault(key, []).append(index)
     return list(groups.values())
+
+
+def recipe_for(settings: Sequence[Setting], seed: int, chunking: Chunking, keep: tuple[str, ...], cpu: bool) -> Recipe:
+    methods, problems, shapes = zip(*((s.method, s.problem, s.shape) for s in settings), strict=True)
+    return Recipe(methods, problems, shapes, seed, chunking, keep, cpu)
 
 
 def reported_details(setting: Setting) -> set[str]:
     """The details of a setting's method that are arrays, and so can be kept."""
     n, m, d, _ = setting.shape
     data = (jax.ShapeDtypeStruct((rows, d), np.float32) for rows in (n, m))
-    outcome = jax.eval_shape(lambda x, y: setting.method(jax.random.key(0), x, y), *data)
+    with jax.disable_jit(False):
+        outcome = jax.eval_shape(lambda x, y: setting.method(jax.random.key(0), x, y), *data)
     details = outcome.details if isinstance(outcome.details, dict) else {"details": outcome.details}
     return {name for name, value in details.items() if isinstance(value, jax.ShapeDtypeStruct)}
 
@@ -117,7 +132,7 @@ def check_kept(settings: Sequence[Setting], keep: Sequence[str]) -> None:
     if not keep:
         return
     valid: set[str] = set()
-    for group in compile_groups(settings):
+    for group in job_groups(settings, cpu=False):
         valid |= reported_details(settings[group[0]])
         if valid.issuperset(keep):
             return

@@ -11,7 +11,7 @@ import pandas as pd
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled, suited_to
 from c2st_jax.core.rules import FRACTION, at_least
 from c2st_jax.data.samples import as_samples
-from c2st_jax.engine.collect import Execution
+from c2st_jax.engine.execution import Execution
 from c2st_jax.problems import Resample
 from c2st_jax.studies.design import Design
 from c2st_jax.studies.grid import Setting, check_kept, expand, target_of

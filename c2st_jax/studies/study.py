@@ -10,12 +10,10 @@ import pandas as pd
 
 from c2st_jax.api.intervals import clopper_pearson
 from c2st_jax.core.rules import FRACTION
-from c2st_jax.core.seeds import as_seed
+from c2st_jax.core.seeds import Stream, as_seed
 from c2st_jax.studies import selection
 from c2st_jax.studies.design import Design, warn_of_unreachable_level
 from c2st_jax.studies.storage.archive import as_path, load_study, save_study
-
-_CONFIRMATION_STREAM = 0xC0F1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -124,7 +122,7 @@ class Study:
                 "the checkpoint, which runs nothing again, and confirm that; or run the settings of study.best() "
                 "with another seed."
             )
-        seed = as_seed([self.seed, _CONFIRMATION_STREAM] if rng is None else rng)
+        seed = as_seed([self.seed, Stream.CONFIRMATION.value] if rng is None else rng)
         if seed == self.seed:
             raise ValueError(f"Seed {seed} gives the draws that chose the setting. Give another rng, or none.")
         progress = design.execution.progress if progress is None else progress

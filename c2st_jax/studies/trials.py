@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from c2st_jax.engine.jobs import Results
+from c2st_jax.engine.reports import Results
 
 
 class Trials:

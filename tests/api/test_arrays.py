@@ -162,7 +162,7 @@ def test_a_learning_rate_that_diverges(name, rng):
 
 
 def test_a_study_counts_a_diverged_trial_as_failed():
-    with pytest.warns(RuntimeWarning, match="20 of 40 trials of c2st_nn failed"):
+    with pytest.warns(RuntimeWarning, match="c2st_nn failed on 20 of 40 trials"):
         table = study(
             cj.problems.MeanShift(2), "c2st_nn", n=30, sweep={"learning_rate": [0.004, 1e30]}, trials=20
         ).table
@@ -178,7 +178,7 @@ def test_neighbours_in_a_batch_change_nothing(name, rng):
     together = cj.batch_test(xs, ys, name, rng=0, nan_policy="propagate")
     assert (together.statistic[0], together.pvalue[0]) == (alone.statistic[0], alone.pvalue[0])
     assert together.ok.tolist() == [True, True, False]
-    with pytest.raises(ValueError, match="ys has nan in pair 2, row 5, column 0"):
+    with pytest.raises(ValueError, match=r"ys has NaN in column 0 \(first at pair 2, row 5"):
         cj.batch_test(xs, ys, name)
 
 

@@ -7,19 +7,18 @@ from scipy.special import ndtri
 from support import fewest_rejections, quick_only, study
 
 import c2st_jax as cj
-from c2st_jax.core import pytree
-from c2st_jax.methods.base import BaseMethod
 from c2st_jax.problems import MeanShift, Resample
 
 
-@pytree
-class ZTest(BaseMethod):
+@cj.pytree
+class ZTest(cj.AbstractMethod):
     """One-sided, for unit variances. It compiles at once, and its sample size has a formula."""
 
     title = "the z test"
 
-    def _test(self, key, x, y, group):
-        z = (y.mean() - x.mean()) / (1 / len(x) + 1 / len(y)) ** 0.5
+    def test(self, key, batch):
+        x_mean, y_mean = batch.means(batch.rows[:, 0])
+        z = (y_mean - x_mean) / (1 / batch.n + 1 / batch.m) ** 0.5
         return cj.Outcome(statistic=z, log_pvalue=norm.logsf(z))
 
 

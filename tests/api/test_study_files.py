@@ -148,10 +148,12 @@ def test_the_stored_study_and_checkpoint_of_format_1_open():
 
 @pytest.mark.filterwarnings("ignore:The checkpoint .* has trials from")
 @pytest.mark.parametrize("methods", [["ks"], pytest.param(["ks", "me"], marks=pytest.mark.slow)])
-def test_the_stored_checkpoint_of_format_1_resumes(methods, tmp_path, monkeypatch):
+def test_the_stored_checkpoint_of_format_1_answers_its_call_and_can_be_extended(methods, tmp_path, monkeypatch):
     folder, ran = shutil.copytree(STORED / "checkpoint", tmp_path / "run"), count_trials(monkeypatch)
     changes = {} if "me" in methods else {"sweep": {"shift": [0, 1]}, "keep": ()}
-    found = study(**STORED_CALL | changes | {"methods": methods, "rng": None, "trials": 64}, checkpoint=folder)
-    stored = cj.Study.load(STORED / "checkpoint").select(np.arange(len(found.table)))
-    assert sum(ran) == found.pvalues.size - stored.finished.sum()
-    np.testing.assert_array_equal(found.pvalues[:, :40][stored.finished], stored.pvalues[stored.finished])
+    call = STORED_CALL | changes | {"methods": methods, "rng": None}
+    stored = cj.Study.load(STORED / "checkpoint").pvalues
+    found = study(**call | {"trials": 32}, checkpoint=folder).pvalues
+    np.testing.assert_array_equal(found, stored[: len(found), :32])
+    assert not ran
+    assert study(**call | {"trials": 64}, checkpoint=folder).finished.sum() == sum(ran)  # its methods were revised

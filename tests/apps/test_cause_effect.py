@@ -76,7 +76,7 @@ def test_adversarial_training_moves_the_noise_towards_the_data(rng):
 
     def bulk_error(rate):
         gan = ConditionalGAN(steps=400, learning_rate=rate)
-        generator = gan(jax.random.key(0), cause[:, None], effect[:, None]).details["generator"]
+        generator = gan.run(jax.random.key(0), cj.Batch(jax.numpy.stack([cause, effect], axis=1), (4096, 0)))
         return (generator.mechanism(cause) - cause).std()
 
     start, trained = jax.jit(jax.vmap(bulk_error))(np.float32([0, 0.003]))

@@ -10,7 +10,9 @@ from support import MULTIVARIATE, fewest_rejections, holds_level, quick_only
 
 import c2st_jax as cj
 from c2st_jax.apps.independence import for_independence
+from c2st_jax.core.platform import tracing_for
 from c2st_jax.core.words import subkeys
+from c2st_jax.engine.calls import to_capacity
 from c2st_jax.numerics.pairings import draw_pairings
 
 ROWS = 60
@@ -79,11 +81,11 @@ def test_hsic_and_its_permutations_match_float64(n, rng):
     x, noise = rng.normal(size=(2, n))
     y, key = 0.3 * x + noise, jax.random.key(1)
     test = for_independence(cj.methods.QuadraticMMD(permutations=199), 1)
-    outcome = jax.jit(test._test)(key, np.float32(x[:, None]), np.float32(y[:, None]))
+    outcome = jax.jit(test.test)(key, to_capacity(x[:, None]), to_capacity(y[:, None]), n)
     of_x, of_y = centred_kernel(x), centred_kernel(y)
-    exact = np.array(
-        [(of_x * of_y[p][:, p]).mean() for p in np.asarray(draw_pairings(subkeys(key, 3)[2], n, 199).partners())]
-    )
+    pairings = draw_pairings(subkeys(key, 3)[2], n, 64, 199)
+    partners = np.asarray(pairings.partners(pairings.order[:, None], pairings.shift[:, None], np.arange(n)[None]))
+    exact = np.array([(of_x * of_y[p][:, p]).mean() for p in partners])
     assert outcome.statistic == pytest.approx(exact[0], rel=1e-4)
     assert np.exp(outcome.log_pvalue) == pytest.approx((exact >= exact[0]).mean(), abs=1e-5)
 
@@ -173,5 +175,8 @@ def test_dependent_rows_warn(rng):
 @pytest.mark.parametrize("name", ["auto", "mmd_quadratic", "c2st_knn"])
 def test_lowers_for_accelerators(name):
     test, rows = for_independence(cj.methods.by_name(name), 1), np.zeros((20, 3), np.float32)
-    exported = jax.export.export(jax.jit(lambda key, x, y: test(key, x, y).log_pvalue), platforms=["cuda", "tpu"])
-    assert exported(jax.random.key(0), rows, rows).platforms == ("cuda", "tpu")
+    exported = jax.export.export(
+        jax.jit(lambda key, x, y: test.run(key, cj.Batch.of(x, y)).log_pvalue), platforms=["cuda", "tpu"]
+    )
+    with tracing_for("gpu"):
+        assert exported(jax.random.key(0), rows, rows).platforms == ("cuda", "tpu")

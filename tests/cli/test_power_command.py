@@ -68,6 +68,7 @@ def test_a_file_gives_the_librarys_study_a_safe_table_and_plots(c2st):
         assert Path(printed["files"][name]).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.cpu
 def test_an_interrupted_command_resumes(c2st, monkeypatch):
     ran, flags = count_trials(monkeypatch, interrupt_after=256), f"{FLAGS} --trials 320 --checkpoint run --workers 1"
     status, _, err = c2st(flags)

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from support import study
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -11,6 +12,7 @@ def blas_threads():
     return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
 
 
+@pytest.mark.cpu
 def test_chunks_run_on_one_blas_thread_and_the_limit_is_lifted():
     def count_threads(key, x, y):
         threads = jax.pure_callback(lambda _: np.float32(max(blas_threads())), x[0, 0], x[0, 0])

@@ -18,8 +18,9 @@ import pytest
 from support import count_trials, study
 
 import c2st_jax as cj
+from c2st_jax.engine import execution
 from c2st_jax.engine.resources import Chunking
-from c2st_jax.studies.storage import checkpoint, collect, journal
+from c2st_jax.studies.storage import checkpoint, journal
 
 PROBLEM = cj.problems.MeanShift(2, 0.5)
 
@@ -35,7 +36,7 @@ def ran(monkeypatch):
 
 
 def run(folder, problem=PROBLEM, methods="hotelling", **options):
-    return study(problem, methods, **{"n": 30, "trials": 320, "checkpoint": folder} | options)
+    return study(problem, methods, **{"n": 30, "trials": 320, "chunk_size": 32, "checkpoint": folder} | options)
 
 
 def resumed(ran, folder, *given, **options):
@@ -89,7 +90,7 @@ Journal.append = dying
 def method(key, x, y):
     return cj.Outcome(statistic=y.mean() - x.mean(), log_pvalue=-abs(y.mean() - x.mean()))
 problem = cj.problems.JaxSampler(lambda key, n, m: tuple(jax.random.normal(key, (2, n))))
-cj.power(problem, {"own": method}, n=30, trials=320, checkpoint=sys.argv[1], progress=False)
+cj.power(problem, {"own": method}, n=30, trials=320, chunk_size=32, checkpoint=sys.argv[1], progress=False)
 """
 
 
@@ -206,8 +207,8 @@ def test_the_stored_chunking_is_used_again(folder, ran, monkeypatch):
     run(folder, trials=64)
     with pytest.warns(UserWarning, match="begun with chunks of 32.*in place of 5"):
         run(folder, trials=128, chunk_size=5)
-    monkeypatch.setattr(collect, "choose_chunking", lambda *_: Chunking(4, 4))
-    run(folder, trials=128, sweep={"shift": [0.5, 1]})
+    monkeypatch.setattr(execution, "choose_chunking", lambda *_: Chunking(4, 4))
+    run(folder, trials=128, sweep={"shift": [0.5, 1]}, chunk_size=None)
     assert set(ran) == {32}
 
 
@@ -300,7 +301,9 @@ def test_after_an_upgrade_a_users_code_must_repeat_its_trials(folder, ran, monke
 def test_code_behind_a_callback_must_repeat_its_trials(folder, ran):
     def on_host(scale):
         def method(key, x, y):
-            gap = jax.pure_callback(lambda a: scale * np.asarray(a), x[0, 0], x[0, 0], vmap_method="sequential")
+            gap = jax.pure_callback(
+                lambda a: scale * np.asarray(a), jax.ShapeDtypeStruct((), np.float32), x[0, 0], vmap_method="sequential"
+            )
             return cj.Outcome(statistic=gap, log_pvalue=-jnp.abs(gap))
 
         return method
@@ -317,13 +320,6 @@ def test_a_field_added_since_is_taken_at_its_default(folder, ran):
     with pytest.raises(ValueError, match="its null was 'permutation', and is now 'asymptotic'"):
         run(folder, methods=cj.methods.Hotelling(null="asymptotic"))
     assert resumed(ran, folder) == 0
-
-
-def test_a_method_whose_mathematics_changed_is_refused(folder, monkeypatch):
-    run(folder)
-    monkeypatch.setattr(cj.methods.Hotelling, "revision", 99, raising=False)
-    with pytest.raises(ValueError, match="this release computes Hotelling differently"):
-        run(folder)
 
 
 def test_a_newer_format_is_refused_and_left_alone(folder):

@@ -27,7 +27,7 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": 
 
 @pytest.fixture(scope="module")
 def client():
-    environment = {"JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir}
+    environment = {"C2ST_CACHE": os.environ["C2ST_CACHE"], "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with (
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, env=environment, **LOOPBACK) as workers,
         distributed.Client(workers, set_as_default=False) as client,
@@ -49,8 +49,8 @@ def wait_until(condition):
 
 
 def same_on(client, problem, methods, **options):
-    found = study(problem, methods, **{"n": 30, "executor": client} | options)
-    expected = study(problem, methods, **{"n": 30} | options | {"checkpoint": None})
+    found = study(problem, methods, **{"n": 30, "chunk_size": 32, "executor": client} | options)
+    expected = study(problem, methods, **{"n": 30, "chunk_size": 32} | options | {"checkpoint": None})
     np.testing.assert_array_equal([found.pvalues, found.statistics], [expected.pvalues, expected.statistics])
     np.testing.assert_equal(found.details, expected.details)
     return found
@@ -99,6 +99,18 @@ def test_lambdas_and_classes_that_no_worker_can_import(client):
     same_on(client, sampler, "hotelling", trials=40)
 
 
+def test_a_subclass_that_no_worker_can_import(client):
+    @cj.pytree
+    class Gap(cj.AbstractMethod):
+        gain: float = cj.traced(default=1.0)
+
+        def test(self, key, batch):
+            return cj.Outcome(statistic=self.gain * batch.means(batch.rows[:, 0])[1], log_pvalue=-1.0)
+
+    found = same_on(client, PROBLEM, Gap(), sweep={"gain": [1, 2]}, trials=40).statistics
+    np.testing.assert_array_equal(2 * found[0], found[1])
+
+
 def test_data_arrive_once_and_code_is_traced_once_on_a_worker(client, tmp_path, monkeypatch, rng):
     log, sizes = tmp_path / "log", []
 
@@ -143,11 +155,11 @@ def test_ctrl_c_cleans_up_and_the_study_goes_on_anywhere(client, tmp_path, monke
 
     after_saving(monkeypatch, 3, interrupt)
     with pytest.raises(KeyboardInterrupt):
-        study(PROBLEM, "hotelling", n=30, trials=2000, executor=client, checkpoint=tmp_path)
+        study(PROBLEM, "hotelling", n=30, trials=2000, chunk_size=32, executor=client, checkpoint=tmp_path)
     assert not shipments(client)
     wait_until(lambda: not client.cluster.scheduler.tasks)
     saved, ran = cj.Study.load(tmp_path).finished.sum(), count_trials(monkeypatch)
-    study(PROBLEM, "hotelling", n=30, trials=2000, checkpoint=tmp_path)
+    study(PROBLEM, "hotelling", n=30, trials=2000, chunk_size=32, checkpoint=tmp_path)
     assert sum(ran) == 2000 - saved <= 2000 - 96
     same_on(client, PROBLEM, "hotelling", trials=2100, checkpoint=tmp_path)
 

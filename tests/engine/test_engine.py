@@ -12,9 +12,6 @@ from jax.scipy.stats import norm
 from support import study
 
 import c2st_jax as cj
-from c2st_jax.core import Shape
-from c2st_jax.engine import collect, jobs
-from c2st_jax.engine.resources import Chunking, choose_chunking
 
 PROBLEM = cj.problems.MeanShift(2, 0.5)
 
@@ -38,6 +35,7 @@ def test_draws_depend_on_the_seed_and_the_trial_alone():
     assert not np.isin(draws(rng=2), first).any()
 
 
+@pytest.mark.cpu
 def test_at_one_width_trained_pvalues_are_the_same():
     first = study(PROBLEM, "c2st_nn", n=30, trials=100).pvalues[0]
     np.testing.assert_array_equal(study(PROBLEM, "c2st_nn", n=30, trials=200, workers=1).pvalues[0, :100], first)
@@ -97,31 +95,6 @@ def test_a_wide_batch_of_factorisations_finishes_on_every_core(monkeypatch):
     assert study(PROBLEM, "me_grid", n=2000, trials=128).table.power.item() == 1
 
 
-def test_accelerator_chunks_follow_the_memory():
-    method, shape = cj.methods.NeuralC2ST(), Shape(2000, 2000, 2)
-    small, large, few = (
-        choose_chunking(method, shape, rows, "gpu", memory, None)
-        for rows, memory in ((10**6, 8e9), (10**6, 64e9), (100, 64e9))
-    )
-    assert 128 <= small.size == small.width == large.size / 8
-    assert few == Chunking(128, 128)
-
-
-def test_running_out_of_memory_halves_the_chunk(monkeypatch):
-    expected, run, sizes = draws(), jobs.Job._run, set()
-
-    def cramped(job, rows, chunking, device):
-        if chunking.size > 16:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
-        sizes.add(chunking)
-        return run(job, rows, chunking, device)
-
-    monkeypatch.setattr(jobs.Job, "_run", cramped)
-    monkeypatch.setattr(collect, "choose_chunking", lambda *_: Chunking(64, 64))
-    np.testing.assert_array_equal(draws(), expected)
-    assert sizes == {Chunking(16, 16)}
-
-
 def test_work_that_cannot_fit_is_refused_at_once():
     with pytest.raises(ValueError, match=r"needs about .* GB.*'me'.*memory_limit"):
         study(cj.problems.GaussianNull(10**6), "c2st_nn", n=10**6)
@@ -147,12 +120,13 @@ def run_python(code, **environment):
     return done.stdout.strip()
 
 
+@pytest.mark.cpu
 def test_several_devices_share_the_work_and_give_the_same_pvalues():
     code = """
 import c2st_jax as cj
 from c2st_jax.engine.jobs import Job
 used, run = set(), Job.run
-Job.run = lambda job, rows, device: used.add(device.id) or run(job, rows, device)
+Job.run = lambda job, cells, device: used.add(device.id) or run(job, cells, device)
 study = cj.power(cj.problems.MeanShift(2, 0.5), "hotelling", n=30, trials=640, rng=1, progress=False)
 print(sorted(used), study.pvalues.tolist())
 """

@@ -7,22 +7,12 @@ from support import study
 
 import c2st_jax as cj
 from c2st_jax.core import Shape
-from c2st_jax.engine import lanes, programs
-from c2st_jax.engine.jobs import recipe_for
+from c2st_jax.engine import lanes
 from c2st_jax.engine.resources import Chunking
-from c2st_jax.engine.sources import Rows
-from c2st_jax.studies.grid import Setting
+from c2st_jax.engine.sources import Cells
+from c2st_jax.studies.grid import Setting, recipe_for
 
 PROBLEM = cj.problems.MeanShift(2, 0.5)
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """The programs compiled from here on, as if none had been before."""
-    made, compile_ = [], programs.Program._with_options
-    monkeypatch.setattr(programs, "_slot", programs.functools.cache(programs._slot.__wrapped__))
-    monkeypatch.setattr(programs.Program, "_with_options", lambda *given: made.append(1) or compile_(*given))
-    return made
 
 
 def test_a_hundred_learning_rates_and_two_effects_compile_once(compiled):
@@ -52,28 +42,29 @@ def test_an_unknown_field_lists_the_valid_ones():
         pytest.param(cj.methods.NeuralC2ST(statistic="score"), Shape(31, 31, 3), 21, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.cpu
 def test_a_trained_result_does_not_depend_on_its_neighbours(method, shape, width, rng):
     """At these widths some lanes round differently from the others."""
     settings = [Setting("", method, cj.problems.MeanShift(shape.d, shift), shape, {}) for shift in (0.0, 0.5)]
     device = jax.devices("cpu")[0]
-    both, alone = (recipe_for(s, 1, Chunking(width, width), (), "cpu").job({}) for s in (settings, settings[1:]))
-    expected = alone.run(Rows(np.zeros(64, int), np.arange(64)), device).statistic
+    both, alone = (recipe_for(s, 1, Chunking(width, width), (), cpu=True).job({}) for s in (settings, settings[1:]))
+    expected = alone.run(Cells(np.zeros(64, int), np.arange(64)), device).statistic
     order = rng.permutation(128)[:100]
-    rows = Rows(order % 2, order // 2)
-    found = both.run(rows, device).statistic
-    np.testing.assert_array_equal(found[rows.settings == 1], expected[rows.trials[rows.settings == 1]])
+    cells = Cells(order % 2, order // 2)
+    found = both.run(cells, device).statistic
+    np.testing.assert_array_equal(found[cells.settings == 1], expected[cells.trials[cells.settings == 1]])
 
 
 @pytest.mark.parametrize("chunking", [Chunking(32, 32), Chunking(32, 16), Chunking(21, 7), Chunking(8, 1)])
-def test_chunks_cover_the_rows_once_in_their_own_lanes(chunking, rng):
+def test_chunks_cover_the_cells_once_in_their_own_lanes(chunking, rng):
     todo, first_lanes = rng.random((900, 7)) < 0.6, rng.integers(2**32, size=7)
     seen = np.zeros(todo.shape, int)
-    for rows in lanes.chunks(todo, first_lanes, chunking):
-        places = lanes.places(rows, first_lanes, chunking.width)
+    for cells in lanes.chunks(todo, first_lanes, chunking):
+        places = lanes.places(cells, first_lanes, chunking.width)
         assert len(set(places)) == len(places)
         assert places.max() < chunking.size
-        assert not ((first_lanes[rows.settings] + rows.trials - places) % chunking.width).any()
-        np.add.at(seen, (rows.trials, rows.settings), 1)
+        assert not ((first_lanes[cells.settings] + cells.trials - places) % chunking.width).any()
+        np.add.at(seen, (cells.trials, cells.settings), 1)
     np.testing.assert_array_equal(seen, todo)
 
 

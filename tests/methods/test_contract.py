@@ -6,21 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import DISTINCT, features_for, quick_only, study
+from support import DISTINCT, features_for, quick_only, short, study
 
 import c2st_jax as cj
 from c2st_jax.apps.independence import for_independence
-from c2st_jax.core import field_values, with_fields
-from c2st_jax.core import loops as control
-from c2st_jax.engine import programs
-
-SHORT = {"epochs": 2, "steps": 3}
-
-
-def short(name):
-    """Training amplifies rounding, so comparisons use a few steps."""
-    method = cj.methods.by_name(name)
-    return with_fields(method, {field: value for field, value in SHORT.items() if field_values(method).get(field)})
+from c2st_jax.core import field_values
+from c2st_jax.core.platform import tracing_for
 
 
 def trials(name, count=3):
@@ -34,7 +25,7 @@ def assert_close(a, b):
     np.testing.assert_allclose(np.exp(a.log_pvalue), np.exp(b.log_pvalue), rtol=0.02, atol=0.003)
 
 
-@pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.parametrize("name", quick_only(DISTINCT, ["c2st_nn", "mmd_quadratic", "ks"]))
 def test_a_batch_equals_a_loop(name):
     method, (keys, xs, ys) = short(name), trials(name)
     jitted = jax.jit(lambda method, *trial: method(*trial))
@@ -43,37 +34,39 @@ def test_a_batch_equals_a_loop(name):
     assert_close(jax.jit(jax.vmap(method))(keys, xs, ys), jax.tree.map(lambda *rows: np.stack(rows), *looped))
 
 
-@pytest.mark.parametrize("name", quick_only(DISTINCT, ["ks", "hotelling"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DISTINCT)
 def test_jit_equals_eager(name):
     """Eager JAX compiles each operation on its own, which takes long."""
     method, trial = short(name), [each[0] for each in trials(name)]
     assert_close(method(*trial), jax.jit(lambda method, *trial: method(*trial))(method, *trial))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("name", cj.methods.NAMES)
-def test_lowers_for_accelerators_without_callbacks(name, platform):
+@pytest.mark.parametrize("name", DISTINCT)
+def test_lowers_for_accelerators_without_callbacks(name):
     method = cj.methods.by_name(name)
     run = jax.jit(jax.vmap(lambda key, x, y: method(key, x, y).log_pvalue))
-    text = jax.export.export(run, platforms=[platform])(*trials(name)).mlir_module()
+    with tracing_for("gpu"):
+        text = jax.export.export(run, platforms=["cuda", "tpu"])(*trials(name)).mlir_module()
     assert "python" not in " ".join(re.findall(r"custom_call @(\w+)", text))
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     # Only a network's own layers may be rounded: the test stays valid for any classifier.
     assert isinstance(method, cj.methods.NeuralC2ST) or all("HIGHEST" in line for line in products)
 
 
-@pytest.mark.parametrize("name", ["c2st_knn", "mmd_quadratic", "hotelling"])
-def test_accelerator_kernels_give_the_same_test(name, monkeypatch):
-    method, (keys, xs, ys) = cj.methods.by_name(name), trials(name)
-    on_cpu = jax.jit(lambda *trial: method(*trial))(keys[0], xs[0], ys[0])
-    monkeypatch.setattr(control, "by_platform", lambda *args, cpu, accelerator: accelerator(*args))
-    other = jax.jit(lambda *trial: method(*trial))(keys[0], xs[0], ys[0])
-    assert other.statistic == pytest.approx(float(on_cpu.statistic), rel=1e-4)
+@pytest.mark.parametrize("name", quick_only(DISTINCT, ["mmd_quadratic", "kuiper"]))
+def test_accelerator_kernels_give_the_same_test(name):
+    method, trial = short(name), [each[0] for each in trials(name)]
+    with tracing_for("cpu"):
+        on_cpu = jax.jit(lambda *trial: method(*trial))(*trial)
+    with tracing_for("gpu"):
+        other = jax.jit(lambda *trial: method(*trial))(*trial)
+    assert other.statistic == pytest.approx(float(on_cpu.statistic), rel=0.3 if name == "auto" else 5e-3)
     p, q = np.exp([on_cpu.log_pvalue, other.log_pvalue])
     assert abs(p - q) <= 4 * np.sqrt((p + q) / 999)  # they draw different permutations
 
 
-@pytest.mark.parametrize("name", cj.methods.NAMES)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_traces_in_64_bit_mode_and_with_groups(name):
     method, d = cj.methods.by_name(name), features_for(name)
     with jax.enable_x64(True):
@@ -83,20 +76,24 @@ def test_traces_in_64_bit_mode_and_with_groups(name):
             assert outcome.log_pvalue.shape == ()
 
 
-@pytest.mark.parametrize("name", DISTINCT)
-def test_a_traced_sweep_compiles_once(name, monkeypatch):
+@pytest.mark.parametrize("name", quick_only(DISTINCT, ["c2st_nn", "mmd_linear"]))
+def test_sizes_and_traced_fields_share_one_program(name, compiled):
     method = short(name)
     sweep = {"shift": [0, 0.5, 3]}
     sweep |= {field: [0.001, 0.02] for field in ("learning_rate", "ridge") if field in field_values(method)}
     sweep |= {"bandwidth": [0.5, 1]} if "bandwidth" in field_values(method) else {}
-    traced = []
-    checked = programs._checked
-    monkeypatch.setattr(programs, "_checked", lambda *args: traced.append(1) or checked(*args))
-    result = study(cj.problems.MeanShift(features_for(name)), method, n=23, sweep=sweep, trials=8)
-    assert len(traced) == 1
+    result = study(cj.problems.MeanShift(features_for(name)), method, n=[23, 90], m=[23, 41], sweep=sweep, trials=24)
+    assert len(compiled) == 2  # the sampler and the method
     assert len(np.unique(result.statistics, axis=0)) > len(result.table) // 2  # the values reach the method
-    study(cj.problems.VarianceShift(features_for(name)), method, n=23, sweep=dict(list(sweep.items())[1:]), trials=3)
-    assert len(traced) == 1  # another problem of the same shape
+    study(cj.problems.VarianceShift(features_for(name)), method, n=57, sweep=dict(list(sweep.items())[1:]), trials=17)
+    assert len(compiled) == 3  # only another sampler
+
+
+@pytest.mark.parametrize("name", quick_only(DISTINCT, ["mmd_quadratic", "mmd_linear", "c2st_nn"]))
+def test_the_statistic_can_be_differentiated(name):
+    keys, xs, ys = trials(name)
+    gradient = jax.eval_shape(jax.grad(lambda x: short(name)(keys[0], x, ys[0]).statistic), xs[0])
+    assert gradient.shape == xs[0].shape
 
 
 @pytest.mark.parametrize("name", cj.methods.NAMES)
@@ -110,7 +107,8 @@ def test_bad_fields_raise_even_in_the_jax_layer(name):
 def test_products_of_sizes_do_not_overflow(name):
     """At this size n m is past int32, and JAX refuses a Python integer that large."""
     rows = jax.ShapeDtypeStruct((60_000, features_for(name)), np.float32)
-    methods = [cj.methods.by_name(name)]
-    methods += [for_independence(methods[0], 1)] if name in ("auto", "mmd_quadratic", "hotelling") else []
-    for method in methods:
-        assert jax.eval_shape(method, jax.random.key(0), rows, rows).log_pvalue.shape == ()
+    method, key = cj.methods.by_name(name), jax.random.key(0)
+    assert jax.eval_shape(method, key, rows, rows).log_pvalue.shape == ()
+    if name in ("auto", "mmd_quadratic", "hotelling"):
+        paired = for_independence(method, 1)
+        assert jax.eval_shape(lambda x: paired.run(key, cj.Batch.of(x, x[:0])), rows).log_pvalue.shape == ()

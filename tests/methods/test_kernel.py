@@ -9,9 +9,9 @@ from scipy.spatial.distance import cdist, pdist
 from support import fewest_rejections, study
 
 import c2st_jax as cj
-from c2st_jax.methods.kernel import linear_mmd
+from c2st_jax.core.loops import in_blocks
 from c2st_jax.methods.kernel import locations as features
-from c2st_jax.methods.kernel.quadratic_mmd import ACCELERATOR_TILE, unbiased_mmd
+from c2st_jax.methods.kernel.quadratic_mmd import unbiased_mmd
 
 
 def gaussian(a, b, bandwidth):
@@ -33,8 +33,7 @@ def pair(rng):
 @pytest.fixture
 def unshuffled(monkeypatch):
     """Runs a method on the rows in their given order, so that NumPy can follow it."""
-    for module in (features, linear_mmd):
-        monkeypatch.setattr(module, "shuffle_pair", lambda key, x, y, group: (x, y))
+    monkeypatch.setattr(cj.Batch, "shuffled", lambda batch, key: batch)
     return lambda method, x, y: jax.jit(lambda x, y: method(jax.random.key(0), x, y))(x, y)
 
 
@@ -55,14 +54,14 @@ def test_quadratic_mmd(pair, fields, kernel):
     assert result.statistic == pytest.approx(mmd(kernel(rows), np.arange(511) < 300), rel=1e-3)
 
 
-@pytest.mark.parametrize(("tile", "group"), [(32, 1), (ACCELERATOR_TILE, 1), (32, 5)])
+@pytest.mark.parametrize(("tile", "group"), [(32, 1), (256, 1), (6, 5)])
 def test_every_permuted_mmd_at_any_tiling(rng, tile, group):
     rows, units = rng.normal(size=(105, 3)), 105 // group
     labels = np.stack([rng.permutation(units) < 8 for _ in range(5)], axis=1)
     k = gaussian(rows, rows, 1.3).reshape(units, group, units, group).mean((1, 3))
-    estimates, _ = jax.jit(lambda rows, labels: unbiased_mmd("gaussian", jnp.float32(1.3), rows, labels, 8, tile))(
-        rows, labels
-    )
+    batch = cj.Batch.of(*np.split(np.float32(rows), [8 * group]), group)
+    blocks = in_blocks(np.pad(labels, [(0, batch.capacity // group - units), (0, 0)]), tile)
+    estimates, _ = jax.jit(lambda batch: unbiased_mmd("gaussian", jnp.float32(1.3), batch, blocks))(batch)
     np.testing.assert_allclose(estimates, [mmd(k, column) for column in labels.T], atol=2e-6)
 
 
@@ -104,7 +103,7 @@ def test_the_shortcut_has_the_gradient_of_the_objective(rng):
         return -jnp.log(z.mean(1) @ jnp.linalg.solve(jnp.cov(z) + 1e-3 * jnp.eye(3), z.mean(1)))
 
     for ours, plain in zip(
-        jax.jit(jax.grad(method._descent))(start, lifted), jax.jit(jax.grad(loss))(start), strict=True
+        jax.jit(jax.grad(method._descent))(start, lifted, 100), jax.jit(jax.grad(loss))(start), strict=True
     ):
         np.testing.assert_allclose(ours, plain, rtol=2e-3, atol=1e-4)
 

@@ -7,7 +7,8 @@ import c2st_jax as cj
 from c2st_jax.core import pytree
 
 NAMES = cj.methods.NAMES
-SIZES = [(20, 20), (200, 200), (500, 30)]
+# The last three are at the edges of capacities: just below, just above, and just above with unequal sizes.
+SIZES = [(20, 20), (200, 200), (500, 30), (128, 128), (129, 128), (40, 985)]
 LARGE = [2000, 5000, 10_000]
 CHECKS = len(NAMES) * (3 * len(SIZES) + len(LARGE))
 COSTLY = ("auto", "c2st_knn", "mmd_quadratic")
@@ -57,9 +58,9 @@ def test_power_floor(name):
 
 @pytree
 class ScoresItsTrainingRows(cj.methods.NeuralC2ST):
-    def _test(self, key, x, y, group):
-        classifier, _ = self._fit(key, x, y)
-        return self._judge(key, self._log_odds(classifier, x), self._log_odds(classifier, y), group, {})
+    def test(self, key, batch):
+        log_odds = self.log_odds(self.train(key, batch).model, batch.rows, batch.total)
+        return self._judge(key, batch.with_rows(log_odds[:, None]), {})
 
 
 def test_scoring_the_training_rows_fails_the_same_check():

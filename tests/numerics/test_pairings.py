@@ -10,7 +10,12 @@ from c2st_jax.numerics.pairings import draw_pairings
 @pytest.mark.parametrize("rows", [5, 60])
 def test_the_first_pairing_is_observed_and_the_others_are_uniform(rows):
     keys = jax.random.split(jax.random.key(0), 3000)
-    partners = np.asarray(jax.jit(jax.vmap(lambda key: draw_pairings(key, rows, 19).partners()))(keys))
+
+    def draw(key, count):
+        pairings = draw_pairings(key, count, 256, 19)
+        return pairings.partners(pairings.order[:, None], pairings.shift[:, None], np.arange(rows)[None])
+
+    partners = np.asarray(jax.jit(jax.vmap(draw, (0, None)))(keys, rows))
     assert (partners[:, 0] == np.arange(rows)).all()
     assert (np.sort(partners, axis=-1) == np.arange(rows)).all()
     # Only the observed pairing is left out of the draw.

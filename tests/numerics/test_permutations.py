@@ -7,10 +7,10 @@ import pytest
 from scipy import stats
 from support import RISK
 
-from c2st_jax.core import loops as control
+from c2st_jax.core import Batch
+from c2st_jax.core.shuffles import choose, choose_from_each
 from c2st_jax.core.words import coin, random_normal, subkeys
 from c2st_jax.numerics import permutations
-from c2st_jax.numerics.shuffles import choose, choose_pair
 
 
 def over_keys(function, count):
@@ -24,11 +24,6 @@ def assert_uniform(outcomes, possible):
     assert stats.chisquare(counts).pvalue > RISK / 10
 
 
-@pytest.fixture(params=["cpu", "accelerator"])
-def platform(request, monkeypatch):
-    monkeypatch.setattr(control, "by_platform", lambda *args, **kernels: kernels[request.param](*args))
-
-
 def test_every_order_is_equally_likely():
     orders = over_keys(lambda key: choose(key, 5, 5), 60_000)
     assert (np.sort(orders) == np.arange(5)).all()
@@ -36,7 +31,7 @@ def test_every_order_is_equally_likely():
 
 
 def test_the_two_orders_of_a_pair_are_independent():
-    assert_uniform(np.hstack(over_keys(lambda key: choose_pair(key, (3, 6), (3, 2)), 60_000)), 6 * 30)
+    assert_uniform(over_keys(lambda key: choose_from_each(key, (3, 6), 3, 5, 16), 60_000), 6 * 30)
 
 
 def test_a_long_shuffle_forgets_the_order():
@@ -51,19 +46,23 @@ def test_subkeys_coins_and_normals():
     assert stats.kstest(over_keys(lambda key: random_normal(key, 100), 1000).ravel(), "norm").pvalue > RISK
 
 
-@pytest.mark.usefixtures("platform")
+@pytest.mark.usefixtures("kernels")
 def test_relabellings_are_uniform_and_independent():
-    labels = over_keys(lambda key: permutations.relabellings(key, 2, 3, 3), 60_000)
+    labels = over_keys(lambda key: permutations.relabellings(key, Batch(jnp.zeros((8, 1)), (2, 3)), 3, 4), 60_000)
+    labels, padding = np.split(labels.reshape(-1, 8, 4), [5], axis=1)
+    assert not padding.any()
     assert (labels[:, :, 0] == [True, True, False, False, False]).all()
     assert (labels.sum(1) == 2).all()
     assert_uniform(labels[:, :, 1:].reshape(60_000, -1), math.comb(5, 2) ** 3)
 
 
-@pytest.mark.usefixtures("platform")
+@pytest.mark.usefixtures("kernels")
 def test_sums_in_blocks_take_exactly_n_rows():
     total, n = 5003, 1200
     values = np.stack([np.ones(total), np.arange(total)], axis=1).astype(np.float32)
-    counts, sums = jax.jit(lambda v: permutations.permuted_sums(jax.random.key(0), v, n, 999))(values)
+    counts, sums = jax.jit(lambda b: permutations.permuted_sums(jax.random.key(0), b, 999))(
+        Batch.of(values[:n], values[n:])
+    )
     assert (counts == n).all()
     assert sums[0] == n * (n - 1) / 2
     spread = math.sqrt(n * (total - n) * (total + 1) / 12)
@@ -71,6 +70,6 @@ def test_sums_in_blocks_take_exactly_n_rows():
 
 
 def test_sign_flips_are_fair_and_independent():
-    sums = over_keys(lambda key: permutations.flipped_sums(key, jnp.float32([[1], [2], [4]]), 3)[0], 60_000)
+    sums = over_keys(lambda key: permutations.flipped_sums(key, jnp.float32([[1], [2], [4]]), 3, 3)[0], 60_000)
     assert (sums[:, 0] == 7).all()
     assert_uniform(sums[:, 1:], 8**3)

@@ -38,13 +38,13 @@ def test_hypergeometric(total, marked, drawn):
     law = stats.hypergeom(total, marked, drawn)
     k = np.clip(np.rint(law.mean() + law.std() * np.array([-3, 0, 1.7, 6, 30])), *law.support()).astype(int)
     assert_logs_close(
-        lambda k: tails.log_hypergeometric_tail(k, total, np.int32(marked), drawn), k, np.log(law.sf(k - 1))
+        lambda k: tails.log_hypergeometric_tail(k, total, np.int32(marked), drawn, total + 3), k, np.log(law.sf(k - 1))
     )
 
 
 def test_binomial():
     k = np.array([0, 500, 530, 1000])
-    assert_logs_close(lambda k: tails.log_fair_binomial_tail(k, 1000), k, stats.binom.logsf(k - 1, 1000, 0.5))
+    assert_logs_close(lambda k: tails.log_fair_binomial_tail(k, 1000, 1024), k, stats.binom.logsf(k - 1, 1000, 0.5))
 
 
 def test_sin_cos_and_their_derivatives():

@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from c2st_jax.api.notices import warn
 from c2st_jax.apps.causal.results import CauseEffectBatch, CauseEffectResult
 from c2st_jax.apps.causal.scoring import FEWEST_ROWS, JUDGES, score_directions
+from c2st_jax.core.errors import Message, message_of, warn
 from c2st_jax.core.rules import at_least, one_of
 from c2st_jax.core.seeds import as_seed
+from c2st_jax.data.missing import OMIT_THEM
 from c2st_jax.data.paired import as_paired, from_origin
-from c2st_jax.data.samples import is_table
-from c2st_jax.engine.collect import Execution
+from c2st_jax.data.tables import is_table
+from c2st_jax.engine.execution import Execution
 
 _JUDGE_OF_METHOD = {"c2st_knn": "knn", "c2st_nn": "nn", "mmd_quadratic": "mmd"}
 _FEWEST_LEVELS = 5
@@ -91,7 +92,7 @@ def _checked_pairs(xs: Any, ys: Any, nan_policy: str) -> list[tuple[np.ndarray, 
         try:
             pairs.append(_checked_pair(x, y, nan_policy))
         except (ValueError, TypeError) as error:
-            raise type(error)(f"Pair {index}: {error}") from None
+            raise type(error)(Message(f"Pair {index}: ", message_of(error))) from None
     return pairs
 
 
@@ -99,7 +100,7 @@ def _checked_pair(x: Any, y: Any, nan_policy: str) -> tuple[np.ndarray, tuple[st
     data = as_paired(x, y, nan_policy)
     for name, (rows, features) in (("x", data.x), ("y", data.y)):
         if features[-1].endswith(" is missing"):
-            raise ValueError(f"{name} has missing values. Use nan_policy='omit' to drop such rows.")
+            raise ValueError(Message(f"{name} has missing values. ", OMIT_THEM))
         if rows.shape[1] > 1:
             raise ValueError(f"{name} must be one numeric variable; got the features {', '.join(features[:4])}.")
         if len(rows) < FEWEST_ROWS:

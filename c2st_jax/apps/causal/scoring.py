@@ -1,29 +1,31 @@
 """Scores the two causal directions of one pair."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 import scipy
 from scipy.special import ndtri
 
-from c2st_jax.apps.causal.tasks import TRAINING_ROWS, ConditionalGAN, Judge
+from c2st_jax.apps.causal.tasks import TRAINING_ROWS, ConditionalGAN, Verdict
 from c2st_jax.apps.independence import for_independence
-from c2st_jax.engine.collect import Execution, run_one, run_pairs
-from c2st_jax.engine.programs import compiled_attribute
+from c2st_jax.core import AbstractLearner, Task
+from c2st_jax.core.seeds import Stream
+from c2st_jax.engine.calls import Call
+from c2st_jax.engine.execution import Execution, run_one
 from c2st_jax.methods import Fused, KnnC2ST, LinearMMD, NeuralC2ST
 
+T = TypeVar("T")
+
 # The data are in standard deviations, and both directions are judged on that one scale.
-JUDGES = {
+JUDGES: dict[str, AbstractLearner] = {
     "knn": KnnC2ST(standardize=False),
     "nn": NeuralC2ST(standardize=False),
     "mmd": LinearMMD(bandwidth=0.25),
 }
 FEWEST_ROWS, _MOST_ROWS = 20, 5000
 _OUTLIER_SHARE, _DEPENDENCE_LEVEL = 0.05, 0.01
-# Judges see a random subset of one of these sizes, so that few are compiled.
-_SIZES = np.array([16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048])
-_CHOOSING_ROWS, _FINALISTS, _SPLITS = 1024, 4, 8
+_JUDGED_ROWS, _CHOOSING_ROWS, _FINALISTS, _SPLITS = 2048, 1024, 4, 8
 
 
 class Scores(NamedTuple):
@@ -39,12 +41,12 @@ class Scores(NamedTuple):
 
 def score_directions(rows: np.ndarray, judge: str, ensemble: int, seed: int, execution: Execution) -> Scores:
     """`rows` is (n, 2). Both directions get the same random numbers, so swapping the columns swaps the scores."""
-    untrimmed = np.random.default_rng([seed, 0]).permutation(rows)[:_MOST_ROWS]
+    untrimmed = Stream.CAUSAL_ROWS.generator(seed).permutation(rows)[:_MOST_ROWS]
     rows = _without_outliers(untrimmed)
     centre, spread = _moments(rows)
     standard = ((rows - centre) / spread).astype(np.float32)
     forward, backward = (
-        _Direction(pairs, Judge(JUDGES[judge]), seed, execution).contest(ensemble)
+        _Direction(pairs, Verdict(JUDGES[judge]), seed, execution).contest(ensemble)
         for pairs in (standard, standard[:, ::-1])
     )
     distances = np.array([side.terms.mean() for side in (forward, backward)])
@@ -60,16 +62,12 @@ def score_directions(rows: np.ndarray, judge: str, ensemble: int, seed: int, exe
     return Scores(distances, generated, rows[: generated.shape[1]], interval, len(rows), bool(seems_independent))
 
 
-def _largest_size(most: int) -> int:
-    return int(_SIZES[most >= _SIZES][-1])
-
-
 def _depends(rows: np.ndarray, seed: int) -> bool:
     # Ranks in a fixed order make the answer the same for either order of the columns.
-    ranks = sorted(np.unique(column, return_inverse=True)[1].tolist() for column in rows[: _largest_size(len(rows))].T)
+    ranks = sorted(np.unique(column, return_inverse=True)[1].tolist() for column in rows[:_JUDGED_ROWS].T)
     pairs = np.array(ranks).T
     test = for_independence(Fused(permutations=199), 1)
-    return bool(run_one(test, pairs[::2], pairs[1::2], 1, seed, None).pvalue <= _DEPENDENCE_LEVEL)
+    return bool(run_one(test, pairs, pairs[:0], seed).pvalue <= _DEPENDENCE_LEVEL)
 
 
 def _moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -99,11 +97,11 @@ class _Contest(NamedTuple):
 class _Direction:
     """Generators of the second column from the first."""
 
-    def __init__(self, pairs: np.ndarray, judge: Judge, seed: int, execution: Execution) -> None:
+    def __init__(self, pairs: np.ndarray, judge: Verdict, seed: int, execution: Execution) -> None:
         self._pairs, self._judge, self._execution = pairs, judge, execution
-        self._rng = np.random.default_rng([seed, 1])
+        self._rng = Stream.CAUSAL_CONTEST.generator(seed)
         self._gan = ConditionalGAN()
-        self._generate = compiled_attribute(self._gan, "generate")
+        self._generate = Call(self._gan, "generate")
         self._levels = np.unique(pairs[:, 1])
 
     def contest(self, ensemble: int) -> _Contest:
@@ -116,32 +114,32 @@ class _Direction:
             order[:ensemble] = np.argsort(distances, kind="stable")
         finalists = [generators[i] for i in order[:_FINALISTS]]
         # The winner's first score is biased by the choice, so the finalists are judged again on fresh draws.
-        subsets = [self._subset(_SIZES[-1]) for _ in range(_SPLITS // 2)]
+        subsets = [self._subset(_JUDGED_ROWS) for _ in range(_SPLITS // 2)]
         subsets += [subset[::-1] for subset in subsets]
         terms = self._judged([(generator, subset) for generator in finalists for subset in subsets])
         terms = terms.reshape(_FINALISTS, -1)
         judged = np.concatenate([subset[len(subset) // 2 :] for subset in subsets])
         visits = np.bincount(judged)
         by_row = np.bincount(judged, terms[0])[visits > 0] / visits[visits > 0]
-        shown = np.arange(min(len(self._pairs), _SIZES[-1]))
+        shown = np.arange(min(len(self._pairs), _JUDGED_ROWS))
         return _Contest(by_row, float(terms.mean(1).var(ddof=1)), self._effects(finalists[0], shown))
 
-    def _run(self, method: Any, xs: np.ndarray, ys: np.ndarray) -> Any:
-        return run_pairs(method, xs, ys, 1, int(self._rng.integers(2**53)), self._execution)
+    def _run(self, task: Task[T], xs: np.ndarray, ys: np.ndarray) -> T:
+        return self._execution.map(task, xs, ys, int(self._rng.integers(2**53)))
 
     def _train(self, count: int) -> list[Any]:
         orders = [np.resize(self._rng.permutation(len(self._pairs)), TRAINING_ROWS) for _ in range(count)]
         rows = self._pairs[np.stack(orders)]
-        stacked = self._run(self._gan, rows[..., :1], rows[..., 1:]).details["generator"]
+        stacked = self._run(self._gan, rows, rows[:, :0])
         return [jax.tree.map(lambda leaf, i=i: leaf[i], stacked) for i in range(count)]
 
     def _subset(self, most: int) -> np.ndarray:
-        return self._rng.permutation(len(self._pairs))[: _largest_size(min(most, len(self._pairs)))]
+        return self._rng.permutation(len(self._pairs))[: min(most, len(self._pairs)) // 2 * 2]
 
     def _effects(self, generator: Any, subset: np.ndarray) -> np.ndarray:
         """Rounded to values that the effect takes, or a judge would prefer the coarser variable as the cause."""
-        causes, z = np.resize(self._pairs[subset, 0], _SIZES[-1]), self._rng.standard_normal(_SIZES[-1], np.float32)
-        effects = np.asarray(self._generate(generator, causes, z))[: len(subset)]
+        causes, z = np.resize(self._pairs[subset, 0], _JUDGED_ROWS), self._rng.standard_normal(_JUDGED_ROWS, np.float32)
+        effects = self._generate(generator, causes, z)[: len(subset)]
         nearest = np.searchsorted((self._levels[1:] + self._levels[:-1]) / 2, effects)
         return np.where(np.isfinite(effects), self._levels[nearest], np.nan)
 
@@ -149,5 +147,4 @@ class _Direction:
         """(cases, rows judged), with NaN for a case that failed."""
         real = self._pairs[np.stack([subset for _, subset in cases])]
         generated = np.stack([real[..., 0], np.stack([self._effects(*case) for case in cases])], axis=-1)
-        results = self._run(self._judge, real, generated)
-        return np.where(np.isnan(results.statistic)[:, None], np.nan, np.float64(results.details["terms"]))
+        return np.asarray(self._run(self._judge, real, generated), np.float64)[:, : real.shape[1] // 2]

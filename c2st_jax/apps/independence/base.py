@@ -1,57 +1,58 @@
 """What the independence tests share."""
 
+import abc
 import dataclasses
-from typing import Any, Self
+from typing import ClassVar, Generic, Self, TypeVar
 
-import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.core import Builtin, Outcome, Shape, check_fields, hook, pytree, static, traced
+from c2st_jax.core import AbstractMethod, Batch, Count, Outcome, Shape, Task, check_fields, pytree, static, traced
+from c2st_jax.core.shuffles import choose
+from c2st_jax.core.task import Details
 from c2st_jax.core.units import Invariance, Units
 from c2st_jax.core.words import subkeys
-from c2st_jax.methods.base import with_failures_marked
-from c2st_jax.numerics.shuffles import choose
+from c2st_jax.numerics.pairings import FEWEST_ROWS
 
-_FEWEST_ROWS = 4
+M = TypeVar("M", bound=AbstractMethod)
 
 
 @pytree
-class Independence(Builtin):
-    """Tests whether the first `x_width` columns are independent of the rest.
+class Independence(Task[Outcome], Generic[M]):
+    """Tests whether the first `x_width` columns of one sample are independent of the rest."""
 
-    The engine runs it as a two-sample method, whose two samples are the rows cut anywhere.
-    """
+    revision: ClassVar[int] = 1
 
-    method: Any = traced()
+    method: M = traced()
     x_width: int = static()
+
+    @abc.abstractmethod
+    def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
+        """x and y are `count` paired rows in random order, and then zeros."""
+
+    def run(self, key: Array, batch: Batch) -> Outcome:
+        shuffle_key, test_key = subkeys(key, 2)
+        rows = batch.take(choose(shuffle_key, batch.total, batch.capacity), batch.counts).rows
+        outcome = self.test(test_key, rows[:, : self.x_width], rows[:, self.x_width :], batch.total)
+        return outcome.with_failures_marked(rows)
 
     @property
     def title(self) -> str:
-        return hook(self.method, "title") or getattr(self.method, "__name__", type(self.method).__name__)
+        return self.method.title
 
     @property
     def invariance(self) -> Invariance:
-        return hook(self.method, "invariance")
+        return self.method.invariance
 
     def in_units(self, units: Units) -> Self:
         return dataclasses.replace(self, method=self.method.in_units(units))
 
+    def restore(self, details: Details, units: Units) -> Details:
+        return self.method.restore(details, units)
+
     def memory(self, shape: Shape) -> int:
-        both = shape._replace(n=shape.n + shape.m, m=shape.n + shape.m)
-        return self.method.memory(both) if hook(self.method, "memory") else 32 * both.n * shape.d
+        return self.method.memory(shape._replace(n=shape.n + shape.m, m=shape.n + shape.m))
 
     def validate(self, shape: Shape) -> None:
-        if hook(self.method, "validate"):
-            check_fields(self.method)
-        if shape.n + shape.m < _FEWEST_ROWS:
-            raise ValueError(f"x and y have {shape.n + shape.m} rows, and at least {_FEWEST_ROWS} are needed.")
-
-    def __call__(self, key: Array, first: Array, rest: Array) -> Outcome:
-        shuffle_key, test_key = subkeys(key, 2)
-        rows = jnp.concatenate([first, rest])
-        rows = rows[choose(shuffle_key, len(rows), len(rows))]
-        return with_failures_marked(self._test(test_key, rows[:, : self.x_width], rows[:, self.x_width :]), rows)
-
-    def _test(self, key: Array, x: Array, y: Array) -> Outcome:
-        """x and y are paired rows, in random order."""
-        raise NotImplementedError
+        check_fields(self.method)
+        if shape.n < FEWEST_ROWS:
+            raise ValueError(f"x and y have {shape.n} rows, and at least {FEWEST_ROWS} are needed.")

@@ -1,32 +1,31 @@
 """Quadratic MMD between the joint law and the product of its margins, which is HSIC."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.apps.independence.base import Independence
-from c2st_jax.core import Outcome, Shape, pytree
-from c2st_jax.core.loops import in_blocks, map_blocks
-from c2st_jax.core.units import Units
+from c2st_jax.core import Batch, Count, Outcome, Shape, pytree
+from c2st_jax.core.loops import at, at_width, halves, map_blocks, repeat
+from c2st_jax.core.shuffles import choose
+from c2st_jax.core.sizes import as_float, ceil_div, indices, least, mean_of, zero_padding
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import check_quadratic_size, report
 from c2st_jax.methods.kernel.base import MEDIAN_ROWS
+from c2st_jax.methods.kernel.quadratic_mmd import QuadraticMMD
 from c2st_jax.numerics.kernels import gram, has_bandwidth, paired
-from c2st_jax.numerics.pairings import draw_pairings
+from c2st_jax.numerics.pairings import Pairings, draw_pairings
 from c2st_jax.numerics.permutations import EPS, resampled_pvalue
-from c2st_jax.numerics.shuffles import choose
 
-_BLOCK_CELLS = 2**20
+_BLOCK_CELLS, _MOST_BLOCK_ROWS = 2**20, 32
 
 # Maps (diagonals, rows) indices i and j to the centred kernel matrix there.
 Entries = Callable[[Array, Array], Array]
 
 
 @pytree
-class HSIC(Independence):
+class HSIC(Independence[QuadraticMMD]):
     """trace(K H L H) / n^2 (Gretton et al., 2008), with each variable's own median bandwidth unless one is given.
 
     Shifting y's rows cyclically slides each wrapped diagonal of L along that of K, so one Fourier transform
@@ -42,56 +41,63 @@ class HSIC(Independence):
         check_quadratic_size(self.title, shape, self.method.max_rows)
 
     def memory(self, shape: Shape) -> int:
-        return 12 * (max(_BLOCK_CELLS, (shape.n + shape.m) * shape.d) * 8 + self.method.permutations)
+        return 12 * (max(_BLOCK_CELLS, (shape.n + shape.m) * shape.d) * 8 + 4 * self.method.permutations)
 
-    def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
-        return self.method.restore(details, units)
-
-    def _centred_kernel(self, key: Array, rows: Array) -> tuple[Entries, Array]:
+    def _centred_kernel(self, key: Array, rows: Array, count: Count) -> tuple[Entries, Array]:
         """And its bandwidth, as the user would state it."""
-        method, coordinates = self.method, self.method._coordinates(rows[:1], rows[1:])
+        method, coordinates = self.method, self.method.coordinates(Batch(rows, (count,)))
         # x and y each choose their own rows, so that no tuning depends on the pairing.
-        chosen, scaler = choose(key, len(rows), min(len(rows), MEDIAN_ROWS)), coordinates.scaler
+        chosen, scaler = choose(key, count, min(len(rows), MEDIAN_ROWS), len(rows)), coordinates.scaler
         if self.invariance is not None:  # a far outlier in the mean would round all other rows together
-            scaler = scaler._replace(centre=jnp.median(rows[chosen[:5]], axis=0))
-        rows = scaler(rows)
-        bandwidth = method._untuned_bandwidth(rows[chosen], coordinates)
-        block = max(_BLOCK_CELLS // len(rows), 1)
-        means = map_blocks(lambda part: gram(method.kernel, part, rows, bandwidth).mean(1), rows, block)
-        offsets = means - means.mean() / 2
+            scaler = scaler._replace(centre=jnp.median(at(rows, chosen[:5]), axis=0))
+        rows = zero_padding(scaler(rows), count)
+        bandwidth = method.untuned_bandwidth(at(rows, chosen), least(count, MEDIAN_ROWS), coordinates)
+        block = max(min(_BLOCK_CELLS // len(rows), _MOST_BLOCK_ROWS), 1)
+        means = map_blocks(lambda part: mean_of(gram(method.kernel, rows, part, bandwidth), count), rows, block, count)
+        offsets = means - mean_of(means, count) / 2
 
         def entries(i: Array, j: Array) -> Array:
-            values = paired(method.kernel, rows[i.ravel()], rows[j.ravel()], bandwidth).reshape(i.shape)
-            return values - offsets[i] - offsets[j]
+            values = paired(method.kernel, at(rows, i.ravel()), at(rows, j.ravel()), bandwidth).reshape(i.shape)
+            return values - at(offsets, i) - at(offsets, j)
 
         return entries, bandwidth / coordinates.gain
 
-    def _test(self, key: Array, x: Array, y: Array) -> Outcome:
-        n, (x_key, y_key, null_key) = len(x), subkeys(key, 3)
-        pairings = draw_pairings(null_key, n, self.method.permutations)
-        x_entries, x_bandwidth = self._centred_kernel(x_key, x)
-        y_entries, y_bandwidth = self._centred_kernel(y_key, y)
-        # The matrices are symmetric, so diagonal t stands for n - t too.
-        lags = np.arange(n // 2 + 1, dtype=np.int32)
-        copies = np.where((lags == 0) | (2 * lags == n), 1, 2).astype(np.float32)
-        size = max(_BLOCK_CELLS // (n * max(x.shape[1], y.shape[1])), 1)
-
-        def add_diagonals(sums: tuple[Array, Array], block: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
-            j = (jnp.arange(n)[None] + block[0][:, None]) % n
-            i = jnp.broadcast_to(jnp.arange(n)[None], j.shape)
-            of_x = block[1][:, None] * x_entries(i, j)
-            spectrum = jnp.conj(jnp.fft.rfft(of_x))
-
-            def against(order: Array) -> Array:
-                return (spectrum * jnp.fft.rfft(y_entries(order[i], order[j]))).sum(0)
-
-            return (sums[0] + lax.map(against, pairings.orders), sums[1] + jnp.abs(of_x).sum()), None
-
-        start = jnp.zeros((len(pairings.orders), len(lags)), jnp.complex64), jnp.float32(0)
-        blocks = in_blocks(jnp.asarray(lags), size), in_blocks(jnp.asarray(copies), size)
-        spectra, x_size = lax.scan(add_diagonals, start, blocks)[0]
-        statistics = jnp.fft.irfft(spectra, n)[pairings.order, pairings.shift] / float(n) ** 2
-        y_size = jnp.abs(y_entries(jnp.arange(n), jnp.arange(n))).max()
+    def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
+        n, (x_key, y_key, null_key) = as_float(count), subkeys(key, 3)
+        pairings = draw_pairings(null_key, count, len(x), self.method.permutations)
+        x_entries, x_bandwidth = self._centred_kernel(x_key, x, count)
+        y_entries, y_bandwidth = self._centred_kernel(y_key, y, count)
+        features = max(x.shape[1], y.shape[1])
+        traces, x_size = at_width(
+            count, halves(len(x)), lambda width: _traces(x_entries, y_entries, pairings, width, features)
+        )
+        statistics = traces / n**2
+        y_size = zero_padding(jnp.abs(y_entries(indices(len(x)), indices(len(x)))), count).max()
         tolerance = 16 * EPS * (jnp.abs(statistics).max() + x_size * y_size / n**2.5) + EPS**1.5
         details = {"bandwidth": jnp.stack([x_bandwidth, y_bandwidth])} if has_bandwidth(self.method.kernel) else {}
         return report(statistics[0], resampled_pvalue(statistics, tolerance), details)
+
+
+def _traces(of_x: Entries, of_y: Entries, pairings: Pairings, width: int, features: int) -> tuple[Array, Array]:
+    """The sum of the products of the entries under each pairing, and the sum of the sizes of x's entries."""
+    n, size = pairings.rows, max(min(_BLOCK_CELLS // (width * features), _MOST_BLOCK_ROWS), 1)
+    i = jnp.broadcast_to(jnp.minimum(indices(width), n - 1)[None], (size, width))
+
+    def of_order(order: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        def add_diagonals(block: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            lags = (block * size + indices(size))[:, None]
+            j, real = (i + lags) % n, (indices(width) < n)[None] & (2 * lags <= n)
+            # The matrices are symmetric, so diagonal t stands for n - t too.
+            x_part = jnp.where(real, of_x(i, j) * jnp.where((lags == 0) | (2 * lags == n), 1, 2), 0)
+            y_part = jnp.where(real, of_y(pairings.partners(order, 0, i), pairings.partners(order, 0, j)), 0)
+            spectra = jnp.conj(jnp.fft.rfft(x_part, 2 * width)) * jnp.fft.rfft(y_part, 2 * width)
+            return sums[0] + spectra.sum(0), sums[1] + jnp.abs(x_part).sum()
+
+        start = jnp.zeros(width + 1, jnp.complex64), jnp.float32(0)
+        spectrum, x_size = repeat(ceil_div(n // 2 + 1, size), add_diagonals, start)
+        # The transform is padded, so a cyclic shift by s is the plain ones by s and by s - n.
+        plain = jnp.fft.irfft(spectrum, 2 * width)
+        cyclic = at(plain, pairings.shift) + at(plain, pairings.shift - n + 2 * width)
+        return jnp.where(pairings.order == order, cyclic, found[0]), x_size
+
+    return repeat(pairings.order_count, of_order, (jnp.zeros(len(pairings.order), jnp.float32), jnp.float32(0)))

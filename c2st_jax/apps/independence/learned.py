@@ -1,43 +1,44 @@
 """Independence tests from methods that learn a witness, and from any other."""
 
-from typing import Any
-
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.apps.independence.base import Independence
-from c2st_jax.core import Outcome, Shape, hook, pytree, static
-from c2st_jax.core.loops import ceil_div
-from c2st_jax.core.units import Units
+from c2st_jax.core import AbstractLearner, AbstractMethod, Batch, Count, Outcome, Shape, pytree, static
+from c2st_jax.core.loops import at, pad_rows, repeat
+from c2st_jax.core.shuffles import choose
+from c2st_jax.core.sizes import as_float, ceil_div, indices, mean_of, most, train_rows, zero_padding
+from c2st_jax.core.units import Invariance
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import report
 from c2st_jax.methods.classifier.base import ClassifierTest
+from c2st_jax.methods.kernel.linear_mmd import LinearMMD
+from c2st_jax.methods.kernel.locations import LocationTest
 from c2st_jax.numerics.pairings import draw_pairings
 from c2st_jax.numerics.permutations import EPS, resampled_pvalue
-from c2st_jax.numerics.shuffles import choose, train_rows
 
 # Held-out rows are re-paired within blocks, so the witness is needed this many times a row, not once a permutation.
 _BLOCK_ROWS = 32
 _FEWEST_TRAINING_ROWS, _FEWEST_TEST_ROWS = 2, 4
 
 
-def _shuffled_pairs(key: Array, x: Array, y: Array) -> Array:
-    return jnp.concatenate([x, y[choose(key, len(y), len(y))]], axis=1)
+def _pairs(x: Array, x_rows: Array, y: Array, y_rows: Array) -> Array:
+    return jnp.concatenate([at(x, x_rows), at(y, y_rows)], axis=1)
 
 
 @pytree
-class HeldOutPairs(Independence):
+class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
     """Learns to tell true pairs from shuffled ones on some rows, and re-pairs the others against that witness."""
 
-    def _blocks(self, rows: int) -> tuple[int, int]:
+    def _blocks(self, rows: Count) -> tuple[Count, Count]:
         """The number and the size of the held-out blocks. Rows that fill no block train."""
         held_out = rows - train_rows(rows, self.method.train_fraction)
-        count = max(ceil_div(held_out, _BLOCK_ROWS), 1)
+        count = most(ceil_div(held_out, _BLOCK_ROWS), 1)
         return count, held_out // count
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
-        rows = shape.n + shape.m
+        rows = shape.n
         count, size = self._blocks(rows)
         training = rows - count * size
         if training < _FEWEST_TRAINING_ROWS or size < _FEWEST_TEST_ROWS:
@@ -48,57 +49,74 @@ class HeldOutPairs(Independence):
             )
         self.method.validate(Shape(rows, rows, shape.d))
 
-    def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
-        return self.method.restore(details, units)
+    def _training(self, key: Array, x: Array, y: Array, rows: Count) -> Batch:
+        """The first rows with y shuffled, against the same rows as they are."""
+        # Rows that fill no block add less than one for each block.
+        room = min(train_rows(len(x), self.method.train_fraction) + ceil_div(len(x), _BLOCK_ROWS), len(x))
+        place = indices(2 * room)
+        own = jnp.where(place < rows, place, jnp.minimum(place - rows, room - 1))
+        partners = jnp.where(place < rows, pad_rows(choose(key, rows, room), 2 * room), own)
+        return Batch(zero_padding(_pairs(x, own, y, partners), 2 * rows), (rows, rows))
 
-    def _test(self, key: Array, x: Array, y: Array) -> Outcome:
+    def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         shuffle_key, fit_key, null_key = subkeys(key, 3)
-        count, size = self._blocks(len(x))
-        training = len(x) - count * size
-        true_pairs = jnp.concatenate([x, y], axis=1)[:training]
-        shuffled = _shuffled_pairs(shuffle_key, x[:training], y[:training])
-        details, fitted = self.method.fit_witness(fit_key, shuffled, true_pairs)
+        blocks, size = self._blocks(count)
+        training = count - blocks * size
+        learner: AbstractLearner = self.method
+        model, fitted, details = learner.fit(fit_key, self._training(shuffle_key, x, y, training))
         is_classifier = isinstance(self.method, ClassifierTest)
+        by_accuracy = isinstance(self.method, ClassifierTest) and self.method.statistic == "accuracy"
+        # Cell c of a block's table pairs its x number c // size with its y number c % size.
+        cell, cells = indices(_BLOCK_ROWS**2), size * size
 
-        def of_block(block: tuple[Array, Array]) -> tuple[Array, Array]:
-            """The witness of every x with every y, and whether it calls them a true pair."""
-            every = jnp.concatenate([jnp.repeat(block[0], size, 0), jnp.tile(block[1], (size, 1))], axis=1)
-            values = self.method.witness(details, every).reshape(size, size)
-            return jnp.tanh(values / 2) if is_classifier else values, (values > 0).astype(jnp.float32)
+        def add_block(block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            first = jnp.minimum(training + block * size, count - size)
+            every = _pairs(x, first + jnp.minimum(cell // size, size - 1), y, first + cell % size)
+            values = zero_padding(learner.score(model, every, cells), jnp.where(block < blocks, cells, 0))
+            scores = jnp.tanh(values / 2) if is_classifier else values
+            return sums[0] + scores, sums[1] + (values > 0), jnp.maximum(sums[2], jnp.abs(scores).max())
 
-        scores, calls = lax.map(of_block, tuple(rows[training:].reshape(count, size, -1) for rows in (x, y)))
-        by_accuracy = is_classifier and self.method.statistic == "accuracy"
-        values = calls if by_accuracy else scores
-        partners = draw_pairings(null_key, size, self.method.permutations).partners()
+        none = jnp.zeros(len(cell), jnp.float32)
+        scores, calls, largest = repeat(blocks, add_block, (none, none, jnp.float32(0)))
+        pairings, row = draw_pairings(null_key, size, _BLOCK_ROWS, self.method.permutations), indices(_BLOCK_ROWS)
+        partners = pairings.partners(pairings.order[None], pairings.shift[None], row[:, None])
 
-        def advantages(values: Array) -> Array:
+        def advantages(sums: Array) -> Array:
             """For each pairing, the mean over its pairs less the mean over all other pairs."""
-            table = (values - values.mean()).mean(0)
-            return (table[jnp.arange(size)[None], partners].mean(1) - table.mean()) * size / (size - 1)
+            table = (sums - mean_of(sums, cells)) / as_float(blocks)
+            paired = at(table, jnp.minimum(row, size - 1)[:, None] * size + partners)
+            return mean_of(paired, size) * as_float(size) / as_float(size - 1)
 
-        details |= {"rows_tested": jnp.int32(count * size)}
-        statistics = advantages(values)
+        details |= {"model": model, "rows_tested": jnp.int32(blocks * size)}
+        statistics = advantages(calls if by_accuracy else scores)
         statistic = statistics[0] / 2 if is_classifier else statistics[0]
         if is_classifier:
             details |= {"accuracy": (1 + advantages(calls)[0]) / 2}
-        pvalue = resampled_pvalue(statistics, 32 * EPS * jnp.abs(values).max())
+        pvalue = resampled_pvalue(statistics, 32 * EPS * (1 if by_accuracy else largest))
         ok = fitted & jnp.isfinite(scores).all()
         return report(details["accuracy"] if by_accuracy else statistic, pvalue, details, ok)
 
 
 @pytree
-class HalvedRows(Independence):
+class HalvedRows(Independence[AbstractMethod]):
     """Any two-sample test, on half of the rows as they are against the other half shuffled."""
 
-    method: Any = static()  # a user's function is no pytree
+    method: AbstractMethod = static()  # a user's function may branch on its own fields
+
+    @property
+    def invariance(self) -> Invariance:
+        return None  # fields that are compiled in cannot be converted
+
+    @property
+    def exact_sizes(self) -> bool:
+        return self.method.exact_sizes
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
-        if hook(self.method, "validate"):
-            self.method.validate(shape)
+        self.method.validate(Shape(shape.n // 2, shape.n - shape.n // 2, shape.d))
 
-    def _test(self, key: Array, x: Array, y: Array) -> Outcome:
-        shuffle_key, test_key = subkeys(key, 2)
-        half = len(x) // 2
-        true_pairs = jnp.concatenate([x, y], axis=1)[:half]
-        return self.method(test_key, true_pairs, _shuffled_pairs(shuffle_key, x[half:], y[half:]))
+    def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
+        (shuffle_key, test_key), half, place = subkeys(key, 2), count // 2, indices(len(x))
+        shuffled = half + at(choose(shuffle_key, count - half, len(x)), jnp.maximum(place - half, 0))
+        rows = _pairs(x, place, y, jnp.where(place < half, place, shuffled))
+        return self.method.run(test_key, Batch(zero_padding(rows, count), (half, count - half)))

@@ -10,23 +10,26 @@ from jax import Array, lax
 from jax.scipy.special import logsumexp
 
 from c2st_jax.apps.independence.base import Independence
-from c2st_jax.core import Outcome, Shape, pytree
-from c2st_jax.core.loops import map_blocks, matmul
+from c2st_jax.core import Count, Outcome, Shape, pytree
+from c2st_jax.core.loops import at, block_rows, fold_blocks, in_blocks, map_blocks, matmul, pad_rows
+from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.shuffles import choose
+from c2st_jax.core.sizes import as_float, indices, least, mean_of, zero_padding
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import report
-from c2st_jax.methods.hotelling import whitening
+from c2st_jax.methods.fused import Fused
+from c2st_jax.methods.hotelling import Hotelling, whitening
 from c2st_jax.numerics.distances import distance_quantiles, squared_distances
 from c2st_jax.numerics.evidence import of_single, of_sum
 from c2st_jax.numerics.linear import principal_axes, whitener
-from c2st_jax.numerics.pairings import draw_pairings
+from c2st_jax.numerics.pairings import Pairings, draw_pairings
 from c2st_jax.numerics.permutations import EPS, resampled_pvalue
 from c2st_jax.numerics.ranks import midranks_among, normal_scores, sorted_columns
-from c2st_jax.numerics.shuffles import choose
 from c2st_jax.numerics.waves import rank_cosines
 
 T = TypeVar("T")
 
-_REFERENCE_ROWS, _BLOCK_CELLS = 4095, 2**17
+_REFERENCE_ROWS, _BLOCK_CELLS, _ACCELERATOR_CELLS = 4095, 2**17, 2**22
 # The smooth statistics add up the correlations among this many leading components of each variable.
 _ORDERS = np.array([1, 2, 4, 8, 14, 24])
 _ORDER_SHARES = np.array([0.15, 0.25, 0.25, 0.17, 0.11, 0.07], np.float32)
@@ -34,20 +37,24 @@ _WEIGHTS = {"linear": 3.0, "one pair": 2.0, "all linear": 1.5, "all pairs": 0.5,
 _MOST_FEATURES = 100
 
 
-def _over_pairings(key: Array, of_x: Array, of_y: Array, permutations: int, summarise: Callable[[Array], T]) -> T:
-    """`summarise` of the (p, q) sums of products of (n, p) and (n, q) features, with the pairings first."""
-    n, pairings = len(of_x), draw_pairings(key, len(of_x), permutations)
+def _over_pairings(pairings: Pairings, of_x: Array, of_y: Array, summarise: Callable[[Array], T]) -> T:
+    """`summarise` of the (p, q) sums of products of (rows, p) and (rows, q) features, with the pairings first."""
+    size = block_rows(len(of_x), cpu=512, accelerator=2**14)
+    blocks = in_blocks(zero_padding(of_x, pairings.rows), size)
 
     def of_pairing(pairing: tuple[Array, Array]) -> T:
-        partners = pairings.orders[pairing[0], (jnp.arange(n) + pairing[1]) % n]
-        return summarise(matmul(of_x.T, of_y.at[partners].get(mode="promise_in_bounds")))
+        def add(block: Array, sums: Array) -> Array:
+            return sums + matmul(blocks[block].T, at(of_y, pairings.partners(*pairing, block * size + indices(size))))
 
-    batch = _BLOCK_CELLS // (max(n, of_x.shape[1]) * of_y.shape[1])
+        start = jnp.zeros((of_x.shape[1], of_y.shape[1]), jnp.float32)
+        return summarise(fold_blocks(add, start, pairings.rows, size, len(of_x)))
+
+    batch = (_BLOCK_CELLS if on_cpu() else _ACCELERATOR_CELLS) // (max(size, of_x.shape[1]) * of_y.shape[1])
     return lax.map(of_pairing, (pairings.order, pairings.shift), batch_size=batch if batch > 1 else None)
 
 
 @pytree
-class CanonicalCorrelations(Independence):
+class CanonicalCorrelations(Independence[Hotelling]):
     """Pillai's trace: the sum of the squared canonical correlations. It sees linear dependence only."""
 
     @property
@@ -56,15 +63,16 @@ class CanonicalCorrelations(Independence):
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
-        if shape.d >= shape.n + shape.m:
+        if shape.d >= shape.n:
             raise ValueError(
                 f"{self.title} needs more rows than the {shape.d} features of x and y together; got "
-                f"{shape.n + shape.m}. Use fewer features, or 'auto'."
+                f"{shape.n}. Use fewer features, or 'auto'."
             )
 
-    def _test(self, key: Array, x: Array, y: Array) -> Outcome:
-        of_x, of_y = (whitening(rows).rows for rows in (x, y))
-        traces = _over_pairings(key, of_x, of_y, self.method.permutations, lambda sums: (sums**2).sum())
+    def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
+        of_x, of_y = (whitening(rows, count).rows for rows in (x, y))
+        pairings = draw_pairings(key, count, len(x), self.method.permutations)
+        traces = _over_pairings(pairings, of_x, of_y, lambda sums: (sums**2).sum())
         return report(traces[0], resampled_pvalue(jnp.sqrt(traces), 64 * EPS * (1 + jnp.sqrt(traces[0]))), {})
 
 
@@ -77,57 +85,61 @@ class _Features(NamedTuple):
     has_squares: bool
 
 
-def _standardised(columns: Array) -> Array:
-    centred = columns - columns.mean(0, keepdims=True)
-    return centred * lax.rsqrt((centred**2).mean(0, keepdims=True) + 1e-5)
+def _standardised(columns: Array, count: Count) -> Array:
+    centred = zero_padding(columns - mean_of(columns, count)[None], count)
+    return centred * lax.rsqrt(mean_of(centred**2, count)[None] + 1e-5)
 
 
-def _kernel_components(points: Array, chosen_rows: Array, landmarks: int) -> Array:
-    chosen = points[chosen_rows[:landmarks]]
-    bandwidth = 0.7 * distance_quantiles(chosen, 0.25)
+def _kernel_components(points: Array, count: Count, chosen_rows: Array, landmarks: int) -> Array:
+    chosen, references = at(points, chosen_rows[:landmarks]), least(count, len(chosen_rows))
+    bandwidth = 0.7 * distance_quantiles(chosen, count, 0.25)
 
     def kernels(rows: Array) -> Array:
-        return jnp.exp(-0.5 * squared_distances(rows, chosen) / bandwidth**2)
+        values = jnp.exp(-0.5 * squared_distances(rows, chosen) / bandwidth**2)
+        return jnp.where((indices(len(chosen)) < count)[None], values, 0)
 
-    reference = kernels(points[chosen_rows])
-    means = reference.mean(0, keepdims=True)
-    axes = principal_axes(reference - means)[1][:, ::-1][:, : _ORDERS[-1]]
-    return _standardised(map_blocks(lambda rows: matmul(kernels(rows) - means, axes), points, 4096))
+    reference = kernels(at(points, chosen_rows))
+    means = mean_of(reference, references)[None]
+    axes = principal_axes(zero_padding(reference - means, references))[1][:, ::-1][:, : _ORDERS[-1]]
+    components = map_blocks(lambda rows: matmul(kernels(rows) - means, axes), points, 1024, count, axes.shape[1:])
+    return _standardised(components, count)
 
 
-def _features(key: Array, rows: Array, landmarks: int) -> _Features:
+def _features(key: Array, rows: Array, count: Count, landmarks: int) -> _Features:
     # Rows that define features stand out in them. If x and y chose the same rows, that would pass for dependence.
-    chosen = choose(key, len(rows), min(len(rows), _REFERENCE_ROWS))
-    ranks = midranks_among(sorted_columns(rows[chosen]), rows)
-    scores = _standardised(normal_scores(ranks).T)
+    chosen, references = choose(key, count, min(len(rows), _REFERENCE_ROWS), len(rows)), least(count, _REFERENCE_ROWS)
+    ranks = midranks_among(sorted_columns(at(rows, chosen), references), references, rows)
+    scores = _standardised(normal_scores(ranks).T, count)
     if len(ranks) == 1:
-        waves = _standardised(rank_cosines(ranks, _ORDERS[-1])[0].T)
+        waves = _standardised(rank_cosines(ranks, _ORDERS[-1])[0].T, count)
         # Ties make the cosines collinear. The ridge then silences the later ones.
         ridge = 1e-3 * jnp.eye(waves.shape[1], dtype=jnp.float32)
-        smooth = matmul(waves, whitener(matmul(waves.T, waves) / len(rows) + ridge).T)
+        smooth = matmul(waves, whitener(matmul(waves.T, waves) / as_float(count) + ridge).T)
     else:
-        smooth = _kernel_components(scores, chosen, landmarks)
+        smooth = _kernel_components(scores, count, chosen, landmarks)
     if len(ranks) > _MOST_FEATURES:
         # Projections onto single rows keep what the features share, at a bounded cost.
-        scores = _standardised(matmul(scores, scores[chosen[:_MOST_FEATURES]].T))
+        onto = pad_rows(zero_padding(at(scores, chosen[:_MOST_FEATURES]), count), _MOST_FEATURES)
+        scores = _standardised(matmul(scores, onto.T), count)
     d = scores.shape[1]
     single = [scores, scores**2] if 2 * d <= _MOST_FEATURES else [scores]
     if 1 < len(ranks) <= 8:
         single.append(rank_cosines(ranks, 6)[:, 2:].reshape(-1, len(rows)).T)
-    return _Features(_standardised(jnp.concatenate(single, axis=1)), smooth, d, len(single) > 1)
+    return _Features(_standardised(jnp.concatenate(single, axis=1), count), smooth, d, len(single) > 1)
 
 
 @pytree
-class FusedIndependence(Independence):
+class FusedIndependence(Independence[Fused]):
     """`auto`: correlations of single features and of smooth functions of each variable, fused as in `Fused`."""
 
     def memory(self, shape: Shape) -> int:
         return 4 * (shape.n + shape.m) * (12 * shape.d + 8 * int(_ORDERS[-1])) + 2**26
 
-    def _test(self, key: Array, x: Array, y: Array) -> Outcome:
-        x_key, y_key, key = subkeys(key, 3)
-        a, b = _features(x_key, x, self.method.landmarks), _features(y_key, y, self.method.landmarks)
-        scale = (len(x) - 1) ** 0.5 / len(x)
+    def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
+        x_key, y_key, null_key = subkeys(key, 3)
+        a, b = _features(x_key, x, count, self.method.landmarks), _features(y_key, y, count, self.method.landmarks)
+        pairings = draw_pairings(null_key, count, len(x), self.method.permutations)
+        scale = jnp.sqrt(as_float(count - 1)) / as_float(count)
 
         def log_mean_exp(evidence: Array) -> Array:
             return logsumexp(evidence) - math.log(evidence.size)
@@ -146,13 +158,13 @@ class FusedIndependence(Independence):
         def of_smooth_features(sums: Array) -> Array:
             return matmul(matmul(leading[0], (scale * sums) ** 2), leading[1].T)
 
-        families = _over_pairings(key, a.single, b.single, self.method.permutations, of_single_features)
+        families = _over_pairings(pairings, a.single, b.single, of_single_features)
         for kind, terms in (("all linear", a.d * b.d), ("all pairs", a.single.shape[1] * b.single.shape[1])):
             if kind in families:
                 families[kind] = of_sum(families[kind], terms)
         if "spreads" in families:
             families["spreads"] = of_single(families["spreads"] * lax.rsqrt((families["spreads"] ** 2).mean() + 1e-3))
-        smooth = _over_pairings(key, a.smooth, b.smooth, self.method.permutations, of_smooth_features)
+        smooth = _over_pairings(pairings, a.smooth, b.smooth, of_smooth_features)
         smooth = of_sum(jnp.moveaxis(smooth, 0, -1), np.outer(_ORDERS, _ORDERS).astype(np.float32)[..., None])
         families["smooth"] = logsumexp(smooth + np.log(np.outer(_ORDER_SHARES, _ORDER_SHARES))[..., None], (0, 1))
         total = sum(_WEIGHTS[kind] for kind in families)

@@ -1,32 +1,30 @@
 """The classifier tests on one fixed split: the first half of each sample trains, and the second is judged."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 import scipy  # loads scipy.stats, which is slow, on first use
-from jax import Array
 
 from c2st_jax.api.intervals import balanced_accuracy_interval
 from c2st_jax.core import Shape
 from c2st_jax.core.seeds import trial_keys
+from c2st_jax.core.words import as_key
+from c2st_jax.engine.calls import Call, host_batch, to_capacity
 from c2st_jax.methods import NeuralC2ST
 from c2st_jax.methods.classifier.base import ClassifierTest
 
 
-@jax.jit
-def _fit(method: ClassifierTest, key: Array, real: Array, sample: Array) -> Any:
-    return method._fit(jax.random.wrap_key_data(key, impl="threefry2x32"), real, sample)
+class _Trained:
+    """A classifier of these rows, which are already scaled."""
 
+    def __init__(self, method: ClassifierTest, real: np.ndarray, sample: np.ndarray, seed: int) -> None:
+        key = as_key(jax.numpy.asarray(trial_keys(seed, np.zeros(1))[1][0]))
+        self._classifier, fitted, _ = Call(method, "train")(key, host_batch(real, sample))
+        self.ok, self._log_odds = bool(fitted), Call(method, "log_odds")
 
-@jax.jit
-def _log_odds(method: ClassifierTest, classifier: Any, rows: Array) -> Array:
-    return method._log_odds(classifier, rows)
-
-
-def _key(seed: int) -> np.ndarray:
-    return trial_keys(seed, np.zeros(1))[1][0]
+    def log_odds(self, rows: np.ndarray) -> np.ndarray:
+        return self._log_odds(self._classifier, to_capacity(rows), len(rows))[: len(rows)]
 
 
 class Judge:
@@ -34,17 +32,13 @@ class Judge:
 
     def __init__(self, method: ClassifierTest, real: np.ndarray, sample: np.ndarray, seed: int) -> None:
         half = len(real) // 2
-        self._method, self.held_out = method, sample[half:]
-        self._classifier, fitted = _fit(method, _key(seed), real[:half], sample[:half])
-        log_odds = self._log_odds(real[half:]), self._log_odds(self.held_out)
-        self.ok = bool(fitted) and bool(np.isfinite(log_odds).all())
+        self._trained, self.held_out = _Trained(method, real[:half], sample[:half], seed), sample[half:]
+        log_odds = self._trained.log_odds(real[half:]), self._trained.log_odds(self.held_out)
+        self.ok = self._trained.ok and bool(np.isfinite(log_odds).all())
         self.false_alarms, self.catches = ((values > 0).astype(np.float64) for values in log_odds)
 
-    def _log_odds(self, rows: np.ndarray) -> np.ndarray:
-        return np.asarray(_log_odds(self._method, self._classifier, rows))
-
     def calls_fake(self, rows: np.ndarray) -> np.ndarray:
-        return (self._log_odds(rows) > 0).astype(np.float64)
+        return (self._trained.log_odds(rows) > 0).astype(np.float64)
 
     @property
     def _recalls(self) -> np.ndarray:
@@ -97,9 +91,7 @@ def realism(real: np.ndarray, sample: np.ndarray, seed: int) -> np.ndarray:
     tuned = NeuralC2ST().for_witness(Shape(n, n, real.shape[1]))
     method = dataclasses.replace(NeuralC2ST(), weight_decay=tuned.weight_decay)  # shares the test's compilation
     scores = np.empty(len(sample))
-    for training, scored in ((slice(half), np.arange(half, len(sample))), (slice(half, 2 * half), np.arange(half))):
-        classifier, fitted = _fit(method, _key(seed), real[training], sample[training])
-        for start in range(0, len(scored), n - half):
-            block = np.resize(scored[start : start + n - half], n - half)
-            scores[block] = -np.asarray(_log_odds(method, classifier, sample[block])) if fitted else np.nan
+    for training, scored in ((slice(half), slice(half, None)), (slice(half, 2 * half), slice(half))):
+        trained = _Trained(method, real[training], sample[training], seed)
+        scores[scored] = -trained.log_odds(sample[scored]) if trained.ok else np.nan
     return scores

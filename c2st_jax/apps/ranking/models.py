@@ -18,7 +18,7 @@ from c2st_jax.apps.ranking.scaling import Scaling, fit_scaling, median_bandwidth
 from c2st_jax.apps.ranking.scores import COLUMNS, STATISTICS, Scorer, Scores, compare
 from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.core.rules import BOOLEAN, FINITE, FRACTION, NONE, at_least, one_of
-from c2st_jax.core.seeds import as_seed
+from c2st_jax.core.seeds import Stream, as_seed
 from c2st_jax.data.sets import Request, SampleSet, read_sets
 from c2st_jax.data.tables import Columns
 
@@ -154,7 +154,7 @@ def _pick(seed: int, n: int | None, name: str, count: int) -> np.ndarray:
         raise ValueError(Message(f"{name} has {count:,} samples, and needs at least {needed:,}{reason}. ", fix))
     if name == "train":
         return np.arange(count)
-    return np.random.default_rng([seed, times]).permutation(count)[: times * (n or MOST_BY_DEFAULT)]
+    return Stream.RANKED_ROWS.generator(seed, times).permutation(count)[: times * (n or MOST_BY_DEFAULT)]
 
 
 def _scalings(real: np.ndarray, per_feature: bool, sets: list[np.ndarray]) -> list[Scaling]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.apps.ranking import classifiers, mmd
-from c2st_jax.engine.collect import run_one
+from c2st_jax.engine.execution import run_one
 from c2st_jax.methods import KnnC2ST, NeuralC2ST, QuadraticMMD
 
 STATISTICS = "mmd", "knn", "nn"
@@ -35,7 +35,7 @@ class Scorer:
 
     def __call__(self, sample: np.ndarray) -> Scores:
         knn, nn = (classifiers.Judge(method, self._real, sample, self._seed) for method in (KnnC2ST(), NeuralC2ST()))
-        by_kernel = float(run_one(self._kernel_test, self._real, sample, 1, self._seed, None).pvalue)
+        by_kernel = float(run_one(self._kernel_test, self._real, sample, self._seed).pvalue)
         pvalue = min(len(STATISTICS) * float(np.nanmin([by_kernel, knn.pvalue, nn.pvalue])), 1.0)
         return Scores(self._reference.discrepancy(sample), knn, nn, pvalue)
 

@@ -2,19 +2,17 @@
 
 import dataclasses
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
 
-from c2st_jax.api.notices import warn
-from c2st_jax.apps.sbibm.folds import fold_accuracies
-from c2st_jax.core.rules import NONE, at_least
-from c2st_jax.core.seeds import as_seed, trial_keys
+from c2st_jax.apps.sbibm.folds import Fold
+from c2st_jax.core.errors import warn
+from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.rules import at_least
+from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.samples import as_samples
-from c2st_jax.engine.programs import Program, as_key
-from c2st_jax.engine.resources import core_count, local_devices
+from c2st_jax.engine.execution import Execution
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -45,7 +43,7 @@ def sbibm_c2st(
     scikit-learn's MLPClassifier would be, and the score is its mean accuracy over shuffled folds.
     """
     at_least(2).check("folds", folds)
-    (at_least(1) | NONE).check("workers", workers)
+    execution = Execution(workers, chunk_size=1 if on_cpu() else None)  # a CPU's folds stop at different times
     seed, samples = as_seed(rng), as_samples(x, y, nan_policy=nan_policy)
     n, m = len(samples.x), len(samples.y)
     if min(n, m) < folds:
@@ -57,19 +55,6 @@ def sbibm_c2st(
     rows -= rows[0].copy()  # a constant column becomes exactly zero
     spread = rows[:n].std(0, ddof=1)
     rows = ((rows - rows[:n].mean(0)) / np.where(spread > 0, spread, 1)).astype(np.float32)
-    accuracies = _run_folds(trial_keys(seed, np.zeros(1))[1][0], rows, n, folds, workers)
+    tasks = [Fold(number, folds) for number in range(folds)]
+    accuracies = np.asarray(execution.map_settings(tasks, rows[:n], rows[n:], seed), np.float64)
     return CrossValidatedAccuracy(accuracy=float(accuracies.mean()), fold_accuracies=accuracies, seed=seed)
-
-
-def _run_folds(key: np.ndarray, rows: np.ndarray, n: int, folds: int, workers: int | None) -> np.ndarray:
-    """An accelerator trains all the folds in one vmap. A CPU gives each a thread, as they stop at different times."""
-    device = local_devices()[0]
-    batches = np.arange(folds, dtype=np.int32).reshape((-1, 1) if device.platform == "cpu" else (1, -1))
-    shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (key, rows, batches[0])]
-
-    def run(key: Any, rows: Any, numbers: Any) -> Any:
-        return fold_accuracies(as_key(key), rows, n, folds, numbers)
-
-    program = Program(run, shapes, device, key=("sbibm", n, folds))
-    with ThreadPoolExecutor(workers or core_count()) as pool:
-        return np.concatenate(list(pool.map(lambda numbers: np.asarray(program(key, rows, numbers), float), batches)))

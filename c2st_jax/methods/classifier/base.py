@@ -1,20 +1,27 @@
 """What the classifier tests share: the split, the two statistics and their nulls."""
 
+import abc
 import dataclasses
-from typing import Any, Self
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.core import Outcome, Shape, pytree, static
+from c2st_jax.core import AbstractLearner, Batch, Count, Fit, Outcome, Shape, pytree, static
+from c2st_jax.core.errors import Field, Message
+from c2st_jax.core.loops import at
 from c2st_jax.core.rules import BOOLEAN, FRACTION, one_of
+from c2st_jax.core.shuffles import choose
+from c2st_jax.core.sizes import as_float, indices, mean_of, zero_padding
+from c2st_jax.core.task import Details
 from c2st_jax.core.units import Invariance
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import BaseMethod, check_split, report, row_counts
-from c2st_jax.numerics.distances import fit_scaler
+from c2st_jax.numerics.distances import Scaler, fit_scaler
 from c2st_jax.numerics.permutations import PValue, mean_difference_pvalue
-from c2st_jax.numerics.shuffles import choose, group_means, shuffle_pair, split_pair
 from c2st_jax.numerics.tails import log_fair_binomial_tail, log_hypergeometric_tail, log_normal_tail
+
+Classifier = TypeVar("Classifier")
 
 _NULL = one_of("exact", "gaussian", "binomial", "permutation", "asymptotic", "auto")
 _SYNONYMS = {"auto": "exact", "asymptotic": "gaussian"}
@@ -44,48 +51,52 @@ class HeldOutScores(BaseMethod):
             raise ValueError("null='binomial' counts correct answers, so it needs statistic='accuracy'.")
         if self._null in ("gaussian", "binomial") and (shape.n != shape.m or shape.group > 1):
             cause = "groups" if shape.group > 1 else f"unequal sizes ({shape.n} and {shape.m})"
-            raise ValueError(f"null={self.null!r} rejects too often with {cause}. Use null='exact'.")
+            raise ValueError(
+                Message(f"null={self.null!r} rejects too often with {cause}. Use ", Field("null", "exact"), ".")
+            )
 
-    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        return self._judge(key, x[:, 0], y[:, 0], group, {})
+    def test(self, key: Array, batch: Batch) -> Outcome:
+        return self._judge(key, batch, {})
 
-    def _judge(self, key: Array, x_scores: Array, y_scores: Array, group: int, details: dict[str, Any]) -> Outcome:
-        x_calls, y_calls = ((scores > 0).astype(jnp.float32) for scores in (x_scores, y_scores))
-        recall = jnp.stack([1 - x_calls.mean(), y_calls.mean()])
-        accuracy = recall.mean()
-        by_accuracy = self.statistic == "accuracy"
-        x_values, y_values = (x_calls, y_calls) if by_accuracy else (x_scores, y_scores)
-        if self._null == "permutation" or (self._null == "exact" and (group > 1 or not by_accuracy)):
-            units = group_means(x_values, group), group_means(y_values, group)
-            pvalue = mean_difference_pvalue(key, *units, self.permutations)
+    def _judge(self, key: Array, scores: Batch, details: Details) -> Outcome:
+        calls = scores.with_rows((scores.rows > 0).astype(jnp.float32))
+        false_y, true_y = (
+            jnp.sum((scores.rows[:, 0] > 0) & side, dtype=jnp.int32) for side in (calls.is_x, calls.is_y)
+        )
+        recall = jnp.stack([1 - as_float(false_y) / as_float(calls.n), as_float(true_y) / as_float(calls.m)])
+        by_accuracy, values = self.statistic == "accuracy", scores.rows[:, 0]
+        x_mean, y_mean = scores.means(values)
+        if self._null == "permutation" or (self._null == "exact" and (scores.group > 1 or not by_accuracy)):
+            pvalue = mean_difference_pvalue(key, calls if by_accuracy else scores, self.permutations)
         elif by_accuracy:
-            pvalue = PValue.from_formula(self._log_accuracy_tail(x_calls, y_calls))
+            pvalue = PValue.from_formula(self._log_accuracy_tail(false_y, true_y, calls))
         else:
-            spread = jnp.concatenate([x_scores, y_scores]).std(ddof=1) * (2 / len(x_scores)) ** 0.5
-            z = (y_scores.mean() - x_scores.mean()) / spread
-            pvalue = PValue.from_formula(jnp.where(spread > 0, log_normal_tail(z), 0))
-        details = details | {
-            "accuracy": accuracy,
-            "recall": recall,
-            "rows_tested": row_counts(x_scores, y_scores),
-        }
-        statistic = accuracy if by_accuracy else (y_scores.mean() - x_scores.mean()) / 2
+            squares = zero_padding((values - mean_of(values, scores.total)) ** 2, scores.total).sum()
+            spread = jnp.sqrt(squares / as_float(scores.total - 1) * 2 / as_float(scores.n))
+            pvalue = PValue.from_formula(jnp.where(spread > 0, log_normal_tail((y_mean - x_mean) / spread), 0))
+        details = details | {"accuracy": recall.mean(), "recall": recall, "rows_tested": row_counts(*scores.counts)}
+        statistic = recall.mean() if by_accuracy else (y_mean - x_mean) / 2
         # A NaN score is called x, and would pass for an ordinary accuracy.
-        return report(statistic, pvalue, details, jnp.isfinite(x_scores).all() & jnp.isfinite(y_scores).all())
+        return report(statistic, pvalue, details, jnp.isfinite(values).all())
 
-    def _log_accuracy_tail(self, x_calls: Array, y_calls: Array) -> Array:
-        total = len(x_calls) + len(y_calls)
-        false_y, true_y = x_calls.sum(dtype=jnp.int32), y_calls.sum(dtype=jnp.int32)
+    def _log_accuracy_tail(self, false_y: Array, true_y: Array, calls: Batch) -> Array:
         if self._null == "exact":
-            return log_hypergeometric_tail(true_y, total, false_y + true_y, len(y_calls))
-        correct = len(x_calls) - false_y + true_y
+            return log_hypergeometric_tail(true_y, calls.total, false_y + true_y, calls.m, calls.capacity)
+        correct = calls.n - false_y + true_y
         if self._null == "binomial":
-            return log_fair_binomial_tail(correct, total)
-        return log_normal_tail((2 * correct - total).astype(jnp.float32) / total**0.5)
+            return log_fair_binomial_tail(correct, calls.total, calls.capacity)
+        return log_normal_tail(as_float(2 * correct - calls.total) / jnp.sqrt(as_float(calls.total)))
+
+
+class Scaled(NamedTuple, Generic[Classifier]):
+    """A classifier, and the scaling of the rows that it was trained on."""
+
+    scaler: Scaler
+    classifier: Classifier
 
 
 @pytree
-class ClassifierTest(HeldOutScores):
+class ClassifierTest(HeldOutScores, AbstractLearner[Scaled[Classifier]]):
     """Splits each sample, fits a classifier to the training rows, and judges it on the rest."""
 
     min_rows = 4
@@ -101,41 +112,34 @@ class ClassifierTest(HeldOutScores):
         super().validate(shape)
         check_split(shape, self.train_fraction, train=1, test=1)
 
-    def _fit(self, key: Array, x: Array, y: Array) -> tuple[Any, Array | bool]:
-        """The fitted classifier, and whether fitting succeeded."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def train(self, key: Array, batch: Batch) -> Fit[Classifier]:
+        """`fit`, on rows that are already scaled."""
 
-    def _log_odds(self, classifier: Any, rows: Array) -> Array:
-        """log P(y) / P(x), with the classes weighted equally."""
-        raise NotImplementedError
-
-    def _describe(self, classifier: Any, x: Array, y: Array) -> dict[str, Array]:
-        """Details of the fitted classifier."""
-        return {}
+    @abc.abstractmethod
+    def log_odds(self, classifier: Classifier, rows: Array, count: Count) -> Array:
+        """log P(y) / P(x) for the first `count` scaled rows, with the classes weighted equally."""
 
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(super().for_witness(shape), train_fraction=0.9, null="exact")
 
-    def witness(self, details: dict[str, Any], z: Array) -> Array:
-        """The log odds that each row of z came from y."""
-        scaler, classifier = details["model"]
-        return self._log_odds(classifier, scaler(z))
+    def fit(self, key: Array, batch: Batch) -> Fit[Scaled[Classifier]]:
+        scaler = fit_scaler(batch.rows, batch.total, per_feature=self.standardize)
+        classifier, ok, details = self.train(key, batch.with_rows(scaler(batch.rows)))
+        return Fit(Scaled(scaler, classifier), ok, details)
 
-    def fit_witness(self, key: Array, x: Array, y: Array) -> tuple[dict[str, Any], Array | bool]:
-        """The details behind a witness trained on all these shuffled rows, and whether training succeeded."""
-        scaler = fit_scaler(jnp.concatenate([x, y]), per_feature=self.standardize)
-        training = scaler(x), scaler(y)
-        classifier, fitted = self._fit(key, *training)
-        return {"model": (scaler, classifier)} | self._describe(classifier, *training), fitted
+    def score(self, model: Scaled[Classifier], rows: Array, count: Count | None = None) -> Array:
+        """The log odds that each row came from y."""
+        return self.log_odds(model.classifier, model.scaler(rows), len(rows) if count is None else count)
 
-    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
+    def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, fit_key, order_key, null_key = subkeys(key, 4)
-        split = split_pair(*shuffle_pair(shuffle_key, x, y, group), self.train_fraction, group)
-        details, fitted = self.fit_witness(fit_key, split.x_train, split.y_train)
-        details |= {"rows_used": row_counts(x, y)}
+        training, held_out = batch.shuffled(shuffle_key).split(self.train_fraction)
+        model, fitted, details = self.fit(fit_key, training)
         # Rounding depends on a row's position in an array, so the position must not tell its sample.
-        held_out = jnp.concatenate([split.x_test, split.y_test])
-        order = choose(order_key, len(held_out), len(held_out))
-        log_odds = jnp.zeros(len(order), jnp.float32).at[order].set(self.witness(details, held_out[order]))
-        scores = jnp.where(fitted, jnp.tanh(log_odds / 2), jnp.nan)
-        return self._judge(null_key, scores[: len(split.x_test)], scores[len(split.x_test) :], group, details)
+        place = indices(held_out.capacity)
+        order = jnp.where(place < held_out.total, choose(order_key, held_out.total, held_out.capacity), place)
+        log_odds = self.score(model, at(held_out.rows, order), held_out.total)
+        log_odds = jnp.zeros_like(log_odds).at[order].set(log_odds, unique_indices=True, mode="promise_in_bounds")
+        scores = held_out.with_rows(jnp.where(fitted, jnp.tanh(log_odds / 2), jnp.nan)[:, None])
+        return self._judge(null_key, scores, details | {"model": model, "rows_used": row_counts(*batch.counts)})

@@ -1,22 +1,29 @@
 """C2ST-KNN."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.core import Shape, pytree, static
+from c2st_jax.core import Batch, Count, Fit, Shape, pytree, static
 from c2st_jax.core.rules import NONE, at_least
+from c2st_jax.core.sizes import as_float, train_rows
 from c2st_jax.core.words import coin
 from c2st_jax.methods.base import MAX_QUADRATIC_ROWS, MAX_ROWS, check_quadratic_size
 from c2st_jax.methods.classifier.base import ClassifierTest
-from c2st_jax.numerics.neighbours import ACCELERATOR_CELLS, neighbour_votes
-from c2st_jax.numerics.shuffles import train_rows
+from c2st_jax.numerics.neighbours import ACCELERATOR_CELLS, CPU_QUERIES, neighbour_votes
+
+
+class Voters(NamedTuple):
+    """The training rows, and the log odds given for a tied vote."""
+
+    training: Batch
+    tie_break: Array
 
 
 @pytree
-class KnnC2ST(ClassifierTest):
+class KnnC2ST(ClassifierTest[Voters]):
     """The classifier two-sample test with k nearest neighbours (Lopez-Paz and Oquab, 2017).
 
     The search is exact. `k=None` is the paper's floor(sqrt(training rows)). Votes are weighted so that
@@ -41,18 +48,24 @@ class KnnC2ST(ClassifierTest):
 
     def memory(self, shape: Shape) -> int:
         rows = shape.n + shape.m
-        cells = rows if shape.d == 1 else min(rows**2, max(ACCELERATOR_CELLS, 64 * rows))
+        cells = rows if shape.d == 1 else min(rows**2 // 2, max(ACCELERATOR_CELLS, CPU_QUERIES * rows))
         return super().memory(shape) + 16 * cells
 
-    def _fit(self, key: Array, x: Array, y: Array) -> tuple[Any, bool]:
+    def train(self, key: Array, batch: Batch) -> Fit[Voters]:
         # One coin settles every tied vote, so that equal rows get equal answers.
-        return (x, y, jnp.where(coin(key), jnp.float32(1e-9), jnp.float32(-1e-9))), True
+        return Fit(Voters(batch, jnp.where(coin(key), jnp.float32(1e-9), jnp.float32(-1e-9))), True, {})
 
-    def _log_odds(self, classifier: Any, rows: Array) -> Array:
-        x, y, tie_break = classifier
-        k = self.k or math.isqrt(len(x) + len(y))
-        y_votes = neighbour_votes(x, y, rows, k)
-        for_y, for_x = y_votes * (len(x) / len(y)), k - y_votes
-        smoothing = 0.25 * (1 + len(x) / len(y))  # keeps a unanimous vote finite
+    def log_odds(self, classifier: Voters, rows: Array, count: Count) -> Array:
+        training, tie_break = classifier
+        k = self.k or _whole_root(training.total)
+        y_votes = neighbour_votes(training, rows, count, k, self.k or math.isqrt(training.capacity))
+        ratio = as_float(training.n) / as_float(training.m)
+        for_y, for_x = y_votes * ratio, as_float(k) - y_votes
+        smoothing = 0.25 * (1 + ratio)  # keeps a unanimous vote finite
         tied = jnp.abs(for_y - for_x) <= 1e-6 * (for_y + for_x)
         return jnp.where(tied, tie_break, jnp.log((for_y + smoothing) / (for_x + smoothing)))
+
+
+def _whole_root(count: Count) -> Array:
+    nearest = jnp.rint(jnp.sqrt(as_float(count))).astype(jnp.int32)
+    return nearest - (nearest * nearest > count)

@@ -3,19 +3,30 @@
 import dataclasses
 import itertools
 import math
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from c2st_jax.core import Rule, Shape, pytree, static, traced
-from c2st_jax.core.loops import ceil_div, map_blocks
+from c2st_jax.core import Batch, Count, Fit, Rule, Shape, pytree, static, traced
+from c2st_jax.core.loops import at, block_rows, map_blocks
 from c2st_jax.core.rules import NON_NEGATIVE, NONE, POSITIVE, at_least
+from c2st_jax.core.sizes import (
+    as_float,
+    ceil_div,
+    either,
+    indices,
+    least,
+    mean_of,
+    most,
+    quotient,
+    remainder,
+    round_up,
+    train_rows,
+)
 from c2st_jax.methods.classifier.base import ClassifierTest
 from c2st_jax.numerics.fitting import minimise
-from c2st_jax.numerics.shuffles import train_rows
 
 if TYPE_CHECKING:
     from c2st_jax.nets.classifier import Network
@@ -23,10 +34,26 @@ if TYPE_CHECKING:
 _WIDTHS = Rule(lambda v: isinstance(v, tuple | list) and all(map(at_least(1).accepts, v)), "a tuple of them")
 _SCORING_ROWS = 8192
 _DIVERGED_WEIGHT = 1e4
+# Small samples get small batches, so that an epoch still has enough steps. Large ones get large batches, so that
+# the default epochs take under 20,000.
+_SMALLEST_BATCH, _USUAL_BATCH, _FEWEST_STEPS_AN_EPOCH, _MOST_STEPS_AN_EPOCH = 4, 64, 16, 192
+_CHECKED_BATCHES = 32
+
+# A pytree of arrays, whose form is the Flax module's.
+Weights = Any
+
+
+class Minibatches(NamedTuple):
+    """`columns` is (batches, d, rows), of which the first `real` are used. `weights` make the classes equal."""
+
+    columns: Array
+    signs: Array
+    weights: Array
+    real: Count
 
 
 @pytree
-class NeuralC2ST(ClassifierTest):
+class NeuralC2ST(ClassifierTest[Weights]):
     """The classifier two-sample test with a neural network (Lopez-Paz and Oquab, 2017).
 
     A ReLU network learns to tell x from y on the training rows. The statistic is its balanced accuracy on
@@ -55,20 +82,26 @@ class NeuralC2ST(ClassifierTest):
 
         return classifier.relu_network(self._widths) if self.module is None else classifier.wrap(self.module)
 
-    def _batch(self, training_rows: int) -> int:
-        """Small samples get small batches, so that an epoch still has enough steps."""
-        return min(self.batch_size or min(64, max(training_rows // 16, 4)), training_rows)
+    def _batch_rows(self, training_rows: Count) -> Count:
+        if self.batch_size:
+            return least(self.batch_size, training_rows)
+        usual = least(most(quotient(training_rows, _FEWEST_STEPS_AN_EPOCH), _SMALLEST_BATCH), _USUAL_BATCH)
+        return least(most(usual, ceil_div(training_rows, _MOST_STEPS_AN_EPOCH)), training_rows)
+
+    def _slots(self, training_rows: Count) -> Count:
+        """The most rows that a batch may have once each class is rounded up. It never falls as the rows grow."""
+        return max(self.batch_size, 2) if self.batch_size else round_up(self._batch_rows(training_rows), 8)
 
     def _weights(self, d: int) -> int:
         sizes = (d, *self._widths, 1)
         return sum(a * b for a, b in itertools.pairwise(sizes))
 
     def memory(self, shape: Shape) -> int:
-        activations = min(shape.n + shape.m, _SCORING_ROWS) * sum(self._widths)
+        activations = min(shape.n + shape.m, 2 * _SCORING_ROWS) * sum(self._widths)
         return super().memory(shape) + 4 * (8 * self._weights(shape.d) + 2 * activations)
 
     def cpu_width(self, shape: Shape) -> int:
-        batch = self._batch(train_rows(shape.n + shape.m, self.train_fraction))
+        batch = int(self._batch_rows(train_rows(shape.n + shape.m, self.train_fraction)))
         floats_a_step = 4 * self._weights(shape.d) + batch * (3 * sum(self._widths) + shape.d)
         return 1 if self.module is not None else max(2**17 // floats_a_step, 1)
 
@@ -77,49 +110,50 @@ class NeuralC2ST(ClassifierTest):
         decay = self.weight_decay or 250 / (shape.n + shape.m)
         return dataclasses.replace(super().for_witness(shape), weight_decay=decay)
 
-    def _log_odds(self, classifier: Any, rows: Array) -> Array:
-        return map_blocks(lambda block: self._network().logits(classifier, block.T), rows, _SCORING_ROWS)
+    def log_odds(self, classifier: Weights, rows: Array, count: Count) -> Array:
+        size = block_rows(len(rows), cpu=_SCORING_ROWS, accelerator=_SCORING_ROWS)
+        return map_blocks(lambda block: self._network().logits(classifier, block.T), rows, size, count)
 
-    def _describe(self, classifier: Any, x: Array, y: Array) -> dict[str, Array]:
+    def train(self, key: Array, batch: Batch) -> Fit[Weights]:
+        network, (columns, signs, weights, count) = self._network(), self._minibatches(batch)
+
+        def loss(params: Weights, step: Array) -> Array:
+            return -jax.nn.log_sigmoid(signs * network.logits(params, at(columns, remainder(step, count)))) @ weights
+
+        anchors = max((*self._widths, 2))
+        spaced = as_float(indices(anchors)) * (as_float(batch.total) / anchors)
+        start = network.init(key, at(batch.rows, jnp.minimum((spaced + 1e-3).astype(jnp.int32), batch.total - 1)).T)
+        params = minimise(loss, start, self.epochs * count, self.learning_rate, self.weight_decay)
+        # Adam's steps are bounded, so a diverged network is often finite, but huge or worse than a coin.
+        steps = indices(min(len(columns), _CHECKED_BATCHES))
+        final = mean_of(jax.vmap(loss, (None, 0))(params, steps), least(count, len(steps)))
+        untrained = math.log(2) if self.module is None else jnp.maximum(loss(start, steps[0]), math.log(2))
+        largest = jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(params)]).max()
+        return Fit(params, (final < 2 * untrained) & (largest < _DIVERGED_WEIGHT), self._describe(params, batch))
+
+    def _describe(self, params: Weights, batch: Batch) -> dict[str, Array]:
         if self.module is not None or not self._widths:
             return {}
         from c2st_jax.nets.classifier import discriminative_feature
 
-        columns = (rows[:_SCORING_ROWS].T for rows in (x, y))
-        return {"discriminative_feature": discriminative_feature(classifier, *columns)}
+        return {"discriminative_feature": discriminative_feature(params, batch.leading(2 * _SCORING_ROWS))}
 
-    def _fit(self, key: Array, x: Array, y: Array) -> tuple[Any, Array]:
-        network = self._network()
-        batches, signs, weights = _stratified_batches(x, y, self._batch(len(x) + len(y)))
+    def _minibatches(self, batch: Batch) -> Minibatches:
+        """Each has both classes. The first few rows of a class fill up the last one.
 
-        def loss(params: Any, step: Array) -> Array:
-            return _logistic_loss(signs * network.logits(params, batches[step % len(batches)])) @ weights
-
-        start = network.init(key, jnp.concatenate([x, y]).T)
-        params = minimise(loss, start, self.epochs * len(batches), self.learning_rate, self.weight_decay)
-        # Adam's steps are bounded, so a diverged network is often finite, but huge or worse than a coin.
-        steps = jnp.arange(min(len(batches), 32))
-        final = jax.vmap(loss, (None, 0))(params, steps).mean()
-        untrained = math.log(2) if self.module is None else jnp.maximum(loss(start, steps[0]), math.log(2))
-        largest = jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(params)]).max()
-        return params, (final < 2 * untrained) & (largest < _DIVERGED_WEIGHT)
-
-
-def _logistic_loss(margins: Array) -> Array:
-    return -jax.nn.log_sigmoid(margins)
-
-
-def _stratified_batches(x: Array, y: Array, batch_size: int) -> tuple[Array, np.ndarray, np.ndarray]:
-    """(batches, d, rows) with both classes in each, their signs, and weights that make the classes equal.
-
-    The rows are already shuffled, and shuffling again each epoch would cost more than the training.
-    The first few rows fill up the last batch.
-    """
-    count = ceil_div(len(x) + len(y), batch_size)
-    sizes = [ceil_div(len(rows), count) for rows in (x, y)]
-    parts = [
-        rows[jnp.arange(count * size) % len(rows)].reshape(count, size, -1)
-        for rows, size in zip((x, y), sizes, strict=True)
-    ]
-    signs = np.repeat(np.array([-1, 1], np.float32), sizes)
-    return jnp.concatenate(parts, axis=1).swapaxes(1, 2), signs, np.repeat(0.5 / np.array(sizes, np.float32), sizes)
+        The rows are already shuffled, and shuffling again each epoch would cost more than the training.
+        """
+        (n, m), slots = batch.counts, self._slots(batch.total)
+        count = ceil_div(batch.total, self._batch_rows(batch.total))
+        count = either(ceil_div(n, count) + ceil_div(m, count) > slots, ceil_div(batch.total, slots - 1), count)
+        x_rows, y_rows = ceil_div(n, count), ceil_div(m, count)
+        most_slots = int(self._slots(batch.capacity))
+        most_batches = ceil_div(batch.capacity, most_slots - 1)
+        if not self.batch_size:
+            most_batches = min(max(ceil_div(batch.capacity, _USUAL_BATCH - 1), 21), 200)
+        slot, number = indices(min(most_slots, batch.capacity)), indices(most_batches)[:, None]
+        is_x = slot < x_rows
+        in_x, in_y = number * x_rows + slot[None], number * y_rows + slot[None] - x_rows
+        columns = at(batch.rows, jnp.where(is_x[None], remainder(in_x, n), n + remainder(in_y, m))).swapaxes(1, 2)
+        weights = jnp.where(slot < x_rows + y_rows, 0.5 / jnp.where(is_x, as_float(x_rows), as_float(y_rows)), 0)
+        return Minibatches(columns, jnp.where(is_x, jnp.float32(-1), jnp.float32(1)), weights, count)

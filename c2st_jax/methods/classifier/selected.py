@@ -2,18 +2,18 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from c2st_jax.core import Rule, Shape, pytree, static
+from c2st_jax.core import Batch, Count, Fit, Rule, Shape, pytree, static
+from c2st_jax.core.sizes import train_rows
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import check_split
 from c2st_jax.methods.classifier.base import ClassifierTest
 from c2st_jax.methods.classifier.knn import KnnC2ST
 from c2st_jax.methods.classifier.neural import NeuralC2ST
-from c2st_jax.numerics.shuffles import split_pair, train_rows
 
 _INNER_FRACTION = 2 / 3
 _CANDIDATES = Rule(
@@ -22,8 +22,15 @@ _CANDIDATES = Rule(
 )
 
 
+class Choice(NamedTuple):
+    """Each candidate's own kind of classifier, and the number of the winner."""
+
+    classifiers: list[Any]
+    selected: Array
+
+
 @pytree
-class SelectedC2ST(ClassifierTest):
+class SelectedC2ST(ClassifierTest[Choice]):
     """Fits each candidate to two thirds of the training rows, and keeps the most accurate on the rest.
 
     The winner is refitted to all the training rows. The held-out rows take no part, so the level holds.
@@ -48,23 +55,18 @@ class SelectedC2ST(ClassifierTest):
     def memory(self, shape: Shape) -> int:
         return sum(candidate.memory(shape) for candidate in self.candidates)
 
-    def _fit(self, key: Array, x: Array, y: Array) -> tuple[Any, Array]:
-        inner = split_pair(x, y, _INNER_FRACTION)
+    def train(self, key: Array, batch: Batch) -> Fit[Choice]:
+        training, rest = dataclasses.replace(batch, group=1).split(_INNER_FRACTION)
         accuracies, classifiers = [], []
         for candidate, own_key in zip(self.candidates, subkeys(key, len(self.candidates)), strict=True):
-            trial, trial_ok = candidate._fit(own_key, inner.x_train, inner.y_train)
-            calls = candidate._log_odds(trial, jnp.concatenate([inner.x_test, inner.y_test])) > 0
-            wrong, right = (part.mean(dtype=jnp.float32) for part in jnp.split(calls, [len(inner.x_test)]))
-            classifier, ok = candidate._fit(own_key, x, y)
-            classifiers.append(classifier)
-            accuracies.append(jnp.where(trial_ok & ok, (1 - wrong + right) / 2, jnp.nan))
+            trial, final = candidate.train(own_key, training), candidate.train(own_key, batch)
+            wrong, right = rest.means((candidate.log_odds(trial.model, rest.rows, rest.total) > 0).astype(jnp.float32))
+            classifiers.append(final.model)
+            accuracies.append(jnp.where(trial.ok & final.ok, (1 - wrong + right) / 2, jnp.nan))
         scores = jnp.stack(accuracies)
-        return (classifiers, scores), ~jnp.isnan(scores).all()
+        details = {"selected": jnp.nanargmax(scores), "validation_accuracy": scores}
+        return Fit(Choice(classifiers, details["selected"]), ~jnp.isnan(scores).all(), details)
 
-    def _describe(self, classifier: Any, x: Array, y: Array) -> dict[str, Array]:
-        return {"selected": jnp.nanargmax(classifier[1]), "validation_accuracy": classifier[1]}
-
-    def _log_odds(self, classifier: Any, rows: Array) -> Array:
-        classifiers, scores = classifier
-        each = [functools.partial(c._log_odds, fit) for c, fit in zip(self.candidates, classifiers, strict=True)]
-        return lax.switch(jnp.nanargmax(scores), each, rows)
+    def log_odds(self, classifier: Choice, rows: Array, count: Count) -> Array:
+        pairs = zip(self.candidates, classifier.classifiers, strict=True)
+        return lax.switch(classifier.selected, [functools.partial(c.log_odds, fit, rows, count) for c, fit in pairs])

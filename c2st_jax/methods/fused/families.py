@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core.loops import matmul
+from c2st_jax.core.sizes import as_float, indices
 from c2st_jax.methods.fused.features import LEADING_AXES, Features
 from c2st_jax.methods.fused.gaps import Standardised
 from c2st_jax.methods.fused.neighbours import NEIGHBOUR_WIDTHS
@@ -71,10 +72,11 @@ def _sums_of_squares(rows: Features) -> Statistics:
     return {name: terms for name, terms in found.items() if terms.size}
 
 
-def _spectral_weights(components: int) -> np.ndarray:
+def _spectral_weights(data: Standardised) -> Array:
     """(sums, components). Each falls smoothly around its own number of components."""
-    counts = np.array(list(COMPONENT_SHARES), np.float32)
-    return 1 / (1 + (np.arange(0.5, components, dtype=np.float32)[None] / counts[:, None]) ** 4)
+    counts, components = np.array(list(COMPONENT_SHARES), np.float32), data.spectra.shape[1]
+    weights = 1 / (1 + (np.arange(0.5, components, dtype=np.float32)[None] / counts[:, None]) ** 4)
+    return jnp.where((indices(components) < data.landmark_count)[None], weights, 0)
 
 
 def _take(values: Array, rows: np.ndarray) -> Array:
@@ -88,15 +90,15 @@ def weigh(data: Standardised, rows: Features) -> Members:
     if totals:
         added = jnp.concatenate([_take(data.z, terms).sum(1) for terms in totals.values()])
         deviates.append(added * lax.rsqrt(lax.stop_gradient((added**2).mean(1, keepdims=True)) + 1e-3))
-    weights = _spectral_weights(data.spectra.shape[1])
+    weights = _spectral_weights(data)
     smooth = matmul(weights, data.spectra**2).reshape(-1, data.z.shape[1])
     sums = jnp.concatenate(
         [*((_take(data.z, terms) ** 2).sum(1) for terms in squares.values()), data.neighbours, smooth]
     )
     counts = [np.full(len(terms), terms.shape[1]) for terms in squares.values()]
     counts.append(np.full(len(data.neighbours), np.inf))
-    counts.append(np.tile((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2, len(KERNEL_WIDTHS)))
-    terms = np.concatenate(counts, dtype=np.float32)[:, None]
+    components = jnp.tile((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2, len(KERNEL_WIDTHS))
+    terms = jnp.concatenate([np.concatenate(counts, dtype=np.float32), components])[:, None]
     evidence = jnp.concatenate([*map(of_single, deviates), of_sum(lax.optimization_barrier(sums), terms)])
 
     places = {name: np.arange(members.size) // (members.size // len(members)) for name, members in singles.items()}
@@ -109,13 +111,20 @@ def weigh(data: Standardised, rows: Features) -> Members:
     shares[-len(smooth) :] = np.tile(list(COMPONENT_SHARES.values()), len(KERNEL_WIDTHS))
     log_priors = np.log(shares * (priors / priors.sum()).repeat(sizes)).astype(np.float32)
     kinds = np.array([KINDS.index(kind) for kind, _ in places]).repeat(sizes)
-    return Members(evidence + log_priors[:, None], kinds, np.concatenate(list(places.values())))
+    place = np.concatenate(list(places.values())).astype(np.int32)
+    # The real landmarks share the weight of those that pad them.
+    of_landmark = jnp.where(
+        place < data.landmark_count, jnp.log(data.spectra.shape[1] / as_float(data.landmark_count)), -1e4
+    )
+    return Members(
+        evidence + (log_priors + jnp.where(kinds == KINDS.index("region"), of_landmark, 0))[:, None], kinds, place
+    )
 
 
 def largest_excess(data: Standardised, rows: Features) -> Array:
     """The most by which a squared standardised distance exceeds its null mean plus two standard deviations."""
     singles = _take(data.z, np.concatenate([each.ravel() for each in (rows.scores, rows.waves, rows.products)])) ** 2
-    smooth = matmul(_spectral_weights(data.spectra.shape[1]), data.spectra**2).reshape(-1, data.z.shape[1])
+    smooth = matmul(_spectral_weights(data), data.spectra**2).reshape(-1, data.z.shape[1])
     whitened = (_take(data.z, rows.axes) ** 2).sum(0, keepdims=True)
     squares = jnp.concatenate([singles.max(0, keepdims=True), whitened, smooth])
     return jnp.maximum(squares[:, 0] - squares[:, 1:].mean(1) - 2 * squares[:, 1:].std(1), 0).max()

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core.loops import matmul
+from c2st_jax.core.sizes import Count, as_float, indices, least, mean_of, zero_padding
 from c2st_jax.numerics.distances import Scaler, distance_quantiles, fit_scaler, squared_distances
 from c2st_jax.numerics.linear import principal_axes, whitener
 from c2st_jax.numerics.ranks import from_sort_keys, midranks_among, normal_scores, sorted_columns
@@ -28,11 +29,13 @@ class Basis(NamedTuple):
     """What the features need to know of the pooled data."""
 
     sorted_keys: Array  # (d, reference rows)
+    reference_count: Count
     scaler: Scaler
     rescaler: Scaler
     axes: Array  # (d, axes): principal axes, scaled to unit variance
     pairs: Array  # (2, pairs of features)
-    landmarks: Array  # (landmarks, d), in coordinates
+    landmarks: Array  # (landmarks, d), in coordinates. Copies of the first pad them
+    landmark_count: Count
     bandwidths: Array
     kernel_means: Array  # (bandwidths, landmarks)
     remoteness_scaler: Scaler
@@ -80,9 +83,9 @@ def _kernels(squared: Array, bandwidths: Array) -> Array:
     return jnp.exp(-0.5 * squared[None] / bandwidths[:, None, None] ** 2)
 
 
-def _whitening_axes(points: Array) -> Array:
+def _whitening_axes(points: Array, count: Count) -> Array:
     span = None if points.shape[1] <= _MOST_WHITENED else _leading_span(points)
-    variances, axes = principal_axes((points if span is None else matmul(points, span)) / len(points) ** 0.5)
+    variances, axes = principal_axes((points if span is None else matmul(points, span)) * lax.rsqrt(as_float(count)))
     scaled = (axes * jnp.where(variances > 1e-5 * variances[-1], lax.rsqrt(variances), 0)[None])[:, ::-1]
     return scaled if span is None else matmul(span, scaled)
 
@@ -110,24 +113,37 @@ def _remoteness(points: Array, along: Array, squared: Array) -> Array:
     return jnp.exp(jnp.log(lengths + 1e-6) / 3)
 
 
-def fit_basis(reference: Array, landmarks: int) -> Basis:
-    """`reference` holds pooled rows in random order. The first become the landmarks."""
-    keys = sorted_columns(reference)
+def fit_basis(reference: Array, count: Count, landmarks: int) -> Basis:
+    """`reference` holds `count` pooled rows in random order. The first become the landmarks."""
+    keys = sorted_columns(reference, count)
     # Scale by the central 98% of each feature, so that a few far rows do not squeeze the rest.
-    cut = len(reference) // 100
-    low, high = (from_sort_keys(keys[:, i])[None] for i in (cut, -1 - cut))
-    scaler = fit_scaler(jnp.where(high > low, jnp.clip(reference, low, high), reference), per_feature=True)
-    rescaler = fit_scaler(_softened(scaler(reference)), per_feature=True)
-    points = rescaler(_softened(scaler(reference)))
-    axes, chosen = _whitening_axes(points), points[:landmarks]
-    bandwidths = 0.7 * distance_quantiles(chosen, PAIR_SHARES)
-    squared = squared_distances(chosen, points[: 2 * landmarks])
-    means = _kernels(squared, bandwidths).mean(2)
-    probe = points[: 2 * landmarks]
+    low, high = (from_sort_keys(keys[:, i])[None] for i in (count // 100, count - 1 - count // 100))
+    scaler = fit_scaler(jnp.where(high > low, jnp.clip(reference, low, high), reference), count, per_feature=True)
+    rescaler = fit_scaler(_softened(scaler(reference)), count, per_feature=True)
+    points = zero_padding(rescaler(_softened(scaler(reference))), count)
+    axes, chosen, probe = _whitening_axes(points, count), points[:landmarks], points[: 2 * landmarks]
+    landmark_count, probed = least(count, len(chosen)), least(count, len(probe))
+    chosen = jnp.where((indices(len(chosen)) < landmark_count)[:, None], chosen, chosen[:1])
+    bandwidths = 0.7 * distance_quantiles(chosen, landmark_count, PAIR_SHARES)
+    squared = squared_distances(chosen, probe)
+    means = jnp.where((indices(len(probe)) < probed)[None, None], _kernels(squared, bandwidths), 0).sum(2)
     remoteness = _remoteness(probe, _softened(matmul(probe, axes).T), squared)
-    # The floor keeps a length that is constant but for rounding from being magnified.
-    remoteness_scaler = Scaler(remoteness.mean(0), 1 / (remoteness.std(0) + 0.01 * remoteness.mean(0) + 1e-3))
-    return Basis(keys, scaler, rescaler, axes, _pairs(points), chosen, bandwidths, means, remoteness_scaler)
+    usual = mean_of(remoteness, probed)
+    spread = jnp.sqrt(mean_of((remoteness - usual[None]) ** 2, probed))
+    return Basis(
+        sorted_keys=keys,
+        reference_count=count,
+        scaler=scaler,
+        rescaler=rescaler,
+        axes=axes,
+        pairs=_pairs(points),
+        landmarks=chosen,
+        landmark_count=landmark_count,
+        bandwidths=bandwidths,
+        kernel_means=means / as_float(probed),
+        # The floor keeps a length that is constant but for rounding from being magnified.
+        remoteness_scaler=Scaler(usual, 1 / (spread + 0.01 * usual + 1e-3)),
+    )
 
 
 def coordinates(basis: Basis, rows: Array) -> Array:
@@ -152,7 +168,7 @@ def feature_rows(basis: Basis) -> Features:
 
 def _blocks(basis: Basis, rows: Array) -> Features:
     d, (first, second) = rows.shape[1], basis.pairs
-    ranks = midranks_among(basis.sorted_keys, rows)
+    ranks = midranks_among(basis.sorted_keys, basis.reference_count, rows)
     normal, waves = normal_scores(ranks), rank_cosines(ranks, _wave_count(d))
     slow_waves = waves[:, : _interaction_order(d)]
     points = coordinates(basis, rows)
@@ -161,6 +177,7 @@ def _blocks(basis: Basis, rows: Array) -> Features:
     if 1 < d <= _MOST_WHITENED:
         values.append(matmul(basis.axes * lax.rsqrt((basis.axes**2).sum(1, keepdims=True) + 1e-12), along))
     squared = squared_distances(basis.landmarks, points)
+    real = (indices(len(squared)) < basis.landmark_count)[None, :, None]
     return Features(
         scores=_profile(normal),
         values=jnp.stack(values),
@@ -170,5 +187,5 @@ def _blocks(basis: Basis, rows: Array) -> Features:
         axes=along,
         axis_spreads=along[:LEADING_AXES] ** 2 - 1,
         remoteness=_profile(_softened(basis.remoteness_scaler(_remoteness(points, along, squared)).T)),
-        kernels=_kernels(squared, basis.bandwidths) - basis.kernel_means[..., None],
+        kernels=jnp.where(real, _kernels(squared, basis.bandwidths) - basis.kernel_means[..., None], 0),
     )

@@ -1,7 +1,8 @@
 """The fused test as a method: its p-value, its witness and its findings."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +10,44 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from c2st_jax.core import Outcome, Shape, pytree, static
-from c2st_jax.core.loops import map_blocks, matmul
+from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
+from c2st_jax.core.loops import at, map_blocks, matmul
+from c2st_jax.core.method import Finding
 from c2st_jax.core.rules import BOOLEAN, at_least, one_of
+from c2st_jax.core.shuffles import choose
+from c2st_jax.core.sizes import as_float, indices, least
+from c2st_jax.core.task import Details
 from c2st_jax.core.units import Units
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import BaseMethod, report, row_counts
 from c2st_jax.methods.fused.families import Members, largest_excess, weigh
-from c2st_jax.methods.fused.features import Features, coordinates, feature_count, feature_rows, featurise, fit_basis
+from c2st_jax.methods.fused.features import (
+    Basis,
+    Features,
+    coordinates,
+    feature_count,
+    feature_rows,
+    featurise,
+    fit_basis,
+)
 from c2st_jax.methods.fused.gaps import BLOCK_ROWS, Gaps, gap_scale, measure_gaps
 from c2st_jax.methods.fused.weights import KINDS
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.permutations import resampled_pvalue
-from c2st_jax.numerics.shuffles import choose
 
-_REFERENCE_ROWS = 4095
+_REFERENCE_ROWS, _SCORING_ROWS = 4095, 256
 # Explanations look at the difference shrunk to about this much evidence, where no one family drowns the rest.
 _EXPLAINED_EVIDENCE = 20.0
+
+
+class Ascent(NamedTuple):
+    """The witness: the slope of the evidence in each feature, and anchor rows for a density ratio."""
+
+    basis: Basis
+    slopes: Array
+    means: Array
+    anchors: Array
+    sides: Array  # (2, anchors): whether each is a row of y, and of x
 
 
 @pytree
@@ -55,29 +77,30 @@ class Fused(BaseMethod):
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(self, explains=True, permutations=199)  # these also scale the families
 
-    def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
+    def restore(self, details: Details, units: Units) -> Details:
         return details | {"region": units.to_user(details["region"])} if "region" in details else details
 
-    def witness(self, details: dict[str, Any], z: Array) -> Array:
-        """The mix of features along which the evidence grows fastest, plus a smooth log density ratio.
-
-        Positive is like y. The second term singles out rows where the other sample has none.
-        """
+    def witness(self, details: Details, z: Array) -> Array:
         if "model" not in details:
             raise ValueError("The witness is fitted only on request. Run Fused(explains=True).")
-        basis, slopes, means, (anchors, is_y) = details["model"]
+        return super().witness(details, z)
+
+    def score(self, model: Ascent, rows: Array, count: Count | None = None) -> Array:
+        """The mix of features along which the evidence grows fastest, plus a smooth log density ratio.
+
+        The second term singles out rows where the other sample has none.
+        """
+        basis, slopes, means, anchors, sides = model
 
         def of_block(rows: Array) -> Array:
             near = -0.25 * squared_distances(anchors, coordinates(basis, rows)) / basis.bandwidths[-1] ** 2
-            in_y, in_x = (logsumexp(near, 0, b=(side / side.sum())[:, None]) for side in (is_y, ~is_y))
-            ratio = jnp.where(is_y.any() & ~is_y.all(), in_y - in_x, 0)
+            in_y, in_x = (logsumexp(near, 0, b=(side / side.sum())[:, None]) for side in as_float(sides))
+            ratio = jnp.where(sides.any(1).all(), in_y - in_x, 0)
             return matmul(slopes, featurise(basis, rows) - means) + jnp.arcsinh(ratio / 4) * 4
 
-        return map_blocks(of_block, z, BLOCK_ROWS)
+        return map_blocks(of_block, rows, _SCORING_ROWS, count)
 
-    def findings(self, details: dict[str, Any], features: list[Any]) -> list[tuple[str, float, str]]:
-        """(kind of difference, its share of the evidence, where it is strongest) for each family in use."""
-
+    def findings(self, details: Details, features: Sequence[Hashable]) -> list[Finding]:
         def describe(kind: str, place: int) -> str:
             if kind in ("location", "spread", "tails", "shape"):
                 return str(features[place])
@@ -94,33 +117,35 @@ class Fused(BaseMethod):
             return ""
 
         rows = zip(KINDS, details["evidence_share"], details["strongest_place"], strict=True)
-        return [(kind, float(share), describe(kind, place)) for kind, share, place in rows if place >= 0]
+        return [Finding(kind, float(share), describe(kind, place)) for kind, share, place in rows if place >= 0]
 
-    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
+    def test(self, key: Array, batch: Batch) -> Outcome:
         reference_key, null_key = subkeys(key, 2)
-        pooled = jnp.concatenate([x, y])
-        n, total = len(x) // group, len(pooled) // group
-        chosen = choose(reference_key, len(pooled), min(len(pooled), _REFERENCE_ROWS))
-        basis = fit_basis(pooled[chosen], self.landmarks)
-        gaps = measure_gaps(null_key, basis, pooled.reshape(total, group, -1), n, self.permutations)
-        standardised, rows = gaps.standardised(), feature_rows(basis)
+        n, total = as_float(batch.n // batch.group), as_float(batch.total // batch.group)
+        chosen = choose(reference_key, batch.total, min(batch.capacity, _REFERENCE_ROWS), batch.capacity)
+        reference = at(batch.rows, chosen)
+        basis = fit_basis(reference, least(batch.total, _REFERENCE_ROWS), self.landmarks)
+        rows = feature_rows(basis)
+        gaps = measure_gaps(null_key, basis, rows, batch, self.permutations)
+        standardised = gaps.standardised()
         # -log of the weighted harmonic mean of the p-values.
         fused = logsumexp(weigh(standardised, rows).evidence, axis=0)
         effect_size = jnp.sqrt(largest_excess(standardised, rows) * (1 / n + 1 / (total - n)))
-        details: dict[str, Any] = {"effect_size": effect_size, "rows_used": row_counts(x, y)}
+        details: Details = {"effect_size": effect_size, "rows_used": row_counts(*batch.counts)}
         if self.explains:
             slopes, members = _steepest_ascent(gaps, rows, fused[0])
             shares, places = _by_kind(members)
             # A log density ratio's means in the two samples differ by about the squared effect size.
             gain = jnp.maximum(effect_size**2, 0.1) / (gap_scale(n, total) * matmul(slopes, gaps.gaps[:, 0]) + 1e-12)
-            anchors = coordinates(basis, pooled[chosen[:BLOCK_ROWS]]), chosen[:BLOCK_ROWS] >= len(x)
+            anchors, is_y = coordinates(basis, reference[:BLOCK_ROWS]), chosen[:BLOCK_ROWS] >= batch.n
+            sides = jnp.stack([is_y, ~is_y]) & (indices(len(is_y)) < batch.total)[None]
             details |= {
-                "model": (basis, gain * slopes, gaps.means, anchors),
+                "model": Ascent(basis, gain * slopes, gaps.means, anchors, sides),
                 "evidence_share": shares,
                 "strongest_place": places,
                 "bandwidths": basis.bandwidths,
                 "feature_pairs": basis.pairs,
-                "region": pooled[chosen[places[KINDS.index("region")]]],
+                "region": reference[places[KINDS.index("region")]],
             }
         return report(fused[0], resampled_pvalue(fused, 1e-3), details)
 

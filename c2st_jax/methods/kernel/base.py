@@ -1,22 +1,25 @@
 """What the kernel tests share: coordinates, and the bandwidth in the user's units."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from c2st_jax.core import pytree, static, traced
-from c2st_jax.core.loops import map_blocks
+from c2st_jax.core import Batch, Count, pytree, static, traced
+from c2st_jax.core.loops import map_blocks, matmul
 from c2st_jax.core.rules import BOOLEAN, FRACTION, NONE, POSITIVE, one_of
+from c2st_jax.core.sizes import as_float
+from c2st_jax.core.task import Details
 from c2st_jax.core.units import Invariance, Units
 from c2st_jax.methods.base import BaseMethod
 from c2st_jax.numerics.distances import Scaler, fit_scaler, median_distance
 from c2st_jax.numerics.kernels import KERNEL, Kernel, gram, has_bandwidth
 
 # Rows behind the median distance, when it is the bandwidth and when it only centres a search.
-MEDIAN_ROWS, ROUGH_MEDIAN_ROWS = 512, 96
+MEDIAN_ROWS, _ROUGH_MEDIAN_ROWS = 512, 96
+_WITNESS_ROWS, _SCORING_ROWS = 8192, 256
 
 
 class Coordinates(NamedTuple):
@@ -24,6 +27,9 @@ class Coordinates(NamedTuple):
 
     scaler: Scaler
     gain: Array
+
+    def __call__(self, batch: Batch) -> Batch:
+        return batch.with_rows(self.scaler(batch.rows))
 
 
 @pytree
@@ -53,50 +59,60 @@ class KernelMethod(BaseMethod):
             return self
         return dataclasses.replace(self, bandwidth=self.bandwidth / float(units.scale[0]))
 
-    def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
+    def restore(self, details: Details, units: Units) -> Details:
         if self.standardize or "bandwidth" not in details:
             return details
         return details | {"bandwidth": np.float64(details["bandwidth"]) * units.scale[0]}
 
-    def _coordinates(self, x: Array, y: Array) -> Coordinates:
+    def coordinates(self, batch: Batch) -> Coordinates:
         if self.invariance is None:
-            zero = jnp.zeros(x.shape[1], jnp.float32)
+            zero = jnp.zeros(batch.d, jnp.float32)
             return Coordinates(Scaler(zero, zero + 1), jnp.float32(1))
-        scaler = fit_scaler(jnp.concatenate([x, y]), per_feature=bool(self.standardize))
+        scaler = fit_scaler(batch.rows, batch.total, per_feature=bool(self.standardize))
         return Coordinates(scaler, jnp.float32(1) if self.standardize else scaler.gain[0])
 
-    def _untuned_bandwidth(self, rows: Array, coordinates: Coordinates) -> Array:
-        """The fixed bandwidth, or the median distance between `rows`."""
+    def untuned_bandwidth(self, rows: Array, count: Count, coordinates: Coordinates) -> Array:
+        """The fixed bandwidth, or the median distance between the first `count` rows."""
         if isinstance(self.bandwidth, str):
-            return median_distance(rows)
+            return median_distance(rows, count)
         return jnp.float32(self.bandwidth) * coordinates.gain
 
     def _bandwidth_details(self, bandwidth: Array, coordinates: Coordinates) -> dict[str, Array]:
         return {"bandwidth": bandwidth / coordinates.gain} if has_bandwidth(self.kernel) else {}
 
 
+class MeanKernels(NamedTuple):
+    """The witness of an MMD: the kernel at some scaled rows, each with a weight that is negative for x."""
+
+    scaler: Scaler
+    bandwidth: Array
+    rows: Array
+    weights: Array
+
+
 @pytree
 class MMD(KernelMethod):
     """The two estimates of the maximum mean discrepancy have one witness."""
 
-    def witness(self, details: dict[str, Any], z: Array) -> Array:
-        """The mean kernel value between each row of z and y, less that with x."""
-        scaler, bandwidth, x, y = details["model"]
+    def score(self, model: MeanKernels, rows: Array, count: Count | None = None) -> Array:
+        """The mean kernel value between each row and y, less that with x."""
 
         def difference(block: Array) -> Array:
-            return gram(self.kernel, block, y, bandwidth).mean(1) - gram(self.kernel, block, x, bandwidth).mean(1)
+            values = gram(self.kernel, block, model.rows, model.bandwidth)
+            return matmul(jnp.where(model.weights[None] == 0, 0, values), model.weights)
 
-        return map_blocks(difference, scaler(z), 512)
+        return map_blocks(difference, model.scaler(rows), _SCORING_ROWS, count)
 
-    def _details(self, coordinates: Coordinates, bandwidth: Array, x: Array, y: Array) -> dict[str, Any]:
-        # The rows are shuffled, so the first few thousand give the witness in time linear in z.
-        model = coordinates.scaler, bandwidth, x[:4096], y[:4096]
-        return {"model": model} | self._bandwidth_details(bandwidth, coordinates)
+    def _mean_kernels(self, shuffled: Batch, coordinates: Coordinates, bandwidth: Array) -> MeanKernels:
+        # The first few thousand rows give the witness in time linear in the rows that it scores.
+        kept = coordinates(shuffled.leading(_WITNESS_ROWS))
+        weights = as_float(kept.is_y) / as_float(kept.m) - as_float(kept.is_x) / as_float(kept.n)
+        return MeanKernels(coordinates.scaler, bandwidth, kept.rows, weights)
 
 
-def leading_rows(x: Array, y: Array, count: int) -> Array:
-    """Up to `count` rows of two shuffled samples, half from each."""
-    return jnp.concatenate([x[: count // 2], y[: count // 2]])
+def rough_median_distance(shuffled: Batch) -> Array:
+    few = shuffled.leading(_ROUGH_MEDIAN_ROWS)
+    return median_distance(few.rows, few.total)
 
 
 def bandwidth_grid(low: float, high: float, count: int) -> np.ndarray:

@@ -1,35 +1,42 @@
 """The linear-time maximum mean discrepancy test."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
-from c2st_jax.core import Outcome, Shape, pytree, static
+from c2st_jax.core import AbstractLearner, Batch, Count, Fit, Outcome, Shape, pytree, static
+from c2st_jax.core.loops import at, block_rows, fold_blocks
 from c2st_jax.core.rules import FRACTION, one_of
+from c2st_jax.core.sizes import as_float, indices, least, most, quotient, remainder, zero_padding
 from c2st_jax.core.words import subkeys
-from c2st_jax.methods.base import check_split, report
-from c2st_jax.methods.kernel.base import MEDIAN_ROWS, MMD, ROUGH_MEDIAN_ROWS, Coordinates, bandwidth_grid, leading_rows
-from c2st_jax.numerics.distances import median_distance
+from c2st_jax.methods.base import check_split, report, row_counts
+from c2st_jax.methods.kernel.base import (
+    MEDIAN_ROWS,
+    MMD,
+    Coordinates,
+    MeanKernels,
+    bandwidth_grid,
+    rough_median_distance,
+)
 from c2st_jax.numerics.kernels import paired, radial
 from c2st_jax.numerics.permutations import (
     EPS,
     PValue,
     flipped_sums,
+    group_means,
     past_the_floor,
     resampled_pvalue,
     sum_tolerance,
+    swap_at_random,
 )
-from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair, swap_at_random
 from c2st_jax.numerics.tails import log_normal_tail
 
-_TUNING_TERMS, _TUNING_CELLS = 8192, 2**19
+_TUNING_TERMS, _TUNING_CELLS, _MOST_SHIFTS = 8192, 2**19, 16
 # P(sum of randomly signed terms >= t) <= 3.18 P(Z >= t) (Bentkus and Dzindzalieva, 2015).
 _LOG_TAIL_FACTOR = 1.16
 
 
 @pytree
-class LinearMMD(MMD):
+class LinearMMD(MMD, AbstractLearner[MeanKernels]):
     """The linear-time MMD test (Gretton et al., 2012).
 
     The statistic is the mean of h = k(xa, xb) + k(ya, yb) - k(xa, yb) - k(xb, ya) over disjoint pairs (a, b).
@@ -53,66 +60,83 @@ class LinearMMD(MMD):
     def smallest_pvalue(self, n: int, m: int) -> float:
         return 0.5 ** (n // 2)
 
-    def fit_witness(self, key: Array, x: Array, y: Array) -> tuple[dict[str, Any], bool]:
-        """The details behind the witness of these shuffled rows."""
-        coordinates = self._coordinates(x, y)
-        x, y = coordinates.scaler(x), coordinates.scaler(y)
-        return self._details(coordinates, self._bandwidth(x, y, coordinates, 1), x, y), True
+    def memory(self, shape: Shape) -> int:
+        return super().memory(shape) + 48 * _TUNING_CELLS
 
-    def _bandwidth(self, x: Array, y: Array, coordinates: Coordinates, group: int) -> Array:
+    def fit(self, key: Array, batch: Batch) -> Fit[MeanKernels]:
+        """The samples are of one size."""
+        coordinates = self.coordinates(batch)
+        bandwidth = self._bandwidth(coordinates(batch), coordinates)
+        model = self._mean_kernels(batch, coordinates, bandwidth)
+        return Fit(model, True, self._bandwidth_details(bandwidth, coordinates))
+
+    def _bandwidth(self, batch: Batch, coordinates: Coordinates) -> Array:
         if self._tunes_bandwidth:
-            return self._most_powerful(x, y, group)
-        return self._untuned_bandwidth(leading_rows(x, y, MEDIAN_ROWS), coordinates)
+            return self._most_powerful(batch)
+        some = batch.leading(MEDIAN_ROWS)
+        return self.untuned_bandwidth(some.rows, some.total, coordinates)
 
-    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
+    def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, swap_key, null_key = subkeys(key, 3)
-        size = min(len(x), len(y))
-        x, y = (rows[:size] for rows in shuffle_pair(shuffle_key, x, y, group))
-        fraction = self.train_fraction if self._tunes_bandwidth else 0
-        x_train, y_train, x_test, y_test = split_pair(x, y, fraction, group)
-        x_tuning, y_tuning = (x_train, y_train) if self._tunes_bandwidth else (x, y)
-        coordinates = self._coordinates(x_tuning, y_tuning)
-        scale = coordinates.scaler
-        bandwidth = self._bandwidth(scale(x_tuning), scale(y_tuning), coordinates, group)
-        half = len(x_test) // group // 2 * group
-        (xa, xb), (ya, yb) = (scale(rows[: 2 * half]).reshape(2, half, -1) for rows in (x_test, y_test))
+        batch, group = batch.shuffled(shuffle_key), batch.group
+        training, held_out = batch.split_evenly(self.train_fraction if self._tunes_bandwidth else 0)
+        tuning = training if self._tunes_bandwidth else held_out
+        coordinates = self.coordinates(tuning)
+        bandwidth = self._bandwidth(coordinates(tuning), coordinates)
+        terms, room = held_out.n // group // 2, held_out.capacity // group // 4 * group
+        half, rows = terms * group, coordinates.scaler(held_out.rows)
+        xa, xb, ya, yb = (
+            lax.dynamic_slice_in_dim(rows, first, room) for first in (0, half, held_out.n, held_out.n + half)
+        )
         xa, ya, signs = swap_at_random(swap_key, xa, ya, group)
         k = paired(self.kernel, jnp.concatenate([xa, ya, xa, xb]), jnp.concatenate([xb, yb, yb, ya]), bandwidth)
-        h = group_means(signs * _h(k), group)
-        details = self._details(coordinates, bandwidth, scale(x), scale(y)) | {
-            "rows_used": jnp.full(2, len(x_train) + 2 * half, jnp.int32),
-            "rows_tested": jnp.full(2, 2 * half, jnp.int32),
+        h = group_means(zero_padding(signs * _h(k), half), group)
+        details = self._bandwidth_details(bandwidth, coordinates) | {
+            "model": self._mean_kernels(batch, coordinates, bandwidth),
+            "rows_used": row_counts(training.n + 2 * half, training.n + 2 * half),
+            "rows_tested": row_counts(2 * half, 2 * half),
         }
-        return report(h.mean(), self._pvalue(null_key, h), details)
+        return report(h.sum() / as_float(terms), self._pvalue(null_key, h, terms), details)
 
-    def _pvalue(self, key: Array, h: Array) -> PValue:
+    def _pvalue(self, key: Array, h: Array, terms: Count) -> PValue:
         if self.null == "asymptotic":
-            spread = h.std(ddof=1)
-            return PValue.from_formula(jnp.where(spread == 0, 0, log_normal_tail(h.mean() / spread * len(h) ** 0.5)))
-        pvalue = resampled_pvalue(flipped_sums(key, h[:, None], self.permutations)[0], sum_tolerance(h[:, None]))
+            mean = h.sum() / as_float(terms)
+            error = jnp.linalg.norm(zero_padding(h - mean, terms)) * lax.rsqrt(as_float(terms - 1) * as_float(terms))
+            return PValue.from_formula(jnp.where(error == 0, 0, log_normal_tail(mean / error)))
+        sums = flipped_sums(key, h[:, None], terms, self.permutations)[0]
+        pvalue = resampled_pvalue(sums, sum_tolerance(h[:, None]))
         if self.null == "permutation":
             return pvalue
         return past_the_floor(pvalue, _LOG_TAIL_FACTOR + log_normal_tail(h.sum() / jnp.linalg.norm(h)))
 
-    def _most_powerful(self, x: Array, y: Array, group: int) -> Array:
+    def _most_powerful(self, batch: Batch) -> Array:
         # Tuning needs no independent terms, so small samples pair each row with several others.
-        shifts = max(min(_TUNING_TERMS // len(x), _TUNING_CELLS // x.size, (len(x) // group - 1) // 2, 16), 1)
-        a = jnp.tile(jnp.arange(len(x)), shifts)
-        b = (a + group * jnp.repeat(jnp.arange(1, shifts + 1), len(x))) % len(x)
-        rows = jnp.concatenate([x, y])
-        left = rows[jnp.concatenate([a, a + len(x), a, b])]
-        right = rows[jnp.concatenate([b, b + len(x), b + len(x), a + len(x)])]
-        squared = ((left - right) ** 2).sum(1)
+        n, room, wanted = batch.n, batch.capacity // 2, min(_TUNING_TERMS, _TUNING_CELLS // batch.d)
+        terms = n * most(least(least(wanted // n, (n // batch.group - 1) // 2), _MOST_SHIFTS), 1)
+        capacity = max(min(wanted, _MOST_SHIFTS * room), room)
+        size = block_rows(capacity, cpu=1024, accelerator=_TUNING_TERMS)
+        grid = rough_median_distance(batch) * bandwidth_grid(1 / 12, 4, 17)
 
-        def signal_to_noise(bandwidth: Array) -> Array:
-            if isinstance(self.kernel, str):
-                h = _h(radial(self.kernel, squared * bandwidth**-2))
-            else:
-                h = _h(paired(self.kernel, left, right, bandwidth))
-            return h.mean() * lax.rsqrt((h**2).mean() + 1e-8)
+        def add(block: Array, sums: Array) -> Array:
+            term = block * size + indices(size)
+            a = remainder(term, n)
+            b = remainder(a + batch.group * (quotient(term, n) + 1), n)
+            left = at(batch.rows, jnp.concatenate([a, a + n, a, b]))
+            right = at(batch.rows, jnp.concatenate([b, b + n, b + n, a + n]))
+            squared = ((left - right) ** 2).sum(1)
 
-        grid = median_distance(leading_rows(x, y, ROUGH_MEDIAN_ROWS)) * bandwidth_grid(1 / 12, 4, 17)
-        return grid[jnp.argmax(lax.map(signal_to_noise, grid))]
+            def moments(bandwidth: Array) -> Array:
+                if isinstance(self.kernel, str):
+                    h = _h(radial(self.kernel, squared * bandwidth**-2))
+                else:
+                    h = _h(paired(self.kernel, left, right, bandwidth))
+                h = jnp.where(term < terms, h, 0)
+                return jnp.stack([h.sum(), (h**2).sum()])
+
+            return sums + lax.map(moments, grid)
+
+        sums = fold_blocks(add, jnp.zeros((len(grid), 2), jnp.float32), terms, size, capacity) / as_float(terms)
+        return grid[jnp.argmax(sums[:, 0] * lax.rsqrt(sums[:, 1] + 1e-8))]
 
 
 def _h(kernel_values: Array) -> Array:

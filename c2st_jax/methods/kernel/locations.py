@@ -1,5 +1,6 @@
 """What ME and SCF share: J features, tuned on training rows and compared on the rest."""
 
+import abc
 import dataclasses
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -7,23 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from c2st_jax.core import Outcome, Rule, Shape, pytree, static, traced
-from c2st_jax.core.loops import matmul
+from c2st_jax.core import AbstractLearner, Batch, Count, Fit, Outcome, Rule, Shape, pytree, static, traced
+from c2st_jax.core.loops import at_width, halves, matmul
 from c2st_jax.core.rules import BOOLEAN, NON_NEGATIVE, NONE, POSITIVE, at_least, one_of
+from c2st_jax.core.sizes import as_float, indices, mean_of
 from c2st_jax.core.words import subkeys
-from c2st_jax.methods.base import check_split, report
-from c2st_jax.methods.kernel.base import MEDIAN_ROWS, ROUGH_MEDIAN_ROWS, Coordinates, KernelMethod, leading_rows
-from c2st_jax.numerics.distances import median_distance
+from c2st_jax.methods.base import check_split, report, row_counts
+from c2st_jax.methods.kernel.base import MEDIAN_ROWS, Coordinates, KernelMethod, rough_median_distance
+from c2st_jax.numerics.distances import Scaler
 from c2st_jax.numerics.fitting import minimise
 from c2st_jax.numerics.linear import whitener
 from c2st_jax.numerics.permutations import (
     PValue,
     flipped_sums,
+    group_means,
     past_the_floor,
     resampled_pvalue,
     sum_tolerance,
+    swap_at_random,
 )
-from c2st_jax.numerics.shuffles import group_means, shuffle_pair, split_pair, swap_at_random
 from c2st_jax.numerics.tails import log_chi2_tail
 
 # P(self-normalised sum of randomly signed vectors >= t) <= 4.47 P(chi-square >= t) (Pinelis, 1994).
@@ -41,8 +44,17 @@ class Parameters(NamedTuple):
     log_bandwidth: Array  # (1,) or (d,)
 
 
+class Discriminant(NamedTuple):
+    """The combination of the features that best separates the training rows, and its mean over them."""
+
+    scaler: Scaler
+    parameters: Parameters
+    direction: Array
+    middle: Array
+
+
 @pytree
-class FeatureTest(KernelMethod):
+class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
     """With z = f(x) - f(y) over n pairs, mean m and covariance S, the statistic is n m' (S + ridge)^-1 m."""
 
     features_per_location: ClassVar[int]
@@ -56,9 +68,9 @@ class FeatureTest(KernelMethod):
     per_feature: bool = static(default=False, rule=BOOLEAN)
     null: str = static(default="auto", rule=one_of("auto", "permutation", "asymptotic"), kw_only=True)
 
-    def _start(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> Array:
+    @abc.abstractmethod
+    def _start(self, key: Array, batch: Batch, coordinates: Coordinates) -> Array:
         """The first locations."""
-        raise NotImplementedError
 
     def _lift(self, rows: Array) -> Array:
         """Each row u as a column (u, its squares or their sum, 1), in which a squared distance is linear.
@@ -68,13 +80,13 @@ class FeatureTest(KernelMethod):
         squares = rows**2 if self.per_feature else (rows**2).sum(1, keepdims=True)
         return jnp.concatenate([rows, squares, jnp.ones_like(rows[:, :1])], axis=1).T
 
+    @abc.abstractmethod
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
         """(features, rows)."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
         """The locations as they are reported."""
-        raise NotImplementedError
 
     @property
     def _count(self) -> int:
@@ -104,106 +116,115 @@ class FeatureTest(KernelMethod):
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(super().for_witness(shape), train_fraction=0.9)
 
-    def witness(self, details: dict[str, Any], z: Array) -> Array:
-        """The combination of the features that best separates the training rows; positive is like y."""
-        scaler, parameters, direction, middle = details["model"]
-        return middle - matmul(direction, self._features(parameters, self._lift(scaler(z))))
+    def score(self, model: Discriminant, rows: Array, count: Count | None = None) -> Array:
+        return model.middle - matmul(model.direction, self._features(model.parameters, self._lift(model.scaler(rows))))
 
-    def fit_witness(self, key: Array, x: Array, y: Array) -> tuple[dict[str, Any], Array | bool]:
-        """The details behind a witness tuned on all these shuffled rows, and whether tuning succeeded."""
-        coordinates = self._coordinates(x, y)
-        x, y = coordinates.scaler(x), coordinates.scaler(y)
-        parameters, converged = self._tune(key, x, y, coordinates)
-        training = self._features(parameters, self._lift(jnp.concatenate([x, y])))
-        direction = self._discriminant(differences(training))[0]
+    def fit(self, key: Array, batch: Batch) -> Fit[Discriminant]:
+        """The samples are of one size."""
+        coordinates = self.coordinates(batch)
+        batch = coordinates(batch)
+        parameters, converged = self._tune(key, batch, coordinates)
+        training = self._features(parameters, self._lift(jnp.concatenate(paired_rows(batch))))
+        direction = self._discriminant(differences(training), batch.n)[0]
+        middle = mean_of(matmul(direction, training).reshape(2, -1).mean(0), batch.n)
         bandwidth = jnp.exp(parameters.log_bandwidth if self.per_feature else parameters.log_bandwidth[0])
-        details = self._bandwidth_details(bandwidth, coordinates) | {
-            "model": (coordinates.scaler, parameters, direction, matmul(direction, training.mean(1))),
-            "locations": self._locations(parameters, coordinates),
-        }
-        return details, converged
+        details = self._bandwidth_details(bandwidth, coordinates)
+        details |= {"locations": self._locations(parameters, coordinates)}
+        return Fit(Discriminant(coordinates.scaler, parameters, direction, middle), converged, details)
 
-    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
+    def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, start_key, swap_key, null_key = subkeys(key, 4)
-        size = min(len(x), len(y))
-        x, y = (rows[:size] for rows in shuffle_pair(shuffle_key, x, y, group))
-        split = split_pair(x, y, self.train_fraction, group)
-        details, converged = self.fit_witness(start_key, split.x_train, split.y_train)
-        scaler, parameters, *_ = details["model"]
-        x_test, y_test = scaler(split.x_test), scaler(split.y_test)
-        first, second, signs = swap_at_random(swap_key, x_test, y_test, group)
-        z = differences(self._features(parameters, self._lift(jnp.concatenate([first, second]))))
-        z = group_means(z.T * jnp.where((first == second).all(1), 0, signs)[:, None], group).T
-        statistic = z.shape[1] * self._discriminant(z)[1]
-        details |= {"rows_used": jnp.full(2, size, jnp.int32), "rows_tested": jnp.full(2, len(x_test), jnp.int32)}
-        return report(statistic, self._pvalue(null_key, z, statistic), details, converged)
+        training, held_out = batch.shuffled(shuffle_key).split_evenly(self.train_fraction)
+        model, converged, details = self.fit(start_key, training)
+        x, y = paired_rows(held_out)
+        first, second, signs = swap_at_random(swap_key, model.scaler(x), model.scaler(y), batch.group)
+        z = differences(self._features(model.parameters, self._lift(jnp.concatenate([first, second]))))
+        z = group_means(z.T * jnp.where((first == second).all(1), 0, signs)[:, None], batch.group).T
+        pairs, used = held_out.n // batch.group, training.n + held_out.n
+        statistic = as_float(pairs) * self._discriminant(z, pairs)[1]
+        details |= {"model": model, "rows_used": row_counts(used, used), "rows_tested": row_counts(*held_out.counts)}
+        return report(statistic, self._pvalue(null_key, z, pairs, statistic), details, converged)
 
-    def _whitener(self, z: Array) -> Array:
-        """Of z z' / (n - 1) + ridge."""
-        moment = matmul(z, z.T) / (z.shape[1] - 1)
+    def _whitener(self, z: Array, pairs: Count) -> Array:
+        """Of z z' / (pairs - 1) + ridge."""
+        moment = matmul(z, z.T) / as_float(pairs - 1)
         # What float32 needs to factorise a singular matrix, as when there are fewer pairs than features.
         floor = 2e-6 * jnp.diagonal(moment) + 1e-20
         return whitener(moment + jnp.diag(jnp.float32(self.ridge) + floor))
 
-    def _discriminant(self, z: Array) -> tuple[Array, Array]:
+    def _discriminant(self, z: Array, pairs: Count) -> tuple[Array, Array]:
         """(S + ridge)^-1 m, and m' (S + ridge)^-1 m."""
-        mean = z.mean(1)
-        white = self._whitener(z - mean[:, None])
+        mean = z.sum(1) / as_float(pairs)
+        white = self._whitener(jnp.where((indices(z.shape[1]) < pairs)[None], z - mean[:, None], 0), pairs)
         white_mean = matmul(white, mean)
         return matmul(white_mean, white), (white_mean**2).sum()
 
-    def _descent(self, parameters: Parameters, lifted: Array) -> Array:
+    def _descent(self, parameters: Parameters, lifted: Array, pairs: Count) -> Array:
         """A function with the gradient of -log m' (S + ridge)^-1 m, at a third of the cost.
 
         That objective is the maximum of 2 a'm - a'(S + ridge)a, so the best a can be held still.
         """
         features = self._features(parameters, lifted)
         z = differences(lax.stop_gradient(features))
-        (direction, objective), pairs = self._discriminant(z), z.shape[1]
-        pull = 2 * (1 / pairs - (matmul(direction, z) - objective) / (pairs - 1)) / (objective + 1e-12)
+        direction, objective = self._discriminant(z, pairs)
+        pull = 1 / as_float(pairs) - (matmul(direction, z) - objective) / as_float(pairs - 1)
+        pull = 2 * pull / (objective + 1e-12)
         return (features * (direction[:, None] * jnp.concatenate([-pull, pull])[None])).sum()
 
-    def _tune(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> tuple[Parameters, Array | bool]:
-        lifted = self._lift(jnp.concatenate([x, y]))
-        locations = self._start(key, x, y, coordinates)
-        bandwidths = x.shape[1] if self.per_feature else 1
+    def _tune(self, key: Array, batch: Batch, coordinates: Coordinates) -> tuple[Parameters, Array | bool]:
+        (x, y), pairs = paired_rows(batch), batch.n
+        locations, bandwidths = self._start(key, batch, coordinates), batch.d if self.per_feature else 1
 
-        def objective(log_bandwidth: Array) -> Array:
-            parameters = Parameters(locations, jnp.full(bandwidths, log_bandwidth))
-            return self._discriminant(differences(self._features(parameters, lifted)))[1]
+        def objective(lifted: Array, log_bandwidth: Array) -> Array:
+            features = self._features(Parameters(locations, jnp.full(bandwidths, log_bandwidth)), lifted)
+            return self._discriminant(differences(features), pairs)[1]
 
         if self._tunes_bandwidth:
-            grid = jnp.log(median_distance(leading_rows(x, y, ROUGH_MEDIAN_ROWS)) * self.grid)
-            scores = lax.map(objective, grid)
+            grid = jnp.log(rough_median_distance(batch) * self.grid)
+            lifted = self._lift(jnp.concatenate([x, y]))
+            scores = lax.map(lambda value: objective(lifted, value), grid)
             log_bandwidth = grid[jnp.argmax(jnp.nan_to_num(scores))]
         else:
-            log_bandwidth = jnp.log(self._untuned_bandwidth(leading_rows(x, y, MEDIAN_ROWS), coordinates))
+            some = batch.leading(MEDIAN_ROWS)
+            log_bandwidth = jnp.log(self.untuned_bandwidth(some.rows, some.total, coordinates))
         start = Parameters(locations, jnp.full(bandwidths, log_bandwidth))
         if not self.steps:
             return start, True
 
-        def loss(parameters: Parameters, step: Array) -> Array:
-            if not self._tunes_bandwidth:
-                parameters = parameters._replace(log_bandwidth=start.log_bandwidth)
-            return self._descent(parameters, lifted)
+        def climb(width: int) -> Parameters:
+            lifted = self._lift(jnp.concatenate([x[:width], y[:width]]))
 
-        tuned = minimise(loss, start, self.steps, self.learning_rate)
+            def loss(parameters: Parameters, step: Array) -> Array:
+                if not self._tunes_bandwidth:
+                    parameters = parameters._replace(log_bandwidth=start.log_bandwidth)
+                return self._descent(parameters, lifted, pairs)
+
+            return minimise(loss, start, self.steps, self.learning_rate)
+
+        # A step needs all its rows twice, so blocks would double its work.
+        tuned = at_width(pairs, halves(len(x)), climb)
         return tuned, jnp.abs(tuned.locations - start.locations).max() < _DIVERGED
 
-    def _pvalue(self, key: Array, z: Array, statistic: Array) -> PValue:
-        dof, pairs = z.shape
+    def _pvalue(self, key: Array, z: Array, pairs: Count, statistic: Array) -> PValue:
         if self.null == "asymptotic":
-            return PValue.from_formula(log_chi2_tail(statistic, dof))
+            return PValue.from_formula(log_chi2_tail(statistic, len(z)))
         # Flipping signs leaves z z' alone, and the statistic grows with the length of the whitened sum.
-        white = matmul(self._whitener(z), z).T / (pairs - 1) ** 0.5
-        lengths = jnp.linalg.norm(flipped_sums(key, white, self.permutations), axis=0)
+        white = matmul(self._whitener(z, pairs), z).T * lax.rsqrt(as_float(pairs - 1))
+        lengths = jnp.linalg.norm(flipped_sums(key, white, pairs, self.permutations), axis=0)
         pvalue = resampled_pvalue(lengths, sum_tolerance(white))
         if self.null == "permutation":
             return pvalue
-        return past_the_floor(pvalue, _LOG_TAIL_FACTOR + log_chi2_tail(lengths[0] ** 2, dof))
+        return past_the_floor(pvalue, _LOG_TAIL_FACTOR + log_chi2_tail(lengths[0] ** 2, len(z)))
 
     def _given_locations(self) -> Array:
         return jnp.asarray(self.init_locations, jnp.float32).reshape(self._count, -1)
+
+
+def paired_rows(batch: Batch) -> tuple[Array, Array]:
+    """Samples of one size side by side. The padding pairs a real row with itself, so it needs no mask in a sum."""
+    real = (indices(batch.capacity // 2) < batch.n)[:, None]
+    x, y = (jnp.where(real, rows, batch.rows[:1]) for rows in batch.side_by_side())
+    return x, y
 
 
 def differences(features: Array) -> Array:

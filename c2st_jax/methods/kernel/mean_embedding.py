@@ -1,24 +1,28 @@
 """The mean embedding (ME) test."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from c2st_jax.core import Shape, pytree
+from c2st_jax.core import Batch, Shape, pytree
 from c2st_jax.core.loops import matmul
+from c2st_jax.core.sizes import as_float, least, mean_of, zero_padding
+from c2st_jax.core.task import Details
 from c2st_jax.core.units import Units
 from c2st_jax.core.words import coin, random_normal
 from c2st_jax.methods.kernel.base import Coordinates, bandwidth_grid
-from c2st_jax.methods.kernel.locations import FeatureTest, Parameters, differences
+from c2st_jax.methods.kernel.locations import Discriminant, LocationTest, Parameters, differences, paired_rows
 from c2st_jax.numerics.kernels import gram, radial
+
+_STARTING_ROWS = 256
 
 
 @pytree
-class MeanEmbedding(FeatureTest):
+class MeanEmbedding(LocationTest):
     """Compares the mean kernel values at J learned locations (Jitkrittum et al., 2016).
 
     The locations start from Gaussians fitted to each sample, and the bandwidth from a grid. Both then
@@ -45,32 +49,34 @@ class MeanEmbedding(FeatureTest):
         given = np.reshape(self.init_locations, (self._count, -1))
         return dataclasses.replace(converted, init_locations=units.to_device(given))
 
-    def restore(self, details: dict[str, Any], units: Units) -> dict[str, Any]:
+    def restore(self, details: Details, units: Units) -> Details:
         details = super().restore(details, units)
         return details | {"locations": units.to_user(details["locations"])} if "locations" in details else details
 
-    def objective(self, details: dict[str, Any], x: Array, y: Array, moved: int, places: Array) -> Array:
-        """The statistic on equally many rows of x and y, with one fitted location moved to each of `places`."""
-        scaler, (locations, log_bandwidth), *_ = details["model"]
-        lifted = self._lift(scaler(jnp.concatenate([x, y])))
+    def objective(self, model: Discriminant, batch: Batch, moved: Array, places: Array) -> Array:
+        """The statistic on samples of one size, with one fitted location moved to each of `places`."""
+        locations, log_bandwidth = model.parameters
+        lifted = self._lift(model.scaler(jnp.concatenate(paired_rows(batch))))
 
         def statistic(place: Array) -> Array:
             features = self._features(Parameters(locations.at[moved].set(place), log_bandwidth), lifted)
-            return len(x) * self._discriminant(differences(features))[1]
+            return as_float(batch.n) * self._discriminant(differences(features), batch.n)[1]
 
-        return jax.lax.map(statistic, scaler(places))
+        return jax.lax.map(statistic, model.scaler(places))
 
-    def _start(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> Array:
+    def _start(self, key: Array, batch: Batch, coordinates: Coordinates) -> Array:
         if self.init_locations is not None:
             return coordinates.scaler(self._given_locations())
         # A random combination of centred rows has the sample's covariance, with no matrix to factorise.
-        samples = jnp.stack([x[:256], y[:256]])
-        means = samples.mean(1, keepdims=True)
-        mix = random_normal(key, 2, (self.n_locations + 1) // 2, samples.shape[1])
-        drawn = means + matmul(mix, samples - means) / samples.shape[1] ** 0.5
+        samples = jnp.stack([rows[:_STARTING_ROWS] for rows in batch.side_by_side()], axis=1)
+        count = least(batch.n, _STARTING_ROWS)
+        means = mean_of(samples, count)
+        mix = zero_padding(random_normal(key, len(samples), 2, (self.n_locations + 1) // 2), count)
+        spread = matmul(mix.transpose(1, 2, 0), (samples - means[None]).swapaxes(0, 1))
+        drawn = means[:, None] + spread * jax.lax.rsqrt(as_float(count))
         # With an odd count, a coin decides which sample gives the extra location.
         drawn = jnp.where(coin(key), drawn, drawn[::-1])
-        return drawn.swapaxes(0, 1).reshape(-1, x.shape[1])[: self.n_locations]
+        return drawn.swapaxes(0, 1).reshape(-1, batch.d)[: self.n_locations]
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
         locations, log_bandwidth = parameters

@@ -1,30 +1,27 @@
 """The quadratic-time maximum mean discrepancy test."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from c2st_jax.core import Outcome, Shape, pytree, static
-from c2st_jax.core import loops as control
-from c2st_jax.core.loops import in_blocks, matmul
+from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
+from c2st_jax.core.loops import at, block_rows, fold_blocks, in_blocks, matmul, repeat
 from c2st_jax.core.rules import one_of
+from c2st_jax.core.shuffles import choose
+from c2st_jax.core.sizes import as_float, ceil_div, indices, least, mean_of, zero_padding
 from c2st_jax.core.words import subkeys
-from c2st_jax.methods.base import (
-    MAX_QUADRATIC_ROWS,
-    MAX_ROWS,
-    check_quadratic_size,
-    check_split,
-    report,
-    row_counts,
-)
-from c2st_jax.methods.kernel.base import MEDIAN_ROWS, MMD, ROUGH_MEDIAN_ROWS, bandwidth_grid, leading_rows
-from c2st_jax.numerics.distances import median_distance, squared_distances
+from c2st_jax.methods.base import MAX_QUADRATIC_ROWS, MAX_ROWS, check_quadratic_size, check_split, report, row_counts
+from c2st_jax.methods.kernel.base import MEDIAN_ROWS, MMD, bandwidth_grid, rough_median_distance
+from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.kernels import Kernel, gram, radial
 from c2st_jax.numerics.permutations import EPS, relabellings, resampled_pvalue
-from c2st_jax.numerics.shuffles import choose, shuffle_pair, split_pair
 
-CPU_TILE, ACCELERATOR_TILE = 256, 4096
-_TUNING_ROWS = 1000
+T = TypeVar("T")
+
+_CPU_TILE, _ACCELERATOR_TILE = 256, 1024
+_TUNING_ROWS, _PROBE_ROWS = 2000, 32
 
 
 @pytree
@@ -51,99 +48,120 @@ class QuadraticMMD(MMD):
 
     def memory(self, shape: Shape) -> int:
         rows = shape.n + shape.m
-        return super().memory(shape) + 6 * rows * self.permutations + 12 * min(rows, ACCELERATOR_TILE) ** 2
+        tile = min(rows, max(_ACCELERATOR_TILE, shape.group))
+        return super().memory(shape) + (2 * rows + 16 * tile) * (self.permutations + 1) + 16 * tile**2
 
-    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
+    def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, median_key, null_key = subkeys(key, 3)
-        x, y = shuffle_pair(shuffle_key, x, y, group)
-        fraction = self.train_fraction if self._tunes_bandwidth else 0
-        x_train, y_train, x_test, y_test = split_pair(x, y, fraction, group)
-        coordinates = self._coordinates(x_train, y_train) if self._tunes_bandwidth else self._coordinates(x, y)
-        scale = coordinates.scaler
-        rows = scale(jnp.concatenate([x_test, y_test]))
+        batch = batch.shuffled(shuffle_key)
+        training, tested = batch.split(self.train_fraction) if self._tunes_bandwidth else (batch, batch)
+        coordinates = self.coordinates(training)
+        tested = coordinates(tested)
         if self._tunes_bandwidth:
-            bandwidth = self._most_powerful(scale(x_train[:_TUNING_ROWS]), scale(y_train[:_TUNING_ROWS]), group)
+            bandwidth = self._most_powerful(coordinates(training.leading(_TUNING_ROWS)))
         else:
             # These rows are tested too, so they are chosen without regard to their labels.
-            chosen = rows if len(rows) <= MEDIAN_ROWS else rows[choose(median_key, len(rows), MEDIAN_ROWS)]
-            bandwidth = self._untuned_bandwidth(chosen, coordinates)
-        n, m = len(x_test) // group, len(y_test) // group
-        labels = relabellings(null_key, n, m, self.permutations)
-        estimates, tolerance = control.by_platform(
-            cpu=lambda: unbiased_mmd(self.kernel, bandwidth, rows, labels, n, CPU_TILE),
-            accelerator=lambda: unbiased_mmd(self.kernel, bandwidth, rows, labels, n, ACCELERATOR_TILE),
-        )
-        details = self._details(coordinates, bandwidth, scale(x), scale(y))
-        details |= {"rows_used": row_counts(x, y), "rows_tested": row_counts(x_test, y_test)}
+            chosen = choose(median_key, tested.total, min(MEDIAN_ROWS, tested.capacity), tested.capacity)
+            bandwidth = self.untuned_bandwidth(at(tested.rows, chosen), least(tested.total, MEDIAN_ROWS), coordinates)
+        units = max(_tile_rows(tested) // batch.group, 1)
+        labels = relabellings(null_key, tested, self.permutations, units)
+        estimates, tolerance = unbiased_mmd(self.kernel, bandwidth, tested, labels)
+        details = self._bandwidth_details(bandwidth, coordinates) | {
+            "model": self._mean_kernels(batch, coordinates, bandwidth),
+            "rows_used": row_counts(*batch.counts),
+            "rows_tested": row_counts(*tested.counts),
+        }
         return report(estimates[0], resampled_pvalue(estimates, tolerance), details)
 
-    def _most_powerful(self, x: Array, y: Array, group: int) -> Array:
-        n, m, rows = len(x), len(y), jnp.concatenate([x, y])
-        index = jnp.arange(n + m)
-        is_x = (index < n).astype(jnp.float32)
-        unit = jnp.where(index < n, index // group, n + (index - n) // group)
-        apart = unit[:, None] != unit[None]
-        squared = squared_distances(rows, rows)
-        averages = jnp.stack([is_x, 1 - is_x], axis=1)
+    def _most_powerful(self, batch: Batch) -> Array:
+        n, m, total, group, size = *map(as_float, batch.counts), as_float(batch.total), batch.group, _tile_rows(batch)
+        index, sides = indices(batch.capacity), as_float(jnp.stack([batch.is_x, batch.is_y], axis=1))
+        unit = jnp.where(batch.is_x, index // group, batch.n + (index - batch.n) // group)
+        rows, weights = in_blocks(batch.rows, size), in_blocks(sides, size)
+        units = in_blocks(jnp.where(index < batch.total, unit, -1), size, -1)
+        grid = rough_median_distance(batch) * bandwidth_grid(1 / 45, 4, 16)
+        ends = batch.rows[:1], at(batch.rows, batch.total - 1)[None]
+        offsets = lax.map(lambda bandwidth: gram(self.kernel, *ends, bandwidth)[0, 0], grid)  # these spare digits
 
-        def signal_to_noise(bandwidth: Array) -> Array:
-            if isinstance(self.kernel, str):
-                k = radial(self.kernel, squared * bandwidth**-2)
-            else:
-                k = gram(self.kernel, rows, rows, bandwidth)
-            k = jnp.where(apart, k - k[0, -1], 0)  # an offset changes nothing, and spares digits
-            to_x, to_y = matmul(k, averages).T
-            witness = to_x / jnp.maximum(n - group * is_x, 1) - to_y / jnp.maximum(m - group * (1 - is_x), 1)
-            means = (to_x + to_y) / (n + m - group)
-            pair_variance = (k**2).sum() / ((n + m) * (n + m - group)) - 2 * means.var() - means.mean() ** 2
-            # The second term is the variance under the null, which the first misses.
-            variance = 4 * (witness[:n].var() / n + witness[n:].var() / m)
-            variance += 2 * jnp.maximum(pair_variance, 0) * (1 / n + 1 / m) ** 2
-            return (witness[:n].mean() - witness[n:].mean()) * lax.rsqrt(variance + 1e-14)
+        def add_tile(i: Array, j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            squared = squared_distances(rows[i], rows[j])
+            apart = (units[i][:, None] >= 0) & (units[i][:, None] < units[j][None])
 
-        grid = median_distance(leading_rows(x, y, ROUGH_MEDIAN_ROWS)) * bandwidth_grid(1 / 45, 4, 16)
-        return grid[jnp.argmax(lax.map(signal_to_noise, grid))]
+            def of_bandwidth(choice: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+                if isinstance(self.kernel, str):
+                    k = radial(self.kernel, squared * choice[0] ** -2)
+                else:
+                    k = gram(self.kernel, rows[i], rows[j], choice[0])
+                k = jnp.where(apart, k - choice[1], 0)
+                return matmul(k, weights[j]), matmul(weights[i].T, k).T, (k**2).sum(0).sum()
+
+            of_i, of_j, squares = lax.map(of_bandwidth, (grid, offsets))
+            return sums[0].at[i].add(of_i).at[j].add(of_j), sums[1] + 2 * squares
+
+        start = jnp.zeros((len(rows), len(grid), size, 2), jnp.float32), jnp.zeros(len(grid), jnp.float32)
+        sums, squares = _fold_upper_tiles(add_tile, start, batch.total, size, batch.capacity)
+        to_x, to_y = sums.transpose(3, 0, 2, 1).reshape(2, -1, len(grid))[:, : batch.capacity]
+        witness = to_x / jnp.maximum(n - group * sides[:, :1], 1) - to_y / jnp.maximum(m - group * sides[:, 1:], 1)
+        means = (to_x + to_y) / (total - group)
+        grand = mean_of(means, batch.total)
+        pair_variance = squares / (total * (total - group)) - 2 * mean_of((means - grand[None]) ** 2, batch.total)
+        centres = batch.means(witness)
+        spreads = batch.means((witness - matmul(sides, centres)) ** 2)
+        # The second term is the variance under the null, which the first misses.
+        variance = 4 * (spreads[0] / n + spreads[1] / m)
+        variance += 2 * jnp.maximum(pair_variance - grand**2, 0) * (1 / n + 1 / m) ** 2
+        return grid[jnp.argmax((centres[0] - centres[1]) * lax.rsqrt(variance + 1e-14))]
 
 
-def unbiased_mmd(
-    kernel: Kernel, bandwidth: Array, rows: Array, labels: Array, n: int, tile: int
-) -> tuple[Array, Array]:
-    """The estimate under each column of `labels`, and how far rounding can move it.
+def _tile_rows(batch: Batch) -> int:
+    size = block_rows(2 * batch.capacity, cpu=_CPU_TILE, accelerator=_ACCELERATOR_TILE)
+    return min(size // 8 * 8 or size, batch.capacity)
 
-    `labels` has one row for each group of `rows`. The estimate is a multiple of c'Kc, with c the centred
-    labels and K the kernel matrix centred so that its diagonal and its row sums are zero. Only the tiles
-    on and above the diagonal are computed.
+
+def _fold_upper_tiles(add: Callable[[Array, Array, T], T], state: T, count: Count, size: int, capacity: int) -> T:
+    """`state = add(i, j, state)` for the tiles on and above the diagonal that hold real rows."""
+    if capacity <= size:
+        return add(jnp.int32(0), jnp.int32(0), state)
+
+    def advance(_: Array, carried: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
+        i, j, state = carried
+        return jnp.where(i == j, 0, i + 1), j + (i == j), add(i, j, state)
+
+    tiles = ceil_div(count, size)
+    return repeat(tiles * (tiles + 1) // 2, advance, (jnp.int32(0), jnp.int32(0), state))[2]
+
+
+def unbiased_mmd(kernel: Kernel, bandwidth: Array, batch: Batch, labels: Array) -> tuple[Array, Array]:
+    """The estimate under each of the `relabellings`, and how far rounding can move it.
+
+    The estimate is a multiple of c'Kc, with c the centred labels and K the kernel matrix centred so that its
+    diagonal and its row sums are zero. A tile is a block of the labels.
     """
-    total, m = len(labels), len(labels) - n
-    group = len(rows) // total
-    per_tile = max(tile // group, 1)
-    row_tiles = in_blocks(rows.reshape(total, group, -1), per_tile)
-    label_tiles = in_blocks(labels, per_tile)
-    index_tiles = in_blocks(jnp.arange(total, dtype=jnp.int32), per_tile, fill=-1)
-    count, size = index_tiles.shape
-    probe = rows[:: max(len(rows) // 32, 1)]
+    (tiles, size, draws), group = labels.shape, batch.group
+    count, capacity = batch.total // group, batch.capacity // group
+    n, m, total = (as_float(rows // group) for rows in (*batch.counts, batch.total))
+    rows = in_blocks(batch.rows, size * group)
+    probe = at(batch.rows, indices(_PROBE_ROWS) * jnp.maximum(batch.total // _PROBE_ROWS, 1) % batch.total)
     offset = gram(kernel, probe[::2], probe[1::2], bandwidth).mean()  # changes nothing, and spares digits
 
     def centred(i: Array) -> Array:
-        return jnp.where(label_tiles[i], jnp.float32(m / total), jnp.float32(-n / total))
+        return jnp.where(labels[i], m / total, -n / total)
 
-    def add_tile(state: tuple[Array, Array, Array], pair: Array) -> tuple[tuple[Array, Array, Array], None]:
-        (forms, row_sums, squares), (i, j) = state, pair
-        a, b = (row_tiles[t].reshape(size * group, -1) for t in (i, j))
-        k = gram(kernel, a, b, bandwidth) - offset
+    def add_tile(i: Array, j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        forms, row_sums, squares = state
+        k = gram(kernel, rows[i], rows[j], bandwidth) - offset
         if group > 1:
             k = k.reshape(size, group, size, group).mean((1, 3))
-        above_diagonal = (index_tiles[i][:, None] >= 0) & (index_tiles[i][:, None] < index_tiles[j][None])
-        k = jnp.where(above_diagonal, k, 0)
+        row, column = (i * size + indices(size))[:, None], (j * size + indices(size))[None]
+        k = jnp.where((row < column) & (column < count), k, 0)
         forms += (centred(i) * matmul(k, centred(j))).sum(0)
-        return (forms, row_sums.at[i].add(k.sum(1)).at[j].add(k.sum(0)), squares + (k**2).sum()), None
+        return forms, row_sums.at[i].add(k.sum(1)).at[j].add(k.sum(0)), squares + (k**2).sum()
 
-    start = jnp.zeros(labels.shape[1], jnp.float32), jnp.zeros((count, size), jnp.float32), jnp.float32(0)
-    pairs = jnp.asarray(np.stack(np.triu_indices(count), axis=1), jnp.int32)
-    (forms, row_sums, squares), _ = lax.scan(add_tile, start, pairs)
-    row_effects = (row_sums - row_sums.sum() / (2 * (total - 1))) / (total - 2)
-    row_effects = jnp.where(index_tiles >= 0, row_effects, 0)
-    forms += lax.map(lambda i: matmul(row_effects[i], centred(i) ** 2), jnp.arange(count)).sum(0)
+    start = jnp.zeros(draws, jnp.float32), jnp.zeros((tiles, size), jnp.float32), jnp.float32(0)
+    forms, row_sums, squares = _fold_upper_tiles(add_tile, start, count, size, capacity)
+    effects = (row_sums - row_sums.sum() / (2 * (total - 1))) / (total - 2)
+    effects = zero_padding(effects.ravel(), count).reshape(tiles, size)
+    forms += fold_blocks(lambda i, sums: sums + matmul(effects[i], centred(i) ** 2), start[0], count, size, capacity)
     factor = 2 * (1 / (n * (n - 1)) + 1 / (m * (m - 1)) + 2 / (n * m))
     rounding = 16 * EPS * n * m / total**2 * (jnp.sqrt(squares * total) + total * jnp.abs(offset))
     return factor * forms, factor * rounding

@@ -3,17 +3,17 @@
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.core import pytree, static
+from c2st_jax.core import Batch, pytree, static
 from c2st_jax.core.loops import matmul
 from c2st_jax.core.rules import one_of
 from c2st_jax.core.words import random_normal
 from c2st_jax.methods.kernel.base import Coordinates, bandwidth_grid
-from c2st_jax.methods.kernel.locations import FeatureTest, Parameters
+from c2st_jax.methods.kernel.locations import LocationTest, Parameters
 from c2st_jax.numerics.waves import sin_cos
 
 
 @pytree
-class SmoothCF(FeatureTest):
+class SmoothCF(LocationTest):
     """Compares smoothed characteristic functions at J learned frequencies (Jitkrittum et al., 2016).
 
     With u the centred row over the bandwidth, the features are exp(-|u|^2 / 2) sin(u.v) and the cosine.
@@ -30,10 +30,10 @@ class SmoothCF(FeatureTest):
 
     kernel: str = static(default="gaussian", rule=one_of("gaussian"), kw_only=True)
 
-    def _start(self, key: Array, x: Array, y: Array, coordinates: Coordinates) -> Array:
+    def _start(self, key: Array, batch: Batch, coordinates: Coordinates) -> Array:
         if self.init_locations is not None:
             return self._given_locations()
-        return random_normal(key, self.n_locations, x.shape[1])
+        return random_normal(key, self.n_locations, batch.d)
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
         inverse, d = jnp.exp(-parameters.log_bandwidth), parameters.locations.shape[1]

@@ -1,9 +1,9 @@
 """What the rank tests share."""
 
-import jax.numpy as jnp
-from jax import Array
+import abc
 
 from c2st_jax.core import Shape, pytree, static
+from c2st_jax.core.errors import Field, Message
 from c2st_jax.core.rules import one_of
 from c2st_jax.core.units import Invariance
 from c2st_jax.methods.base import BaseMethod
@@ -23,16 +23,12 @@ class RankTest(BaseMethod):
     def invariance(self) -> Invariance:
         return "monotone"
 
-    def _cast(self, x: Array, y: Array) -> tuple[Array, Array]:
-        common = jnp.result_type(x, y)  # a cast to float32 could make ties
-        return x.astype(common), y.astype(common)
-
     def cpu_width(self, shape: Shape) -> int:
         return LANES if 256 <= shape.n + shape.m <= MOST_NETWORK_ROWS else 1
 
+    @abc.abstractmethod
     def _exact_cells(self, n: int, m: int) -> float:
         """The work of counting the exact null, given the ties."""
-        raise NotImplementedError
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
@@ -42,9 +38,8 @@ class RankTest(BaseMethod):
                 "multivariate method such as 'c2st_nn'."
             )
         if shape.group > 1 and self.null in ("exact", "asymptotic"):
-            raise ValueError(f"null={self.null!r} assumes independent rows. With groups, use null='permutation'.")
+            cause = f"null={self.null!r} assumes independent rows."
+            raise ValueError(Message(cause, " With groups, use ", Field("null", "permutation"), "."))
         if self.null == "exact" and self._exact_cells(shape.n, shape.m) > MOST_CELLS:
-            raise ValueError(
-                f"The exact null of {self.title} is too large to count for {shape.n} and {shape.m} rows. "
-                "Use null='auto' or 'permutation'."
-            )
+            cause = f"The exact null of {self.title} is too large to count for {shape.n} and {shape.m} rows."
+            raise ValueError(Message(cause, " Use ", Field("null", "auto"), " or 'permutation'."))

@@ -1,103 +1,132 @@
 """The Kolmogorov-Smirnov and Kuiper tests, which compare empirical distribution functions."""
 
-import math
+import abc
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from c2st_jax.core import Outcome, Shape, pytree
-from c2st_jax.core.loops import replace_if
+from c2st_jax.core import Batch, Outcome, Shape, pytree
+from c2st_jax.core.loops import at, fold_blocks, in_blocks, replace_if
+from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.sizes import as_float, indices, least, most
 from c2st_jax.methods.base import report, row_counts
-from c2st_jax.methods.univariate.base import QUICK_CELLS, RankTest
+from c2st_jax.methods.univariate.base import MOST_CELLS, QUICK_CELLS, RankTest
 from c2st_jax.numerics import rank_nulls
-from c2st_jax.numerics.permutations import EPS, PValue, relabellings, resampled_pvalue
-from c2st_jax.numerics.rank_nulls import path_height
-from c2st_jax.numerics.ranks import pool, sort_keys
+from c2st_jax.numerics.permutations import (
+    ACCELERATOR_CELLS,
+    EPS,
+    PValue,
+    Relabelled,
+    fold_relabellings,
+    relabellings,
+    resampled_pvalue,
+    resampling_rows,
+)
+from c2st_jax.numerics.rank_nulls import Lattice
+from c2st_jax.numerics.ranks import padded_keys, pool, smaller_sample
 
-Triple = tuple[Array, Array, Array]
+# For each relabelling: the rows of x so far, and the path's highest and lowest points.
+Walk = tuple[Array, Array, Array]
 
 # A null that assumes no ties is conservative with them, and negligibly so below this share of tied rows.
 _LIGHT_TIES = 0.02
 _MOST_PERMUTED_ROWS = 100_000
 # From this n m / (n + m) on, the corrected limit is within 2% of the exact p-value at usual levels.
 _ASYMPTOTIC_SIZE = 1000
+# The alternative, 1,000 permutations, costs as much as a table of KS this wide.
+_WIDEST_QUICK_TABLE = 5000
 
 
 @pytree
 class EcdfTest(RankTest):
     """The statistic combines the highest and the lowest difference of the distribution functions."""
 
-    def _combine(self, highest: Array, lowest: Array) -> Array:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _combine(self, highest: Array, lowest: Array) -> Array: ...
 
-    def _log_equal_sizes(self, height: Array, n: int) -> Array:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _log_without_ties(self, height: Array, lattice: Lattice) -> Array:
+        """Exact for equal sizes, and otherwise the limit."""
 
-    def _log_asymptotic(self, distance: Array, n: int, m: int) -> Array:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _log_lattice(self, height: Array, ends_tie: Array, lattice: Lattice) -> Array: ...
 
-    def _log_lattice(self, height: Array, ends_tie: Array, n: int, m: int) -> Array:
-        raise NotImplementedError
-
-    def _counts_by_default(self, n: int, m: int) -> bool:
-        return self._exact_cells(n, m) <= QUICK_CELLS
+    @abc.abstractmethod
+    def _counts_by_default(self, lattice: Lattice) -> Array | bool:
+        """True, and no array, if that holds for all sizes within the capacity."""
 
     def memory(self, shape: Shape) -> int:
-        rows = shape.n + shape.m
-        permutes = self.null == "permutation" or shape.group > 1 or rows <= _MOST_PERMUTED_ROWS
-        return super().memory(shape) + 2 * permutes * rows // shape.group * self.permutations
+        stored_labels = (shape.n + shape.m) // shape.group * self.permutations if shape.group > 1 else 0
+        block = min((shape.n + shape.m) * (self.permutations + 1), max(ACCELERATOR_CELLS, 64 * self.permutations))
+        return super().memory(shape) + 2 * stored_labels + 16 * block
 
-    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        n, m = len(x), len(y)
-        x_keys, y_keys = sort_keys(x[:, 0]), sort_keys(y[:, 0])
-        pooled = pool(x_keys, y_keys)
-        ends_tie = pooled.ends_tie
-        x_count = jnp.zeros(n + m, jnp.int32).at[pooled.find(x_keys)].add(1, mode="promise_in_bounds")
-        path = path_height(jnp.cumsum(x_count, dtype=jnp.int32), jnp.arange(1, n + m + 1, dtype=jnp.int32), n, m)
-        path = jnp.where(ends_tie, path, 0)
+    def test(self, key: Array, batch: Batch) -> Outcome:
+        keys = padded_keys(batch.rows[:, 0], batch.total)
+        pooled, (few_keys, few) = pool(keys, batch.total), smaller_sample(keys, batch)
+        # Both statistics are the same with the samples swapped, so the smaller one plays x.
+        lattice, ends_tie = Lattice.of(few, most(batch.n, batch.m), batch.capacity), pooled.ends_tie
+        real = (indices(len(few_keys)) < few).astype(jnp.int32)
+        x_count = jnp.zeros(len(keys), jnp.int32).at[pooled.find(few_keys)].add(real, mode="promise_in_bounds")
+        path = jnp.where(ends_tie, lattice.height(jnp.cumsum(x_count, dtype=jnp.int32), indices(len(keys)) + 1), 0)
         height = self._combine(path.max(), path.min())
-        distance = height.astype(jnp.float32) / float(math.lcm(n, m))
-
-        def counted() -> PValue:
-            return PValue.from_formula(jnp.where(height == 0, 0, self._log_lattice(height, ends_tie, n, m)))
-
-        def permuted() -> PValue:
-            return self._permuted(key, jnp.argsort(jnp.concatenate([x_keys, y_keys])) // group, ends_tie, n, group)
-
-        counts = self.null == "exact" or self._counts_by_default(n, m)
-        given_ties, affordable = counted if counts else permuted, counts or n + m <= _MOST_PERMUTED_ROWS
-        if self.null == "permutation" or group > 1:
-            pvalue = permuted()
-        elif self.null == "asymptotic":
-            pvalue = PValue.from_formula(self._log_asymptotic(distance, n, m))
-        elif n != m and affordable and (counts or n * m / (n + m) < _ASYMPTOTIC_SIZE):
-            pvalue = given_ties()
+        if self.null == "permutation" or batch.group > 1:
+            pvalue = self._permuted(key, batch, keys, ends_tie)
         else:
-            without_ties = self._log_equal_sizes(height, n) if n == m else self._log_asymptotic(distance, n, m)
-            pvalue = PValue.from_formula(without_ties)
-            if affordable:
-                pvalue = replace_if(
-                    pooled.tied_share > (0 if self.null == "exact" else _LIGHT_TIES), given_ties, pvalue
-                )
-        return report(distance, pvalue, {"rows_used": row_counts(x, y)})
+            pvalue = PValue.from_formula(self._log_without_ties(height, lattice))
+        if self.null in ("auto", "exact") and batch.group == 1:
+            counts = self.null == "exact" or self._counts_by_default(lattice)
+            tied = pooled.tied_share > (0 if self.null == "exact" else _LIGHT_TIES)
+            unequal = lattice.n != lattice.m
 
-    def _permuted(self, key: Array, owners: Array, ends_tie: Array, n: int, group: int) -> PValue:
-        """Walk all the relabelled paths together. `owners` is the group of each sorted row."""
-        m = len(owners) - n
-        labels = relabellings(key, n // group, m // group, self.permutations)
+            def counted() -> PValue:
+                log = self._log_lattice(height, ends_tie, lattice.emptied_unless(counts))
+                return PValue.from_formula(jnp.where(height == 0, 0, log))
 
-        def advance(state: Triple, row: Triple) -> tuple[Triple, None]:
-            (x_rows, highest, lowest), (rows, owner, visible) = state, row
-            x_rows += labels[owner]
-            height = jnp.where(visible, path_height(x_rows, rows, n, m), 0)
-            return (x_rows, jnp.maximum(highest, height), jnp.minimum(lowest, height)), None
+            pvalue = replace_if(counts & (tied | unequal), counted, pvalue)
+            if counts is not True:
+                permutes = ~counts & (lattice.n + lattice.m <= _MOST_PERMUTED_ROWS)
+                permutes &= tied | (unequal & (lattice.size < _ASYMPTOTIC_SIZE))
+                pvalue = replace_if(permutes, lambda: self._permuted(key, batch, keys, ends_tie), pvalue)
+        return report(as_float(height) / lattice.span, pvalue, {"rows_used": row_counts(*batch.counts)})
 
-        none = jnp.zeros(labels.shape[1], jnp.int32)
-        level = path_height(none, none, n, m)
-        rows = jnp.arange(1, n + m + 1, dtype=jnp.int32)
-        _, highest, lowest = lax.scan(advance, (none, level, level), (rows, owners, ends_tie))[0]
-        exact = jnp.issubdtype(level.dtype, jnp.integer)
-        return resampled_pvalue(self._combine(highest, lowest), 0 if exact else 4 * EPS * math.lcm(n, m))
+    def _permuted(self, key: Array, batch: Batch, keys: Array, ends_tie: Array) -> PValue:
+        """Walk all the relabelled paths together, a block of the sorted rows at a time."""
+        lattice, size = Lattice.of(batch.n, batch.m, batch.capacity), resampling_rows(len(keys), self.permutations)
+        order, visible = jnp.argsort(keys, stable=True).astype(jnp.int32), in_blocks(ends_tie, size)
+
+        def one_row(walk: Walk, row: tuple[Array, Array, Array]) -> tuple[Walk, None]:
+            x_rows = walk[0] + row[0]
+            height = jnp.where(row[2], lattice.height(x_rows, row[1]), 0)
+            return (x_rows, jnp.maximum(walk[1], height), jnp.minimum(walk[2], height)), None
+
+        def advance(block: Array, is_x: Array, walk: Walk) -> Walk:
+            rows = block * size + indices(size) + 1
+            if on_cpu():
+                return lax.scan(one_row, walk, (is_x, rows, visible[block]))[0]
+            x_rows = walk[0][None] + jnp.cumsum(is_x, axis=0, dtype=jnp.int32)
+            heights = jnp.where(visible[block][:, None], lattice.height(x_rows, rows[:, None]), 0)
+            return x_rows[-1], jnp.maximum(walk[1], heights.max(0)), jnp.minimum(walk[2], heights.min(0))
+
+        def of_rows(block: Relabelled, walk: Walk) -> Walk:
+            return advance(block.number, block.is_x, walk)
+
+        none = jnp.zeros(self.permutations + 1, jnp.int32)
+        walk = none, lattice.height(none, none), lattice.height(none, none)
+        if batch.group == 1:
+            walk = fold_relabellings(key, batch, of_rows, walk, self.permutations, size, order)
+        else:  # a group's rows lie apart in the sorted order, so its labels are kept
+            labels = relabellings(key, batch, self.permutations, least(size, len(keys) // batch.group))
+            labels, owners = labels.reshape(-1, len(none)), in_blocks(order // batch.group, size)
+            walk = fold_blocks(
+                lambda i, walk: advance(i, at(labels, owners[i]), walk), walk, batch.total, size, len(keys)
+            )
+        extents = self._combine(walk[1], walk[2])
+        return resampled_pvalue(extents, 0 if extents.dtype == jnp.int32 else _rounding(lattice))
+
+
+def _rounding(lattice: Lattice) -> Array:
+    """How far rounding can move a height that is a float."""
+    return jnp.where(lattice.span < 2**23, 0, 4 * EPS * lattice.span)
 
 
 @pytree
@@ -110,17 +139,25 @@ class KolmogorovSmirnov(EcdfTest):
 
     title = "the Kolmogorov-Smirnov test"
 
-    _log_equal_sizes = staticmethod(rank_nulls.log_ks_equal_sizes)
-    _log_asymptotic = staticmethod(rank_nulls.log_ks_asymptotic)
-    _log_lattice = staticmethod(rank_nulls.log_ks_lattice)
     _exact_cells = staticmethod(rank_nulls.ks_lattice_cells)
 
     def _combine(self, highest: Array, lowest: Array) -> Array:
         return jnp.maximum(highest, -lowest)
 
-    def _counts_by_default(self, n: int, m: int) -> bool:
-        # The alternative, 1,000 permutations, costs as much as a table 5,000 cells wide.
-        return min(n, m) <= 5000 and n + m <= _MOST_PERMUTED_ROWS
+    def _log_without_ties(self, height: Array, lattice: Lattice) -> Array:
+        limit = rank_nulls.log_ks_asymptotic(as_float(height) / lattice.span, lattice.size)
+        if self.null == "asymptotic":
+            return limit
+        return jnp.where(lattice.n == lattice.m, rank_nulls.log_ks_equal_sizes(height, lattice), limit)
+
+    def _log_lattice(self, height: Array, ends_tie: Array, lattice: Lattice) -> Array:
+        widest = int(MOST_CELLS**0.5) if self.null == "exact" else _WIDEST_QUICK_TABLE
+        return rank_nulls.log_ks_lattice(height, ends_tie, lattice, min(lattice.capacity // 2, widest))
+
+    def _counts_by_default(self, lattice: Lattice) -> Array | bool:
+        if lattice.capacity <= 2 * _WIDEST_QUICK_TABLE:
+            return True
+        return (lattice.n <= _WIDEST_QUICK_TABLE) & (lattice.n + lattice.m <= _MOST_PERMUTED_ROWS)
 
 
 @pytree
@@ -134,10 +171,17 @@ class Kuiper(EcdfTest):
     title = "Kuiper's test"
     min_rows = 2
 
-    _log_equal_sizes = staticmethod(rank_nulls.log_kuiper_equal_sizes)
-    _log_asymptotic = staticmethod(rank_nulls.log_kuiper_asymptotic)
     _log_lattice = staticmethod(rank_nulls.log_kuiper_lattice)
     _exact_cells = staticmethod(rank_nulls.kuiper_lattice_cells)
 
     def _combine(self, highest: Array, lowest: Array) -> Array:
         return highest - lowest
+
+    def _log_without_ties(self, height: Array, lattice: Lattice) -> Array:
+        limit = rank_nulls.log_kuiper_asymptotic(as_float(height) / lattice.span, lattice.size)
+        if self.null == "asymptotic":
+            return limit
+        return jnp.where(lattice.n == lattice.m, rank_nulls.log_kuiper_equal_sizes(height, lattice), limit)
+
+    def _counts_by_default(self, lattice: Lattice) -> Array:
+        return rank_nulls.kuiper_lattice_fits(lattice, QUICK_CELLS)

@@ -1,18 +1,22 @@
 """The Wilcoxon-Mann-Whitney test."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.core import Outcome, pytree
-from c2st_jax.core.loops import replace_if
+from c2st_jax.core import Batch, Outcome, Shape, pytree
+from c2st_jax.core.loops import at, replace_if
+from c2st_jax.core.sizes import as_float, mean_of, zero_padding
 from c2st_jax.methods.base import report, row_counts
-from c2st_jax.methods.univariate.base import QUICK_CELLS, RankTest
-from c2st_jax.numerics.permutations import PValue, permuted_sums, resampled_pvalue, sum_tolerance
+from c2st_jax.methods.univariate.base import MOST_CELLS, QUICK_CELLS, RankTest
+from c2st_jax.numerics.permutations import ACCELERATOR_CELLS, PValue, permuted_sums, resampled_pvalue, sum_tolerance
 from c2st_jax.numerics.rank_nulls import log_rank_sum_exact, rank_sum_cells
-from c2st_jax.numerics.ranks import pool, sort_keys
-from c2st_jax.numerics.shuffles import group_means
-from c2st_jax.numerics.sorting import at
+from c2st_jax.numerics.ranks import padded_keys, pool, smaller_sample
 from c2st_jax.numerics.tails import log_normal_tail
+
+# The largest min(n, m) (n + m) that is counted by default, and on request.
+_QUICK_REACH, _LONGEST_REACH = (math.isqrt(int(cells) // 2) for cells in (QUICK_CELLS, MOST_CELLS))
 
 
 @pytree
@@ -29,38 +33,46 @@ class MannWhitney(RankTest):
 
     _exact_cells = staticmethod(rank_sum_cells)
 
-    def _test(self, key: Array, x: Array, y: Array, group: int) -> Outcome:
-        n, m = len(x), len(y)
-        x_keys, y_keys = sort_keys(x[:, 0]), sort_keys(y[:, 0])
-        pooled = pool(x_keys, y_keys)
-        ranks = pooled.centred_ranks.astype(jnp.float32)
-        x_ranks = at(pooled.centred_ranks, pooled.find(x_keys))
-        excess = x_ranks.astype(jnp.float32).sum()  # 2 (U - n m / 2)
+    def memory(self, shape: Shape) -> int:
+        table = 70 * 2 * _LONGEST_REACH if self.null == "exact" else 32 * 2 * _QUICK_REACH
+        return super().memory(shape) + 16 * (table + max(ACCELERATOR_CELLS, 64 * self.permutations))
+
+    def test(self, key: Array, batch: Batch) -> Outcome:
+        n, m, total = jnp.int32(batch.n), jnp.int32(batch.m), jnp.int32(batch.total)
+        keys = padded_keys(batch.rows[:, 0], total)
+        pooled, (few_keys, few) = pool(keys, total), smaller_sample(keys, batch)
+        ranks, pairs = as_float(pooled.centred_ranks), as_float(n) * as_float(m)
+        # The centred ranks add up to zero, so the smaller sample's give the sum of x's.
+        x_ranks = jnp.where(n <= m, 1, -1) * zero_padding(at(pooled.centred_ranks, pooled.find(few_keys)), few)
+        excess = as_float(x_ranks).sum()  # 2 (U - n m / 2)
 
         def permuted() -> PValue:
-            in_row_order = at(ranks, pooled.find(jnp.concatenate([x_keys, y_keys])))
-            values = group_means(in_row_order, group)[:, None]
-            sums = permuted_sums(key, values, n // group, self.permutations)[0]
-            return resampled_pvalue(jnp.abs(sums), sum_tolerance(values))
+            units = batch.with_rows(at(ranks, pooled.find(keys))[:, None]).units()
+            return resampled_pvalue(jnp.abs(permuted_sums(key, units, self.permutations)[0]), sum_tolerance(units.rows))
 
-        if self.null == "permutation" or group > 1:
+        def counted(wanted: Array, reaches: tuple[int, ...]) -> PValue:
+            sizes = jnp.where(wanted, few, 1), jnp.where(wanted, total - few, 1)  # a vmap loops to the largest
+            return PValue.from_formula(log_rank_sum_exact(excess, pooled.centred_ranks, *sizes, reaches))
+
+        if self.null == "permutation" or batch.group > 1:
             pvalue = permuted()
-        elif self.null == "exact" or (self.null == "auto" and rank_sum_cells(n, m) <= QUICK_CELLS):
-            pvalue = PValue.from_formula(log_rank_sum_exact(excess, pooled.centred_ranks, n, m))
+        elif self.null == "exact":
+            pvalue = counted(jnp.bool_(True), (_QUICK_REACH, 5000, 20_000, _LONGEST_REACH))
         else:
-            spread = jnp.sqrt(n * m / (n + m - 1) * (ranks**2).mean())
+            spread = jnp.sqrt(pairs / as_float(total - 1) * mean_of(ranks**2, total))
             log_pvalue = jnp.log(jnp.float32(2)) + log_normal_tail((jnp.abs(excess) - 1) / spread)
             pvalue = PValue.from_formula(jnp.where(spread > 0, log_pvalue, 0))
             if self.null == "auto":
-                pvalue = replace_if(_far_from_normal(pooled.centred_ranks, spread), permuted, pvalue)
+                small = as_float(few) * as_float(total) <= _QUICK_REACH
+                pvalue = replace_if(~small & _far_from_normal(pooled.centred_ranks, spread), permuted, pvalue)
+                # Only small batches pay for compiling a second table.
+                reaches = (400, _QUICK_REACH) if batch.capacity <= 64 else (_QUICK_REACH,)
+                pvalue = replace_if(small, lambda: counted(small, reaches), pvalue)
         # Floats cancel when U is small. Integers wrap around, but are exact once U is known to fit.
-        rough, wrapped = float(n * m) + excess, x_ranks.sum(dtype=jnp.int32) + ((n * m + 2**31) % 2**32 - 2**31)
-        statistic = jnp.where(rough < 2**30, wrapped.astype(jnp.float32), rough) / 2
-        return report(
-            statistic,
-            pvalue,
-            {"probability_x_larger": statistic / float(n * m), "rows_used": row_counts(x, y)},
-        )
+        rough, wrapped = pairs + excess, x_ranks.sum(dtype=jnp.int32) + n * m
+        statistic = jnp.where(rough < 2**30, as_float(wrapped), rough) / 2
+        details = {"probability_x_larger": statistic / pairs, "rows_used": row_counts(n, m)}
+        return report(statistic, pvalue, details)
 
 
 def _far_from_normal(ranks: Array, spread: Array) -> Array:

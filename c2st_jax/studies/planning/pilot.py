@@ -6,6 +6,7 @@ import math
 import numpy as np
 from scipy.special import chndtrix, ndtri
 
+from c2st_jax.core.seeds import Stream
 from c2st_jax.problems import NumpySampler
 from c2st_jax.studies.planning.runs import Answer, Runs, out_of_reach, with_interval
 from c2st_jax.studies.planning.search import reaches, search
@@ -25,7 +26,7 @@ def _relabelled(
     rows: np.ndarray, x_rows: int, seed: int, rng: np.random.Generator, n: int, m: int, pilot: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Pilot 0 is the user's. The others deal its rows out afresh."""
-    order = np.random.default_rng([seed, 4, pilot]).permutation(len(rows)) if pilot else np.arange(len(rows))
+    order = Stream.PILOTS.generator(seed, pilot).permutation(len(rows)) if pilot else np.arange(len(rows))
     return rows[rng.permutation(order[:x_rows])[:n]], rows[rng.permutation(order[x_rows:])[:m]]
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from c2st_jax.core.seeds import Stream
 from c2st_jax.studies.grid import expand
 from c2st_jax.studies.power import power
 from c2st_jax.studies.study import Study
@@ -93,7 +94,7 @@ class Runs:
 
     def bootstrap_trials(self) -> np.ndarray:
         """(resamples, trials), the observed trials first. Whole trials are drawn, as the sizes share their keys."""
-        drawn = np.random.default_rng([self.seed, 3]).integers(self.trials, size=(BOOTSTRAPS, self.trials))
+        drawn = Stream.BOOTSTRAP.generator(self.seed).integers(self.trials, size=(BOOTSTRAPS, self.trials))
         return np.concatenate([np.arange(self.trials)[None], drawn])
 
     def table(self) -> pd.DataFrame:

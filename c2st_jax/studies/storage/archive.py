@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from c2st_jax.api.notices import warn
+from c2st_jax.core.errors import warn
 from c2st_jax.studies.storage.checkpoint import restore
 from c2st_jax.studies.storage.encoding import FORMAT_VERSION, NewerFormat, check_version, decode, encode
 from c2st_jax.studies.storage.journal import Journal

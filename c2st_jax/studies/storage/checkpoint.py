@@ -9,15 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from c2st_jax.engine.jobs import Job, Results, recipe_for
-from c2st_jax.engine.resources import Chunking, Machine, local_devices, versions
-from c2st_jax.engine.sources import Rows, Stock
+from c2st_jax.core.platform import local_devices, on_cpu
+from c2st_jax.engine.jobs import Job
+from c2st_jax.engine.reports import Results
+from c2st_jax.engine.resources import Chunking, Machine, versions
+from c2st_jax.engine.sources import Cells, Stocks
 from c2st_jax.engine.stacking import holds_user_code
-from c2st_jax.studies.grid import Setting, compile_groups, reported_details
+from c2st_jax.studies.grid import Setting, job_groups, recipe_for, reported_details
 from c2st_jax.studies.storage.identity import Identities, digest
 from c2st_jax.studies.storage.journal import Chunk, Journal
-from c2st_jax.studies.storage.matching import Matcher, OtherStudy, Replay, StoredRow, rows_with_results
+from c2st_jax.studies.storage.matching import Matcher, Matches, OtherStudy, Replay, StoredRow, rows_with_results
 from c2st_jax.studies.trials import Trials
+
+_REVISED = ("problem", "method", "id", "chunking")
 
 
 class Checkpoint:
@@ -39,7 +43,7 @@ class Checkpoint:
         results: Trials,
     ) -> dict[int, Chunking]:
         """Fill `results` with what is stored, start this run's file, and return the chunkings to go on with."""
-        journal, identities, groups = self._journal, Identities(), compile_groups(settings)
+        journal, identities, groups = self._journal, Identities(), job_groups(settings, machine.is_cpu)
         descriptions: dict[str, Any] = {}
         plan: dict[str, Any] = {
             "seed": seed,
@@ -52,12 +56,13 @@ class Checkpoint:
         }
         try:
             matcher = Matcher(plan, rows_with_results(journal), identities)
-            matches = matcher.match(_replayer(settings, groups, seed))
-        except OtherStudy as found:
+            found = matcher.match(_replayer(settings, seed))
+        except OtherStudy as other:
             raise ValueError(
-                f"The checkpoint {journal.folder} holds {found}. Nothing was changed. Undo the difference to resume "
+                f"The checkpoint {journal.folder} holds {other}. Nothing was changed. Undo the difference to resume "
                 "it, or give this study another folder."
             ) from None
+        matches = [each.current for each in found]
         chunkings = _stored_chunkings(groups, matches, machine.platform, chunkings)
         for group in groups:
             kept = sorted(reported_details(settings[group[0]]).intersection(keep)) if keep else []
@@ -66,11 +71,42 @@ class Checkpoint:
                 accepted = sorted({row["id"], *(old.row["id"] for old in matches[i])})
                 row |= {"accepts": accepted, "keep": kept, "chunking": list(chunkings[i])}
         restore(journal, plan, results)
+        if not results.finished.all():
+            plan = self._with_outdated_rows(plan, found, results)
         unfinished = not results.finished.all()
         self._warn_of_changes(plan, matches, chunk_size if unfinished else None, unfinished)
         if unfinished or not journal.is_latest(plan):
             journal.begin(plan)
         return chunkings
+
+    def _with_outdated_rows(self, plan: dict[str, Any], found: list[Matches], results: Trials) -> dict[str, Any]:
+        """Answer the whole call from trials of other revisions, if they can. Each row takes those of just one."""
+        lacking = np.flatnonzero(~results.finished.all(1))
+        revised = [i for i in lacking if found[i].outdated or found[i].unverified]
+        if not revised:
+            return plan
+        stored: dict[str, Any] = plan | {"rows": list(plan["rows"]), "descriptions": dict(plan["descriptions"])}
+        for attempt in range(max(len(found[i].outdated) for i in revised)):
+            for i in lacking:
+                for rows in found[i].outdated[attempt : attempt + 1]:
+                    old = rows[-1]
+                    stored["rows"][i] = plan["rows"][i] | {name: old.row[name] for name in _REVISED}
+                    stored["rows"][i]["accepts"] = sorted({each.row["id"] for each in rows})
+                    stored["descriptions"] |= old.plan["descriptions"]
+            whole = Trials(*results.finished.shape)
+            restore(self._journal, stored, whole)
+            lacking = np.flatnonzero(~whole.finished.all(1))
+            if not len(lacking):
+                vars(results).update(vars(whole))
+                used = {row[part] for row in stored["rows"] for part in ("problem", "method")}
+                return stored | {"descriptions": {k: v for k, v in stored["descriptions"].items() if k in used}}
+        labels = ", ".join(dict.fromkeys(repr(plan["rows"][i]["label"]) for i in revised))
+        self._warn(
+            f"The checkpoint {self._journal.folder} has trials of {labels} from a release that computed them "
+            f"differently, and they do not answer this whole call. So {len(revised)} of its {len(found)} settings do "
+            "not use them, and run again. The old trials stay in the folder."
+        )
+        return plan
 
     def save(self, settings: np.ndarray, trials: np.ndarray, results: Results) -> None:
         self._journal.append(Chunk(settings, trials, results))
@@ -138,18 +174,19 @@ def _stored_chunkings(
     return chosen
 
 
-def _replayer(settings: Sequence[Setting], groups: list[list[int]], seed: int) -> Replay:
+def _replayer(settings: Sequence[Setting], seed: int) -> Replay:
+    """Replays on this machine, which need not be the kind that the study runs on."""
+    groups = job_groups(settings, on_cpu())
     positions = {i: (number, place) for number, group in enumerate(groups) for place, i in enumerate(group)}
-    stocks: dict[Any, Stock] = {}
+    stocks: Stocks = {}
 
     @functools.cache
     def job(number: int, chunking: Chunking) -> Job:
-        members = [settings[i] for i in groups[number]]
-        return recipe_for(members, seed, chunking, (), local_devices()[0].platform).job(stocks)
+        return recipe_for([settings[i] for i in groups[number]], seed, chunking, (), on_cpu()).job(stocks)
 
     def replay(index: int, trials: np.ndarray, chunking: Chunking) -> Results:
         number, place = positions[index]
-        return job(number, chunking).run(Rows(np.full(len(trials), place), trials), local_devices()[0])
+        return job(number, chunking).run(Cells(np.full(len(trials), place), trials), local_devices()[0])
 
     return replay
 

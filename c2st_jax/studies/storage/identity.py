@@ -16,9 +16,13 @@ import jax
 import numpy as np
 import pandas as pd
 
-from c2st_jax.core import Builtin, Shape, field_values, hook
+from c2st_jax.core import AbstractMethod, AbstractProblem, Shape, Task, field_values
+from c2st_jax.core.platform import tracing_for
+from c2st_jax.core.problem import HostProblem
+from c2st_jax.core.words import as_key
 from c2st_jax.engine import stacking
-from c2st_jax.engine.programs import as_key, trace_digest
+from c2st_jax.engine.adapters import as_given
+from c2st_jax.engine.programs import trace_digest
 from c2st_jax.studies.storage.encoding import encode, is_numeric_array
 
 CODE = {"code": True}
@@ -55,6 +59,7 @@ class Identities:
         return self._known[key]
 
     def describe(self, value: Any) -> Any:
+        value = as_given(value)
         if is_numeric_array(value) and value.ndim == 0:
             value = value.item()
         if _is_plain(value):
@@ -74,12 +79,13 @@ class Identities:
                 if field.default is not dataclasses.MISSING and field.name in field_values(value):
                     self._defaults[name][field.name] = self._field(value, field.name, field.default)
         fields = {field: self._field(value, field, item) for field, item in field_values(value).items()}
-        return {"type": name, "revision": hook(value, "revision", 0), "fields": fields}
+        revision = value.revision if isinstance(value, Task | AbstractProblem) else 0
+        return {"type": name, "revision": revision, "fields": fields}
 
     def _field(self, node: Any, name: str, value: Any) -> Any:
         """3 and 3.0 are one value to a built-in. A user's code may treat them differently."""
         described = self.describe(value)
-        is_ours = isinstance(node, Builtin) and hasattr(node, name)
+        is_ours = isinstance(node, Task | AbstractProblem) and hasattr(node, name)
         return int(described) if is_ours and isinstance(described, float) and described.is_integer() else described
 
     def completed(self, stored: Any) -> Any:
@@ -91,19 +97,19 @@ class Identities:
         fields = {name: self.completed(value) for name, value in stored["fields"].items()}
         return stored | {"fields": self._defaults.get(stored["type"], {}) | fields}
 
-    def problem_fingerprint(self, problem: Any, shape: Shape) -> str | None:
+    def problem_fingerprint(self, problem: AbstractProblem, shape: Shape) -> str | None:
         n, m, *_ = shape
-        if hook(problem, "sample_on_host"):
+        if isinstance(problem, HostProblem):
             key = n, m, *map(stacking.Opaque, field_values(problem).values())
             generators = map(np.random.default_rng, range(_PROBE_DRAWS))
             draws = (rows for rng in generators for rows in problem.sample_on_host(rng, n, m))
             return self._once(key, lambda: digest([list(map(_array_digest, draws)), self._data_read_by(problem)]))
-        return self._traced(problem, ("problem", n, m), lambda node, key: node.sample(key, n, m))
+        return self._traced(as_given(problem), ("problem", n, m), lambda node, key: node.sample(key, n, m))
 
     def _data_read_by(self, sampler: Any) -> list[Any]:
         """The arrays and tables that a host function names. A few draws would miss a change to one of many rows."""
         values = list(field_values(sampler).values())
-        if inspect.isfunction(sampler.function):
+        if inspect.isfunction(getattr(sampler, "function", None)):
             with contextlib.suppress(ValueError):  # a variable that is not set yet
                 named = inspect.getclosurevars(sampler.function)
                 values += [value for _, value in sorted((dict(named.globals) | dict(named.nonlocals)).items())]
@@ -111,12 +117,12 @@ class Identities:
         columns = [pd.DataFrame(table).select_dtypes("number").to_numpy(float, na_value=np.nan) for table in tables]
         return [*map(_array_digest, columns), *(self.describe(value) for value in values if is_numeric_array(value))]
 
-    def method_fingerprint(self, method: Any, shape: Shape) -> str | None:
+    def method_fingerprint(self, method: AbstractMethod, shape: Shape) -> str | None:
         def call(node: Any, key: Any, x: Any, y: Any) -> Any:
             return [leaf for leaf in jax.tree.leaves(node(key, x, y)) if isinstance(leaf, jax.Array | numbers.Real)]
 
         data = (jax.ShapeDtypeStruct((rows, shape.d), np.float32) for rows in shape[:2])
-        return self._traced(method, ("method", shape), call, *data)
+        return self._traced(as_given(method), ("method", shape), call, *data)
 
     def _traced(self, node: Any, role: Hashable, call: Callable[..., Any], *data: Any) -> str | None:
         """A digest of the program and of its inputs, or None if a host callback hides part of the program."""
@@ -129,11 +135,22 @@ class Identities:
 
         def trace() -> str | None:
             inputs = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in map(stacking.on_host, leaves)]
-            traced = jax.jit(program).trace(inputs, jax.ShapeDtypeStruct((2,), np.uint32), *data)
-            return trace_digest(traced, traced.lower(lowering_platforms=("cpu",)))
+            with jax.disable_jit(False), tracing_for("cpu"):
+                traced = jax.jit(program).trace(inputs, jax.ShapeDtypeStruct((2,), np.uint32), *data)
+                return trace_digest(traced, traced.lower(lowering_platforms=("cpu",)))
 
         code = self._once((role, structure, tuple(map(np.shape, leaves))), trace)
         return code and digest([code, self.describe(leaves)])
+
+
+def without_revisions(description: Any) -> Any:
+    """What was asked for, whichever release computed it."""
+    if isinstance(description, list):
+        return [*map(without_revisions, description)]
+    if not isinstance(description, dict) or "type" not in description:
+        return description
+    fields = {name: without_revisions(value) for name, value in description["fields"].items()}
+    return {"type": description["type"], "fields": fields}
 
 
 def difference(stored: Any, current: Any, ignored: set[str]) -> str | None:
@@ -145,8 +162,6 @@ def difference(stored: Any, current: Any, ignored: set[str]) -> str | None:
         return f"it was {old_type or 'your own code'}, and is now {new_type or 'your own code'}"
     if new_type is None:
         return "its values have changed"
-    if stored["revision"] != current["revision"]:
-        return f"this release computes {current['type']} differently"
     for name in sorted((stored["fields"].keys() | current["fields"].keys()) - ignored):
         old, new = (description["fields"].get(name, "not set") for description in (stored, current))
         if old != new and any(isinstance(value, dict) for value in (old, new)):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from c2st_jax.engine.jobs import Results
+from c2st_jax.engine.reports import Results
 from c2st_jax.studies.storage.encoding import FORMAT_VERSION, check_version, decode_array, encode_array
 
 _FORMAT = "c2st-jax checkpoint"

@@ -3,13 +3,13 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from c2st_jax.engine.jobs import Results
+from c2st_jax.engine.reports import Results
 from c2st_jax.engine.resources import Chunking
-from c2st_jax.studies.storage.identity import Identities, difference, digest
+from c2st_jax.studies.storage.identity import NO_USER_CODE, Identities, difference, digest, without_revisions
 from c2st_jax.studies.storage.journal import Journal
 
 _REPLAYED_TRIALS = 8
@@ -32,8 +32,20 @@ class StoredRow:
     samples: list[tuple[int, float, float]]
 
 
+class Matches(NamedTuple):
+    """The stored rows that ask what one row of the study does.
+
+    Those of this release's revisions are `current`. The rest are `outdated`, a list for each other revision, the
+    latest first. `unverified` says that some more may be, which hold code that can no longer be checked.
+    """
+
+    current: list[StoredRow]
+    outdated: list[list[StoredRow]]
+    unverified: bool
+
+
 def rows_with_results(journal: Journal) -> list[StoredRow]:
-    """A row that never finished a trial binds nobody: its code may have raised, and been mended since."""
+    """Rows without a finished trial are left out, since their code may have raised and been mended since."""
     found = []
     for run in journal.runs:
         samples = defaultdict(list)
@@ -54,8 +66,8 @@ class Matcher:
         if stored and not self._stored:
             raise OtherStudy(f"a study with seed {stored[-1].plan['seed']}, and this one has seed {plan['seed']}")
 
-    def match(self, replay: Replay) -> list[list[StoredRow]]:
-        """For each row of the plan, the stored rows whose results are its results."""
+    def match(self, replay: Replay) -> list[Matches]:
+        """For each row of the plan."""
         rows = self._plan["rows"]
         self._refuse_other_fields("problem", rows[0], self._stored)
         for label, row in {row["label"]: row for row in rows}.items():
@@ -63,13 +75,45 @@ class Matcher:
         by_fields = defaultdict(list)
         for old in self._stored:
             by_fields[self._key(old.plan, old.row)].append(old)
-        return [self._with_same_code(i, by_fields[self._key(self._plan, row)], replay) for i, row in enumerate(rows)]
+        return [self._by_revision(i, by_fields[self._key(self._plan, row)], replay) for i, row in enumerate(rows)]
+
+    def _revised(self, plan: dict[str, Any], row: dict[str, Any], part: str) -> Any:
+        return self._identities.completed(plan["descriptions"][row[part]])
 
     def _description(self, plan: dict[str, Any], row: dict[str, Any], part: str) -> Any:
-        return self._identities.completed(plan["descriptions"][row[part]])
+        return without_revisions(self._revised(plan, row, part))
 
     def _key(self, plan: dict[str, Any], row: dict[str, Any]) -> str:
         return digest([row["n"], row["m"], *(self._description(plan, row, part) for part in _PARTS)])
+
+    def _by_revision(self, index: int, candidates: Sequence[StoredRow], replay: Replay) -> Matches:
+        row = self._plan["rows"][index]
+        by_revision: dict[tuple[str, ...], list[StoredRow]] = defaultdict(list)
+        for old in reversed(candidates):
+            by_revision[tuple(digest(self._revised(old.plan, old.row, part)) for part in _PARTS)].insert(0, old)
+        ours = tuple(digest(self._revised(self._plan, row, part)) for part in _PARTS)
+        current, outdated, unverified = self._with_same_code(index, by_revision.pop(ours, []), replay), [], False
+        for theirs, rows in by_revision.items():
+            unrevised = [part for part, a, b in zip(_PARTS, ours, theirs, strict=True) if a == b]
+            # A revision may change what no fingerprint shows, so a revised part with a user's code must run again.
+            trusted = all(row["code"][part] == NO_USER_CODE for part in _PARTS if part not in unrevised)
+            same = [old for old in rows if trusted and not _doubted(row, old)]
+            if not same and not current and not row["sweeps_code"]:
+                for old in rows:
+                    changed = self._changed_code(row, old, [p for p in _doubted(row, old) if p in unrevised])
+                    if changed and old.row["label"] == row["label"]:
+                        raise OtherStudy(changed)
+            # Trials of another revision cannot be replayed, so only equal fingerprints can vouch for their code.
+            outdated += [same] if same else []
+            unverified |= not same and any(old.row["label"] == row["label"] for old in rows)
+        return Matches(current, outdated, unverified)
+
+    def _changed_code(self, row: dict[str, Any], old: StoredRow, doubted: list[str]) -> str | None:
+        """Fingerprints decide where they can. They cannot across versions, nor behind a host callback."""
+        for part in doubted if old.plan["traced_with"] == self._plan["traced_with"] else ():
+            if row["code"][part] is not None and old.row["code"][part] is not None:
+                return f"a study of another {_subject(part, row)}: its code, or a value that it reads, has changed"
+        return None
 
     def _refuse_other_fields(self, part: str, row: dict[str, Any], stored: Sequence[StoredRow]) -> None:
         """A field that either study sweeps may differ: that is how a study is extended."""
@@ -86,9 +130,7 @@ class Matcher:
         row = self._plan["rows"][index]
         same, objection = [], None
         for old in candidates:
-            doubted = [
-                part for part in _PARTS if row["code"][part] is None or row["code"][part] != old.row["code"][part]
-            ]
+            doubted = _doubted(row, old)
             if not doubted:
                 same.append(old)
             elif old.row["label"] == row["label"]:
@@ -101,12 +143,10 @@ class Matcher:
         return same
 
     def _objection(self, index: int, old: StoredRow, doubted: list[str], replay: Replay) -> str | None:
-        """Fingerprints decide where they can. They cannot across versions, nor behind a host callback."""
         row = self._plan["rows"][index]
+        if changed := self._changed_code(row, old, doubted):
+            return changed
         comparable = old.plan["traced_with"] == self._plan["traced_with"]
-        for part in doubted:
-            if comparable and row["code"][part] is not None and old.row["code"][part] is not None:
-                return f"a study of another {_subject(part, row)}: its code, or a value that it reads, has changed"
         trials, statistics, pvalues = map(np.array, zip(*old.samples, strict=True))
         fresh = replay(index, trials, Chunking(*old.row["chunking"]))
         if np.allclose([fresh.statistic, fresh.pvalue], [statistics, pvalues], rtol=1e-4, atol=1e-7, equal_nan=True):
@@ -116,6 +156,10 @@ class Matcher:
         return (
             f"trials of {row['label']!r} that do not repeat. The {_subject(doubted[0], row)} is your own, and {cause}"
         )
+
+
+def _doubted(row: dict[str, Any], old: StoredRow) -> list[str]:
+    return [part for part in _PARTS if row["code"][part] is None or row["code"][part] != old.row["code"][part]]
 
 
 def _subject(part: str, row: dict[str, Any]) -> str:

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method, standardised_if_undecided
-from c2st_jax.api.notices import FAILURE_CAUSES, warn, warn_of_few_permutations
+from c2st_jax.api.notices import warn_of_results
 from c2st_jax.api.results import BaseResult, describe_pvalue, plain
 from c2st_jax.apps.independence import for_independence
+from c2st_jax.core.errors import warn
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.dependence import pairing_warnings
 from c2st_jax.data.paired import Paired, as_paired, from_origin
-from c2st_jax.engine.collect import run_one
+from c2st_jax.engine.adapters import adapted_method
+from c2st_jax.engine.execution import run_one
 from c2st_jax.methods.names import name_of
 
 
@@ -73,16 +75,13 @@ def independence_test(
     """
     chosen, seed, data = as_method(method, fields), as_seed(rng), as_paired(x, y, nan_policy)
     chosen = standardised_if_undecided(chosen)  # two variables have no common unit
-    test, label = for_independence(chosen, data.x.rows.shape[1]), name_of(chosen)
+    test, label = for_independence(adapted_method(chosen), data.x.rows.shape[1]), name_of(chosen)
     sides = [from_origin(variable.rows) for variable in (data.x, data.y)]
     rows = np.concatenate(sides, axis=1)
-    results = run_one(test, rows[: len(rows) // 2], rows[len(rows) // 2 :], 1, seed, memory_limit)
-    if np.isfinite(rows).all():
-        for message in pairing_warnings(*sides):
-            warn(message)
-        if np.isnan(results.pvalue):
-            warn(f"{label} failed, and its p-value is NaN. {FAILURE_CAUSES}", RuntimeWarning)
-    warn_of_few_permutations(label, int(results.resamples))
+    results = run_one(test, rows, rows[:0], seed, memory_limit=memory_limit)
+    for message in pairing_warnings(*sides) if np.isfinite(rows).all() else ():
+        warn(message)
+    warn_of_results(label, results, sides[0], sides[1])
     details = {name: plain(value) for name, value in results.details.items() if name != "model"}
     return IndependenceResult(
         method=label,

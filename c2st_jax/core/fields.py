@@ -1,0 +1,146 @@
+"""Frozen dataclasses as pytrees, and the rules of their fields."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
+_MARK = "_made_by_pytree"
+
+
+class Rule(NamedTuple):
+    """The values that a field accepts, and the words that say so."""
+
+    accepts: Callable[[Any], bool]
+    wording: str
+
+    def __or__(self, other: "Rule") -> "Rule":
+        return Rule(lambda v: self.accepts(v) or other.accepts(v), f"{self.wording} or {other.wording}")
+
+    def check(self, name: str, value: Any) -> None:
+        if not self.accepts(value):
+            raise ValueError(f"{name} must be {self.wording}; got {value!r}.")
+
+
+def static(*, default: Any = dataclasses.MISSING, rule: Rule | None = None, kw_only: bool = False) -> Any:
+    """A field that is compiled in: a size, a step count or a choice."""
+    only: Any = kw_only or dataclasses.MISSING
+    return dataclasses.field(default=default, kw_only=only, metadata={"static": True, "rule": rule})
+
+
+def traced(*, default: Any = dataclasses.MISSING, rule: Rule | None = None) -> Any:
+    """A numeric field that `vmap` can sweep. A word in its place, such as "median", is compiled in."""
+    return dataclasses.field(default=default, metadata={"static": False, "rule": rule})
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Fixed:
+    """An integer or a word among a function's parameters. It may set a shape, so it is compiled in."""
+
+    value: int | str
+
+
+def _as_leaf(value: Any) -> Any:
+    # One dtype for 3 and 3.5, so that they share a compilation.
+    if isinstance(value, int | np.integer):
+        return float(value)
+    return np.asarray(value) if isinstance(value, list | tuple) else value
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, traced))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass whose `traced` fields are its pytree leaves."""
+    cls = dataclasses.dataclass(frozen=True)(cls)
+    setattr(cls, _MARK, object())  # cloudpickle leaves out a value that a base class has too
+    return register_fields(cls)
+
+
+def made_by_pytree(cls: type) -> bool:
+    return _MARK in vars(cls)
+
+
+def register_fields(cls: type[T]) -> type[T]:
+    """Tell JAX of a class that `pytree` made, as must be done again for a copy in another process."""
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        leaves, names, fixed = [], [], []
+        for field in fields:
+            value = getattr(node, field.name)
+            if field.metadata.get("static") or isinstance(value, str):
+                fixed.append((field.name, tuple(value) if isinstance(value, list) else value))
+            else:
+                if isinstance(value, dict):
+                    value = {k: _Fixed(v) if isinstance(v, int | str) else v for k, v in value.items()}
+                names.append(field.name)
+                leaves.append(_as_leaf(value))
+        return leaves, (tuple(names), tuple(fixed))
+
+    def unflatten(structure: tuple[Any, ...], leaves: Iterable[Any]) -> T:
+        names, fixed = structure
+        values = dict(zip(names, leaves, strict=True))
+        for name, value in values.items():
+            if isinstance(value, dict):
+                values[name] = {k: v.value if isinstance(v, _Fixed) else v for k, v in value.items()}
+        return cls(**values, **dict(fixed))
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
+
+
+def is_built_in(node: object) -> bool:
+    """False for a user's subclass too."""
+    return type(node).__module__.startswith("c2st_jax.")
+
+
+def refuse_override(node: object, old: str, new: str) -> None:
+    """A subclass that overrides a private method of release 0.1 would otherwise run its parent in silence."""
+    if hasattr(node, old):
+        raise TypeError(f"{type(node).__name__} overrides {old}, which is no longer called. Override {new} instead.")
+
+
+def check_fields(node: Any) -> None:
+    """Raise ValueError for a field that breaks its rule. JAX arrays are skipped, as they may be tracers."""
+    for field in dataclasses.fields(node):
+        rule, value = field.metadata.get("rule"), getattr(node, field.name)
+        if rule is not None and not isinstance(value, Array):
+            rule.check(f"{type(node).__name__}'s {field.name}", value)
+
+
+def field_values(node: Any) -> dict[str, Any]:
+    """Everything that can be set by name: the dataclass fields, with a `params` dict spread out."""
+    if not dataclasses.is_dataclass(node):
+        return {}
+    values = {field.name: getattr(node, field.name) for field in dataclasses.fields(node) if field.init}
+    if isinstance(values.get("params"), dict):
+        values |= values.pop("params")
+    return values
+
+
+def with_fields(node: T, changes: dict[str, Any]) -> T:
+    """A copy with some of `field_values` changed."""
+    if not changes:
+        return node
+    known = field_values(node)
+    for name in changes:
+        if name not in known:
+            raise TypeError(f"{type(node).__name__} has no field {name!r}. {suggest(name, known)}")
+    params = getattr(node, "params", None)
+    if isinstance(params, dict):
+        inner = {name: changes.get(name, value) for name, value in params.items()}
+        changes = {name: value for name, value in changes.items() if name not in params} | {"params": inner}
+    return dataclasses.replace(node, **changes)  # type: ignore[type-var]
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """The end of an error message about an unknown name."""
+    valid = list(valid)
+    close = difflib.get_close_matches(name, valid, n=1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{hint}Valid names: {', '.join(valid) or 'none'}."

@@ -1,0 +1,107 @@
+"""What a problem is."""
+
+import abc
+import dataclasses
+from typing import ClassVar, Protocol, Self, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from c2st_jax.core.fields import check_fields, pytree, static
+from c2st_jax.core.loops import at
+from c2st_jax.core.rules import BOOLEAN
+from c2st_jax.core.shuffles import choose
+from c2st_jax.core.sizes import Count
+from c2st_jax.core.units import Invariance, Units
+
+
+class Problem(Protocol):
+    """Any pair of distributions that JAX can draw from. It is compiled for each size."""
+
+    def sample(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+        """Draw (n, d) rows of x and (m, d) rows of y."""
+        ...
+
+
+@pytree
+class AbstractProblem(abc.ABC):
+    """A pair of distributions that fills a padded batch, so that one program serves many sizes. Implement `draw`.
+
+    Decorate a subclass with `pytree`, and declare its fields with `static` and `traced`.
+
+    Attributes:
+        pooled: deal the rows of both samples out afresh, so that the null is true.
+        revision: raise it whenever the draws change, so that a checkpoint never mixes old trials with new ones.
+    """
+
+    revision: ClassVar[int] = 0
+
+    pooled: bool = static(default=False, rule=BOOLEAN, kw_only=True)
+
+    @abc.abstractmethod
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        """(capacity, d): n rows of x, m rows of y, then anything. The real rows must not depend on the capacity."""
+
+    def deal(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        """`draw`, with the rows in random order if the problem is pooled."""
+        if not self.pooled:
+            return self.draw(key, n, m, capacity)
+        draw_key, deal_key = jax.random.split(key)
+        return at(self.draw(draw_key, n, m, capacity), choose(deal_key, n + m, capacity))
+
+    def sample(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+        """Draw (n, d) rows of x and (m, d) rows of y."""
+        self.validate(n, m)
+        rows = self.deal(key, int(n), int(m), int(n + m))
+        return rows[:n], rows[n:]
+
+    @property
+    def exact_sizes(self) -> bool:
+        """True for a class with its own `sample`, which the engine then compiles for each pair of sizes."""
+        return type(self).sample is not AbstractProblem.sample
+
+    def null(self) -> Self:
+        """The matching problem in which both samples come from the pooled law."""
+        return dataclasses.replace(self, pooled=True)
+
+    def validate(self, n: int, m: int) -> None:
+        """Raise ValueError if a field is invalid, or if these sizes cannot be drawn. Runs on the host."""
+        check_fields(self)
+
+    def feature_count(self, n: int, m: int) -> int:
+        """d, found without compiling."""
+        key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+        with jax.disable_jit(False):
+            return jax.eval_shape(lambda key: as_matrices(self.sample(key, n, m), n, m), key)[0].shape[1]
+
+    def in_float32(self, invariance: Invariance) -> tuple[Self, Units | None]:
+        """This problem with any data that it holds cast once, in the way that suits a method, and their units."""
+        return self, None
+
+
+@pytree
+class HostProblem(AbstractProblem):
+    """A problem that NumPy draws, once a trial and from several threads."""
+
+    @abc.abstractmethod
+    def sample_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+        """Draw (n, d) rows of x and (m, d) rows of y, with no randomness but that of `rng`."""
+
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        raise TypeError(
+            f"A {type(self).__name__} cannot draw from a JAX key. Call sample_on_host(rng, n, m), or use power()."
+        )
+
+    def feature_count(self, n: int, m: int) -> int:
+        return as_matrices(self.sample_on_host(np.random.default_rng(0), n, m), n, m)[0].shape[1]
+
+
+Rows = TypeVar("Rows", Array, np.ndarray)
+
+
+def as_matrices(pair: tuple[Rows, Rows], n: int, m: int) -> tuple[Rows, Rows]:
+    x, y = [rows[:, None] if rows.ndim == 1 else rows for rows in pair]
+    if x.ndim != 2 or len(x) != n or y.shape != (m, x.shape[1]):
+        raise ValueError(f"A problem must draw ({n}, d) and ({m}, d) arrays; it drew {x.shape} and {y.shape}.")
+    return x, y

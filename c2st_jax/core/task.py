@@ -1,0 +1,72 @@
+"""What the engine maps over trials."""
+
+import abc
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+from jax import Array
+
+from c2st_jax.core.batch import Batch
+from c2st_jax.core.fields import check_fields, pytree
+from c2st_jax.core.sizes import Shape
+from c2st_jax.core.units import Invariance, Units
+
+Output = TypeVar("Output")
+# By name, whatever a task reports besides its main result: arrays, and under "model" the pytree that it fitted.
+Details = dict[str, Any]
+
+
+@pytree
+class Task(abc.ABC, Generic[Output]):
+    """A pure function of a key and a batch, with all that the engine may ask about it.
+
+    Attributes:
+        revision: raise it whenever what the class computes changes, so that a checkpoint never mixes old
+            trials with new ones.
+    """
+
+    revision: ClassVar[int] = 0
+
+    def __post_init__(self) -> None:
+        # A count that is compiled in must be Python's own integer.
+        for name, value in vars(self).items():
+            if isinstance(value, np.integer):
+                object.__setattr__(self, name, int(value))
+
+    @abc.abstractmethod
+    def run(self, key: Array, batch: Batch) -> Output:
+        """One trial, as a pytree of arrays. It must work under `jit` and `vmap`."""
+
+    @property
+    def exact_sizes(self) -> bool:
+        """Whether the counts must be Python integers. That costs a compilation for each pair of sizes."""
+        return False
+
+    def validate(self, shape: Shape) -> None:
+        """Raise ValueError if a field is invalid, or if samples of this shape will not do. Runs on the host."""
+        check_fields(self)
+
+    @property
+    def invariance(self) -> Invariance:
+        """The changes of units that leave the result alone, and that the host may make before it casts to float32.
+
+        "monotone" is any increasing map, "affine" a shift and a scale for each feature, "similarity" a shift and
+        one common scale, and None is none.
+        """
+        return None
+
+    def in_units(self, units: Units) -> Self:
+        """This task with the fields that hold lengths or places converted to the device's units."""
+        return self
+
+    def restore(self, details: Details, units: Units) -> Details:
+        """Details with lengths and places converted back to the user's units."""
+        return details
+
+    def memory(self, shape: Shape) -> int:
+        """A bound on the bytes that one trial needs besides its data. The shape fills the capacity."""
+        return 4 * (shape.n + shape.m) * (6 * shape.d + 16) + 2**22
+
+    def cpu_width(self, shape: Shape) -> int:
+        """How many trials one CPU core should vectorise. Only many small steps gain from more than one."""
+        return 1

@@ -1,0 +1,81 @@
+"""A user's bare function or object as a method or a problem. It is called on arrays of the exact shapes."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from c2st_jax.core import AbstractMethod, AbstractProblem, Count, Method, Outcome, Problem, Shape
+from c2st_jax.core.loops import pad_rows
+from c2st_jax.core.method import Groups
+from c2st_jax.core.problem import as_matrices
+from c2st_jax.core.task import Details
+from c2st_jax.engine import stacking
+
+
+@dataclasses.dataclass(frozen=True)
+class AdaptedMethod(AbstractMethod):
+    given: Method
+
+    def __call__(self, key: Array, x: Array, y: Array, *, groups: Groups | None = None) -> Outcome:
+        return self.given(key, x, y) if groups is None else self.given(key, x, y, groups=groups)
+
+    test = AbstractMethod.run
+
+    @property
+    def title(self) -> str:
+        return getattr(self.given, "__name__", type(self.given).__name__)
+
+    def validate(self, shape: Shape) -> None:
+        """Any size may do."""
+
+    def memory(self, shape: Shape) -> int:
+        return 16 * (shape.n + shape.m) * shape.d
+
+    def smallest_pvalue(self, n: int, m: int) -> float:
+        return 0
+
+    @property
+    def has_witness(self) -> bool:
+        return hasattr(self.given, "witness")
+
+    def witness(self, details: Details, z: Array) -> Array:
+        return self.given.witness(details["details"] if details.keys() == {"details"} else details, z)  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(frozen=True)
+class AdaptedProblem(AbstractProblem):
+    given: Problem
+
+    def sample(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
+        return self.given.sample(key, n, m)
+
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        return pad_rows(jnp.concatenate(as_matrices(self.sample(key, int(n), int(m)), int(n), int(m))), capacity)
+
+
+for _adapter in (AdaptedMethod, AdaptedProblem):
+    jax.tree_util.register_pytree_node(
+        _adapter,
+        lambda node: stacking.flatten(as_given(node)),
+        lambda structure, leaves, adapter=_adapter: adapter(stacking.unflatten(structure, leaves)),  # type: ignore[misc]
+    )
+
+
+def adapted_method(method: Method) -> AbstractMethod:
+    return method if isinstance(method, AbstractMethod) else AdaptedMethod(method)
+
+
+def adapted_problem(problem: Problem) -> AbstractProblem:
+    if not hasattr(problem, "sample"):
+        raise TypeError(
+            f"problem must have sample(key, n, m), like those in c2st_jax.problems; got {problem!r}. "
+            "Wrap a function in JaxSampler or NumpySampler, and data in Resample."
+        )
+    return problem if isinstance(problem, AbstractProblem) else AdaptedProblem(problem)
+
+
+def as_given(node: object) -> object:
+    """What the user passed."""
+    return node.given if isinstance(node, AdaptedMethod | AdaptedProblem) else node

@@ -1,0 +1,92 @@
+"""How a run uses the machine, and the runs on arrays that are already at hand."""
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from c2st_jax.core import Outcome, Shape, Task
+from c2st_jax.core.platform import local_devices
+from c2st_jax.core.rules import NONE, POSITIVE, at_least
+from c2st_jax.engine.blas import one_blas_thread
+from c2st_jax.engine.jobs import Job, join
+from c2st_jax.engine.local import Finished, run_locally
+from c2st_jax.engine.reports import EVERY_DETAIL, Outcomes, Report, Results
+from c2st_jax.engine.resources import Chunking, Machine, check_fits, choose_chunking, this_machine
+from c2st_jax.engine.sources import pairs_source
+from c2st_jax.engine.stacking import invariance
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """None of this changes the draws."""
+
+    workers: int | None = None
+    chunk_size: int | None = None
+    memory_limit: float | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        (at_least(1) | NONE).check("workers", self.workers)
+        (at_least(1) | NONE).check("chunk_size", self.chunk_size)
+        if self.memory_limit != float("inf"):
+            (POSITIVE | NONE).check("memory_limit", self.memory_limit)
+
+    def chunking(self, task: Task, shape: Shape, trials: int, machine: Machine) -> Chunking:
+        machine = machine._replace(memory=self.memory_limit or machine.memory)
+        check_fits(task, shape, machine)
+        return choose_chunking(task, shape, trials, machine, self.chunk_size and int(self.chunk_size))
+
+    def bar(self, total: int, done: int = 0) -> tqdm:
+        return tqdm(total=total, initial=done, unit="test", disable=not self.progress, smoothing=0)
+
+    def run(self, jobs: Sequence[Job]) -> Generator[Finished]:
+        return run_locally(jobs, self.workers, self.memory_limit or this_machine().memory)
+
+    def pairs_job(
+        self, tasks: Sequence[Task], xs: np.ndarray, ys: np.ndarray, seed: int, group: int, report: Report
+    ) -> Job:
+        """Trial i of every task has xs[i] and ys[i]."""
+        shape, machine = Shape(xs.shape[1], ys.shape[1], xs.shape[2], int(group)), this_machine()
+        tasks[0].validate(shape)
+        todo = np.ones((len(xs), len(tasks)), bool)
+        chunking = self.chunking(tasks[0], shape, todo.size, machine)
+        source = pairs_source(xs, ys, shape.capacity(machine.is_cpu), invariance(tasks[0]))
+        return Job(tasks, [shape] * len(tasks), source, seed, todo, chunking, report, machine.is_cpu)
+
+    def _gather(self, job: Job) -> Any:
+        parts = []
+        with self.bar(job.todo.size) as bar, contextlib.closing(self.run([job])) as chunks:
+            for _, cells, results in chunks:
+                parts.append((cells.trials[0], cells.settings[0], results))
+                bar.update(len(cells.trials))
+        return join([results for *_, results in sorted(parts, key=lambda part: part[:2])])
+
+    def test_pairs(self, test: Task[Outcome], xs: np.ndarray, ys: np.ndarray, seed: int, group: int = 1) -> Results:
+        """Test xs[i] against ys[i], as trial i."""
+        return self._gather(self.pairs_job([test], xs, ys, seed, group, Outcomes(EVERY_DETAIL)))
+
+    def map(self, task: Task[T], xs: np.ndarray, ys: np.ndarray, seed: int) -> T:
+        """The task's outputs on each pair, stacked."""
+        return self._gather(self.pairs_job([task], xs, ys, seed, 1, Report()))
+
+    def map_settings(self, tasks: Sequence[Task[T]], x: np.ndarray, y: np.ndarray, seed: int) -> T:
+        """The outputs of tasks of one structure on one pair and with one key, stacked."""
+        return self._gather(self.pairs_job(tasks, x[None], y[None], seed, 1, Report()))
+
+
+def run_one(
+    test: Task[Outcome], x: np.ndarray, y: np.ndarray, seed: int, group: int = 1, memory_limit: float | None = None
+) -> Results:
+    """Trial 0 alone, on the calling thread, with every detail and the fitted model."""
+    execution = Execution(chunk_size=1, memory_limit=memory_limit)
+    job = execution.pairs_job([test], x[None], y[None], seed, group, Outcomes(None))
+    job.alone = True
+    with one_blas_thread():
+        return jax.tree.map(lambda a: a[0], job.run(next(job.chunks()), local_devices()[0]))

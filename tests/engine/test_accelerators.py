@@ -1,0 +1,232 @@
+"""What a GPU or a TPU needs of the engine, shown on any device."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import study
+
+import c2st_jax as cj
+from c2st_jax.engine import jobs, local, programs, resources
+from c2st_jax.engine.context import JaxContext
+from c2st_jax.engine.resources import Chunking, Machine, choose_chunking
+from c2st_jax.studies.grid import expand, job_groups
+
+PROBLEM = cj.problems.MeanShift(2, 0.5)
+SHORTAGES = [
+    jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes."),
+    ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes."),
+    jax.errors.JaxRuntimeError("INTERNAL: Autotuning failed for HLO"),
+]
+
+
+def first_values(key, x, y):
+    return cj.Outcome(statistic=x[3, 0] + y[-1, 1] + jax.random.uniform(key), log_pvalue=jnp.log(0.5))
+
+
+def draws():
+    return study(PROBLEM, first_values, n=30, trials=100, chunk_size=64).statistics
+
+
+def gpu(memory):
+    return Machine("gpu", memory, {})
+
+
+def test_chunks_follow_the_memory_and_have_few_widths():
+    method, shape = cj.methods.NeuralC2ST(), cj.Shape(2000, 2000, 2)
+    small, large = (choose_chunking(method, shape, 10**6, gpu(memory), None) for memory in (4e9, 32e9))
+    assert 128 <= small.size == small.width == large.size / 8
+    assert {choose_chunking(method, shape, n, gpu(64e9), None) for n in (100, 200, 1000, 2000)} == {Chunking(512, 512)}
+
+
+def test_all_sizes_and_effects_of_a_method_share_a_job():
+    settings = expand(PROBLEM, {"me": cj.methods.MeanEmbedding()}, [(50, 50), (2000, 900)], {"shift": [0, 1]})
+    assert (job_groups(settings, cpu=False), job_groups(settings, cpu=True)) == ([[0, 1, 2, 3]], [[0, 1], [2, 3]])
+
+
+@pytest.mark.parametrize("error", SHORTAGES, ids=lambda error: f"{type(error).__name__} {str(error)[:8]}")
+@pytest.mark.parametrize("step", ["build", "__call__"])
+def test_running_out_of_memory_halves_the_chunk_and_loses_nothing(step, error, compiled, monkeypatch):
+    expected, real, sizes = draws(), getattr(programs.Program, step), set()
+
+    def cramped(program, *arguments):
+        if (size := program._arguments[1].shape[0]) > 16:
+            raise error
+        sizes.add(size)
+        return real(program, *arguments)
+
+    programs._live.clear()
+    monkeypatch.setattr(programs.Program, step, cramped)
+    np.testing.assert_array_equal(draws(), expected)
+    assert sizes == {16}
+
+
+def test_no_room_for_one_trial_is_named_and_other_errors_pass(monkeypatch):
+    for error, kind, message in (
+        (SHORTAGES[1], MemoryError, "even one trial"),
+        (ValueError("mine"), ValueError, "mine"),
+    ):
+
+        def fail(*arguments, error=error):
+            raise error
+
+        monkeypatch.setattr(jobs.Job, "_run", fail)
+        with pytest.raises(kind, match=message):
+            study(PROBLEM, first_values, n=30, trials=4, chunk_size=2)
+
+
+def test_a_real_shortage_halves_the_chunk():
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        pytest.skip("a CPU lends memory that it lacks")
+    cells = int(resources.device_memory(device) / 4 / 48)
+
+    def hungry(key, x, y):
+        table = jax.lax.optimization_barrier(jnp.full((cells // 1024, 1024), x[0, 0]))
+        return cj.Outcome(statistic=table.max(), log_pvalue=0.0)
+
+    found, expected = (study(PROBLEM, hungry, n=30, trials=64, chunk_size=size).statistics for size in (64, 2))
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:A column loses detail")
+def test_settings_made_by_with_reach_every_thread():
+    """In float32 these two samples would be the same few numbers."""
+
+    def far_from_zero(key, n, m):
+        x, y = 1e9 + jax.random.normal(key, (2, n), float)
+        return x, y + 3
+
+    def sees(key, x, y):
+        return cj.Outcome(statistic=float(jax.config.jax_default_matmul_precision == "highest"), log_pvalue=0.0)
+
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        found = study(cj.problems.JaxSampler(far_from_zero), ["ks", sees], n=30, trials=64)
+    assert found.table.power[0] == 1
+    assert found.statistics[1].all()
+
+
+def test_a_cluster_gets_the_settings_but_not_the_device():
+    with jax.default_device(jax.local_devices()[0]), jax.enable_x64(True):
+        values = JaxContext.current().portable().values
+    assert values["enable_x64"]
+    assert "default_device" not in values
+
+
+@pytest.mark.parametrize("name", ["hotelling"])
+def test_disable_jit_changes_no_result(name, rng):
+    x, y = rng.normal(size=(2, 30))
+    calls = lambda: cj.two_sample_test(x, y, name, rng=0), lambda: study(cj.problems.MeanShift(), name, n=30, trials=9)
+    expected = calls[0]().pvalue, calls[1]().pvalues
+    with jax.disable_jit():
+        np.testing.assert_equal((calls[0]().pvalue, calls[1]().pvalues), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["kuiper", "hotelling", "c2st_knn"])
+def test_a_method_runs_step_by_step_under_disable_jit(name, rng):
+    method, (x, y) = cj.methods.by_name(name), rng.normal(size=(2, 30))
+    with jax.disable_jit():
+        found = method(jax.random.key(0), x, y).statistic
+    assert found == pytest.approx(float(jax.jit(method)(jax.random.key(0), x, y).statistic), rel=1e-4)
+
+
+class Device(SimpleNamespace):
+    platform, __hash__ = "gpu", object.__hash__
+
+
+class FakeJob:
+    cpu, chunking = False, Chunking(512, 512)
+
+    def __init__(self, chunks):
+        self.todo, self.compiled_for, self.ran_on = np.ones((512 * chunks, 1), bool), [], []
+        self.compile_ahead = self.compiled_for.append
+
+    def chunks(self):
+        return range(len(self.todo) // 512)
+
+    def run(self, cells, device):
+        self.ran_on.append(device)
+
+
+def test_jobs_spread_over_the_devices_and_compile_only_for_those_they_use(monkeypatch):
+    devices, work = [Device(id=i) for i in range(8)], [FakeJob(1), FakeJob(2), FakeJob(5), FakeJob(20)]
+    monkeypatch.setattr(local, "local_devices", lambda: devices)
+    assert len(list(local.run_locally(work, None, 1e9))) == 28
+    assert [len(job.compiled_for) for job in work] == [1, 2, 5, 8]
+    assert all(set(job.compiled_for) == set(job.ran_on) for job in work)
+    assert {device for job in work[:3] for device in job.ran_on} == set(devices)
+
+
+def test_every_core_compiles_for_one_accelerator(monkeypatch):
+    monkeypatch.setattr(local, "local_devices", lambda: [Device(id=0)])
+    monkeypatch.setattr(local, "core_count", lambda: 12)
+    work, together = [FakeJob(1) for _ in range(12)], threading.Barrier(12, timeout=60)
+
+    def compile_ahead(device):
+        together.wait()
+
+    for job in work:
+        job.compile_ahead = compile_ahead
+    assert len(list(local.run_locally(work, None, 1e9))) == 12
+
+
+def test_no_number_of_threads_overcommits_an_accelerator(monkeypatch):
+    """Dask's worker threads call `Job.run` just so."""
+    setting = expand(PROBLEM, {"hotelling": cj.methods.Hotelling()}, [(30, 30)], {})[0]
+    job = jobs.Recipe([setting.method], [PROBLEM], [setting.shape], 0, Chunking(1, 1), (), False).job({})
+    device, running, most = Device(id=0), [], []
+
+    def on_device(*arguments):
+        running.append(1)
+        time.sleep(0.02)
+        most.append(len(running))
+        running.pop()
+
+    monkeypatch.setattr(job, "program", lambda *_: SimpleNamespace(compile=lambda: None))
+    monkeypatch.setattr(job, "_run", on_device)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: job.run(jobs.Cells(np.zeros(1, int), np.zeros(1, int)), device), range(16)))
+    assert max(most) <= resources.CHUNKS_A_DEVICE
+
+
+@pytest.mark.parametrize(
+    ("files", "cores", "memory"),
+    [
+        ({"cpu.max": "250000 100000\n", "memory.max": "1000000\n"}, 3, 10**6),
+        (
+            {
+                "cpu/cpu.cfs_quota_us": "200000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "5000",
+            },
+            2,
+            5000,
+        ),
+        ({"cpu.max": "max 100000\n", "memory.max": "max\n"}, 64, None),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64, None),
+    ],
+)
+def test_a_containers_limits_count(files, cores, memory, tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "_CGROUP", tmp_path)
+    monkeypatch.setattr(resources.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    physical = resources.device_memory(jax.devices("cpu")[0])
+    resources._container_limit.cache_clear()
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (resources.core_count(), resources.device_memory(jax.devices("cpu")[0])) == (cores, memory or physical)
+
+
+@pytest.mark.parametrize("rows", [20, 999, 12_800, 12_801, 100_000, 10**6])
+def test_the_default_network_trains_for_at_most_20000_steps(rows):
+    method, counts = cj.methods.NeuralC2ST(), []
+    for n in (rows // 2, rows // 7):
+        data = jax.ShapeDtypeStruct((rows, 1), np.float32)
+        jax.eval_shape(lambda data, n=n: counts.append(method._minibatches(cj.Batch(data, (n, rows - n))).real), data)
+    assert 0 < method.epochs * max(counts) <= 20_000
