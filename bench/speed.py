@@ -19,60 +19,54 @@ import pandas as pd
 import c2st_jax as cj
 from bench import peers
 from bench.timing import hardware, print_table, timed
+from bench.work import WORK, Work, sweep
 
 CORES = joblib.cpu_count()
-MMD = {"bandwidth": peers.MMD_BANDWIDTH, "permutations": peers.MMD_PERMUTATIONS}
-NN = {"batch_size": 64}
 
 
 @dataclasses.dataclass
-class Work:
-    """Pairs of Gaussians, `shift` apart in the first feature. The peer takes the first `peer_pairs` of them."""
+class Contest:
+    """The peer takes the first `peer_pairs` of the work's pairs."""
 
-    method: str
-    n: int
-    d: int
-    shift: float
-    pairs: int
+    work: Work
     peer: str
     peer_test: Callable[..., Any]
     peer_pairs: int
     target: float
     agreement: str
-    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     product_flops: float = 0  # in the matrix products of the textbook algorithm, a trial
 
 
-WORK = [
-    Work("c2st_nn", 2000, 2, 0.4, 512, "MLPClassifier", peers.c2st_nn, 12, 60, "mean", NN, 100 * 2000 * 280),
-    Work("c2st_nn", 400, 2000, 5, 16, "MLPClassifier", peers.c2st_nn, 8, 2, "mean", NN, 100 * 400 * 4 * 2000 * 20),
-    Work("c2st_knn", 2000, 1, 0.2, 1024, "KNeighborsClassifier", peers.c2st_knn, 200, 5, "mean"),
-    Work("c2st_knn", 2000, 2, 0.2, 256, "KNeighborsClassifier", peers.c2st_knn, 128, 2, "mean"),
-    Work("c2st_knn", 2000, 50, 0.4, 192, "KNeighborsClassifier", peers.c2st_knn, 96, 2, "mean", {}, 2 * 2000**2 * 50),
-    Work("me", 2000, 2, 0.25, 384, "PyTorch", peers.me, 24, 20, "mean"),
-    Work("scf", 2000, 2, 0.25, 256, "PyTorch", peers.scf, 24, 20, "mean"),
-    Work("mmd_quadratic", 500, 10, 0.25, 512, "NumPy", peers.mmd_quadratic, 256, 2, "statistic", MMD, 2e6 * 210),
-    Work("mmd_quadratic", 500, 10, 0.25, 512, "hyppo", peers.hyppo_mmd, 2, 500, "pvalue", MMD),
-    Work("ks", 2000, 1, 0.07, 2048, "SciPy", peers.ks, 2048, 1.5, "statistic"),
-    Work("mann_whitney", 2000, 1, 0.07, 2048, "SciPy", peers.mann_whitney, 2048, 1.5, "statistic"),
+CONTESTS = [
+    Contest(WORK["nn"], "MLPClassifier", peers.c2st_nn, 12, 60, "mean", 100 * 2000 * 280),
+    Contest(WORK["wide nn"], "MLPClassifier", peers.c2st_nn, 8, 2, "mean", 100 * 400 * 4 * 2000 * 20),
+    Contest(WORK["knn 1"], "KNeighborsClassifier", peers.c2st_knn, 200, 5, "mean"),
+    Contest(WORK["knn 2"], "KNeighborsClassifier", peers.c2st_knn, 128, 2, "mean"),
+    Contest(WORK["knn 50"], "KNeighborsClassifier", peers.c2st_knn, 96, 2, "mean", 2 * 2000**2 * 50),
+    Contest(WORK["me"], "PyTorch", peers.me, 24, 20, "mean"),
+    Contest(WORK["scf"], "PyTorch", peers.scf, 24, 20, "mean"),
+    Contest(WORK["mmd"], "NumPy", peers.mmd_quadratic, 256, 2, "statistic", 2e6 * 210),
+    Contest(WORK["mmd"], "hyppo", peers.hyppo_mmd, 2, 500, "pvalue"),
+    Contest(WORK["ks"], "SciPy", peers.ks, 2048, 1.5, "statistic"),
+    Contest(WORK["mann_whitney"], "SciPy", peers.mann_whitney, 2048, 1.5, "statistic"),
 ]
 
 
-def run_peer(work: Work, xs: np.ndarray, ys: np.ndarray, backend: str) -> np.ndarray:
+def run_peer(contest: Contest, xs: np.ndarray, ys: np.ndarray, backend: str) -> np.ndarray:
     """(2, pairs) statistics and p-values. SciPy gets blocks of pairs, through `axis=`."""
-    step = 64 if work.peer == "SciPy" else 1
+    step = 64 if contest.peer == "SciPy" else 1
     picks = [slice(i, i + step) if step > 1 else i for i in range(0, len(xs), step)]
-    tasks = (joblib.delayed(work.peer_test)(xs[pick], ys[pick]) for pick in picks)
+    tasks = (joblib.delayed(contest.peer_test)(xs[pick], ys[pick]) for pick in picks)
     results = joblib.Parallel(CORES, backend=backend, max_nbytes=None)(tasks)
     return np.hstack([np.reshape(result, (2, -1)) for result in results])
 
 
-def agrees(work: Work, ours: Any, theirs: np.ndarray) -> tuple[bool, str]:
+def agrees(contest: Contest, ours: Any, theirs: np.ndarray) -> tuple[bool, str]:
     """Randomised tests agree when they are within four standard errors on the pairs that both ran."""
     statistic, pvalue = ours.statistic[: theirs.shape[1]], ours.pvalue[: theirs.shape[1]]
-    if work.agreement == "statistic":
+    if contest.agreement == "statistic":
         return bool(np.allclose(statistic, theirs[0], rtol=1e-4, atol=1e-6)), "same statistics"
-    if work.agreement == "pvalue":
+    if contest.agreement == "pvalue":
         error = 4 * np.sqrt((pvalue + theirs[1]) / peers.MMD_PERMUTATIONS)
         return bool((np.abs(pvalue - theirs[1]) <= error).all()), "same p-values"
     gaps = statistic - theirs[0]
@@ -80,33 +74,33 @@ def agrees(work: Work, ours: Any, theirs: np.ndarray) -> tuple[bool, str]:
     return bool(close), f"mean statistic {statistic.mean():.3g} / {theirs[0].mean():.3g}"
 
 
-def compare(work: Work, rounds: int, peak: float) -> dict[str, Any]:
-    xs, ys = np.random.default_rng(0).standard_normal((2, work.pairs, work.n, work.d), np.float32)
-    ys[..., 0] += work.shift
+def compare(contest: Contest, rounds: int, peak: float) -> dict[str, Any]:
+    work = contest.work
+    xs, ys = samples = work.draw()
 
     def ours() -> Any:
-        return cj.batch_test(xs, ys, work.method, rng=0, **work.fields)
+        return work.run(samples)
 
     def peer(backend: str) -> np.ndarray:
-        return run_peer(work, xs[: work.peer_pairs], ys[: work.peer_pairs], backend)
+        return run_peer(contest, xs[: contest.peer_pairs], ys[: contest.peer_pairs], backend)
 
     cold, result = timed(ours)
     # The peer runs in whichever way is fastest: a process or a thread for each core, or one with its own threads.
-    backends = ["loky"] if work.peer in ("hyppo", "PyTorch") else ["loky", "threading", "sequential"]
+    backends = ["loky"] if contest.peer in ("hyppo", "PyTorch") else ["loky", "threading", "sequential"]
     theirs = peer("loky")
     backend = min(backends, key=lambda name: timed(peer, name)[0]) if backends[1:] else "loky"
-    times = [(timed(ours)[0], timed(peer, backend)[0]) for _ in range(1 if work.peer == "hyppo" else rounds)]
+    times = [(timed(ours)[0], timed(peer, backend)[0]) for _ in range(1 if contest.peer == "hyppo" else rounds)]
     warm, peer_time = map(statistics.median, zip(*times, strict=True))
-    agreed, how = agrees(work, result, theirs)
+    agreed, how = agrees(contest, result, theirs)
     return {
-        "Work": f"{work.method}, n = {work.n}, d = {work.d}",
-        "Peer": work.peer,
+        "Work": work.title,
+        "Peer": contest.peer,
         "Ours, ms": 1e3 * warm / work.pairs,
-        "Peer, ms": 1e3 * peer_time / work.peer_pairs,
-        "Ratio": peer_time / work.peer_pairs / (warm / work.pairs),
-        "Target": float(work.target),
-        "Compile, s": cold - warm if work.peer != "hyppo" else np.nan,
-        "Share of peak": work.product_flops * work.pairs / warm / peak or np.nan,
+        "Peer, ms": 1e3 * peer_time / contest.peer_pairs,
+        "Ratio": peer_time / contest.peer_pairs / (warm / work.pairs),
+        "Target": float(contest.target),
+        "Compile, s": cold - warm if contest.peer != "hyppo" else np.nan,
+        "Share of peak": contest.product_flops * work.pairs / warm / peak or np.nan,
         "Check (ours / peer)": how if agreed else f"DISAGREE: {how}",
     }
 
@@ -133,22 +127,6 @@ def auto_call() -> list[dict[str, Any]]:
     return [{"auto, n = 500, d = 10, ms": 1e3 * seconds, "Two 2048 x 2048 products, ms": 4e3 * 2048**3 / peak_flops()}]
 
 
-def sweep() -> list[dict[str, Any]]:
-    """100 learning rates of 32 trials against one rate of 3,200. A run at other rates compiles for both."""
-    rows = []
-    for name in ("c2st_nn", "me"):
-
-        def study(rates: Any, name: str = name) -> None:
-            options = {"trials": 3200 // len(rates), "rng": 0, "progress": False}
-            cj.power(cj.problems.MeanShift(2, 0.3), name, n=200, sweep={"learning_rate": rates}, **options)
-
-        study([0.003])
-        times = [[timed(study, rates)[0] for rates in ([0.004], np.geomspace(1e-3, 0.03, 100))] for _ in range(3)]
-        single, swept = (1e3 * statistics.median(column) / 3200 for column in zip(*times, strict=True))
-        rows.append({"Method": name, "One setting, ms": single, "100 rates, ms": swept, "Ratio": swept / single})
-    return rows
-
-
 def _time_cell(test: str, x: np.ndarray, y: np.ndarray) -> float:
     if test in ("ks", "mann_whitney"):  # a loop over trials would use axis=
         return timed(getattr(peers, test), np.tile(x, (20, 1, 1)), np.tile(y, (20, 1, 1)))[0] / 20
@@ -172,11 +150,11 @@ def figure1() -> list[dict[str, Any]]:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "c2st_jax", "figure1", "--out", folder]
-        for cache, target in (("empty", 12.0), ("warm", 25.0)):
-            environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
+        for cache, target in (("empty", 18.0), ("filled", 40.0)):
+            environment = os.environ | {"C2ST_CACHE": folder}
             seconds, _ = timed(subprocess.run, command, env=environment, check=True, capture_output=True)
             ratio = {"Ratio": projected / seconds, "Target": target}
-            rows.append({"Compile cache": cache, "Ours, s": seconds, "Peers (projected), s": projected} | ratio)
+            rows.append({"Store": cache, "Ours, s": seconds, "Peers (projected), s": projected} | ratio)
     return rows
 
 
@@ -187,10 +165,11 @@ def main() -> int:
     arguments = parser.parse_args()
     # The command under test is a second process, and must find room on the same GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ["C2ST_CACHE"] = "off"  # the first call must compile
     peak = peak_flops()
     print(f"{hardware()}\nA 2048 x 2048 float32 product runs at {peak / 1e9:.0f} GFLOP/s.\n", flush=True)
-    chosen = [work for work in WORK if not arguments.only or work.method in arguments.only]
-    rows = [compare(work, arguments.rounds, peak) for work in chosen]
+    chosen = [each for each in CONTESTS if not arguments.only or each.work.method in arguments.only]
+    rows = [compare(each, arguments.rounds, peak) for each in chosen]
     if rows:
         print_table(rows)
     for name, measure in (("overhead", call_overhead), ("auto", auto_call), ("sweep", sweep), ("figure1", figure1)):

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import joblib
 import pandas as pd
+
+from c2st_jax.engine.resources import core_count
 
 
 def timed(function: Callable[..., Any], *args: Any, **options: Any) -> tuple[float, Any]:
@@ -22,12 +23,15 @@ def hardware() -> str:
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     processor = names[0].split(": ")[1] if names else platform.processor()
     device = jax.devices()[0].device_kind
-    return f"{processor}, {joblib.cpu_count()} cores; JAX {jax.__version__} on {jax.device_count()} x {device}"
+    return f"{processor}, {core_count()} cores; JAX {jax.__version__} on {jax.device_count()} x {device}"
+
+
+def as_table(rows: list[dict[str, Any]]) -> str:
+    """As Markdown, ready for the docs."""
+    frame = pd.DataFrame(rows).map(lambda v: f"{float(f'{v:.3g}'):g}" if isinstance(v, float) else str(v))
+    lines = (frame.columns, ["---"] * frame.shape[1], *frame.replace("nan", "").to_numpy())
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
-    """As Markdown, ready for the docs."""
-    frame = pd.DataFrame(rows).map(lambda v: f"{float(f'{v:.3g}'):g}" if isinstance(v, float) else str(v))
-    for cells in (frame.columns, ["---"] * frame.shape[1], *frame.replace("nan", "").to_numpy()):
-        print(f"| {' | '.join(cells)} |")
-    print(flush=True)
+    print(as_table(rows), flush=True)
