@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from support import DISTINCT, MULTIVARIATE, UNIVARIATE, features_for, holds_level, shifted_pair, study
+from support import DISTINCT, MULTIVARIATE, UNIVARIATE, features_for, holds_level, quick_only, shifted_pair, study
 
 import c2st_jax as cj
 
-every_method = pytest.mark.parametrize("name", DISTINCT)
+# SCF shares all but its features with ME.
+every_method = pytest.mark.parametrize("name", quick_only(DISTINCT, set(DISTINCT) - {"scf"}))
 
 
 @pytest.mark.parametrize("name", ["c2st_knn", "mmd_quadratic", "hotelling", "ks", "mann_whitney"])

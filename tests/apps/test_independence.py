@@ -47,6 +47,7 @@ def test_level_in_several_dimensions(method, n, p, q, rng):
         assert holds_level(pvalues(method, [(z[:, :p], z[:, p:]) for z in rows], permutations=199), 30), law
 
 
+@pytest.mark.slow
 def test_wide_variables_do_not_share_their_landmarks(rng):
     """With the same landmark rows for both, nearly every one of these was rejected."""
     assert holds_level(pvalues("auto", rng.normal(size=(8, 2, 600, 768)), permutations=99))

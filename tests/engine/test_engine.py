@@ -89,6 +89,7 @@ def test_a_sampler_that_reads_a_changed_variable_is_compiled_again():
     np.testing.assert_allclose(study(problem, ZTest(), n=50, trials=20).statistics, before + 5, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_wide_batch_of_factorisations_finishes_on_every_core(monkeypatch):
     """Batched LAPACK calls deadlock there."""
     monkeypatch.setattr(cj.methods.MeanEmbedding, "cpu_width", lambda self, shape: 16)

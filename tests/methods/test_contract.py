@@ -82,7 +82,7 @@ def test_sizes_and_traced_fields_share_one_program(name, compiled):
     sweep = {"shift": [0, 0.5, 3]}
     sweep |= {field: [0.001, 0.02] for field in ("learning_rate", "ridge") if field in field_values(method)}
     sweep |= {"bandwidth": [0.5, 1]} if "bandwidth" in field_values(method) else {}
-    result = study(cj.problems.MeanShift(features_for(name)), method, n=[23, 90], m=[23, 41], sweep=sweep, trials=24)
+    result = study(cj.problems.MeanShift(features_for(name)), method, n=[43, 90], m=[43, 41], sweep=sweep, trials=24)
     assert len(compiled) == 2  # the sampler and the method
     assert len(np.unique(result.statistics, axis=0)) > len(result.table) // 2  # the values reach the method
     study(cj.problems.VarianceShift(features_for(name)), method, n=57, sweep=dict(list(sweep.items())[1:]), trials=17)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy import stats
-from support import DISTINCT, RISK, UNIVARIATE, features_for, holds_level, shifted_pair
+from support import DISTINCT, RISK, UNIVARIATE, features_for, holds_level, quick_only, shifted_pair
 
 import c2st_jax as cj
 
@@ -45,7 +45,7 @@ def test_without_a_split_order_and_swapping_leave_the_statistic(name, rng):
     assert [shuffled.pvalue, swapped.pvalue] == pytest.approx([plain.pvalue] * 2, abs=error)
 
 
-@pytest.mark.parametrize("name", [*SPLITTING, pytest.param("auto", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", quick_only([*SPLITTING, "auto"], set(SPLITTING) - {"scf"}))
 def test_with_a_split_they_leave_its_distribution(name, rng):
     xs, ys = rng.normal(size=(2, 3, 300, 60, features_for(name)))
     ys *= 1.7
@@ -56,7 +56,7 @@ def test_with_a_split_they_leave_its_distribution(name, rng):
     assert min(stats.ks_2samp(plain, other).pvalue for other in (ordered, swapped)) > RISK / 14
 
 
-@pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.parametrize("name", quick_only(DISTINCT, set(DISTINCT) - {"auto", "scf"}))
 def test_two_sorted_null_samples_hold_the_level(name, rng):
     """Pairing or splitting sorted rows by position would make them look alike, or unlike."""
     xs, ys = rng.normal(size=(2, 600, 60, features_for(name)))
