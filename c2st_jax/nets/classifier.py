@@ -1,6 +1,7 @@
 """Binary classifiers behind one interface: the paper's network, or a user's Flax module."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,9 +98,8 @@ def scikit_network(widths: tuple[int, ...]) -> Network:
 
 
 def is_module(candidate: Any) -> bool:
-    from flax import nnx
-
-    return isinstance(candidate, nn.Module | nnx.Module)
+    # Whoever has an NNX module has imported NNX. Others must not need it: it lags behind the newest JAX at times.
+    return isinstance(candidate, (nn.Module, getattr(sys.modules.get("flax.nnx"), "Module", ())))
 
 
 def wrap(module: Any) -> Network:

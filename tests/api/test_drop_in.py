@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from flax import nnx
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
@@ -17,9 +16,15 @@ from support import fewest_rejections, holds_level, shifted_pair, study
 
 import c2st_jax as cj
 
+
+def nnx_layer():
+    nnx = pytest.importorskip("flax.nnx", reason="this Flax's NNX does not import with this JAX", exc_type=ImportError)
+    return nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+
+
 CLASSIFIERS = {
     "linen": lambda: nn.Sequential([nn.Dense(8), nn.tanh, nn.Dense(2)]),
-    "nnx": lambda: nnx.Linear(2, 1, rngs=nnx.Rngs(0)),
+    "nnx": nnx_layer,
     "probabilities": LogisticRegression,
     "margins": LinearSVC,
     "search": lambda: GridSearchCV(KNeighborsClassifier(), {"n_neighbors": [3, 9]}, cv=2),
