@@ -28,6 +28,13 @@ def at(values: Array, index: Count) -> Array:
     return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def fold_rows(combine: Callable[[Array, Array], Array], values: Array) -> Array:
+    """Reduce a power of two of rows, eight slices at a time. A CPU's own reduction of the first axis is far slower."""
+    while len(values) > 1:
+        values = functools.reduce(combine, jnp.split(lax.optimization_barrier(values), min(len(values), 8)))
+    return values[0]
+
+
 @jax.custom_batching.custom_vmap
 def _largest_of_trials(value: Array) -> Array:
     return value

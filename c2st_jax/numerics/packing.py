@@ -1,12 +1,15 @@
 """Packs rows of few features into small boxes, so that a search for neighbours can skip most of them."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from c2st_jax.core.loops import at, in_blocks
+from c2st_jax.core.loops import at, fold_rows, in_blocks
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, round_up
+from c2st_jax.numerics.balls import FAR
 
 LEAF_ROWS, MOST_PACKED_FEATURES = 32, 3
 _ALIGNMENT = 2 * LEAF_ROWS
@@ -27,16 +30,6 @@ def packing_order(rows: Array, count: Count) -> Array:
     return order
 
 
-class Nearest(NamedTuple):
-    """The leaves, nearest first, and the bits of a lower bound on each one's squared distance."""
-
-    leaves: Array
-    bounds: Array
-
-    def count_within(self, radius_bits: Array) -> Array:
-        return jnp.sum(self.bounds <= radius_bits, dtype=jnp.int32)
-
-
 class Leaves(NamedTuple):
     """(d, leaves): the corners of the box around each run of `LEAF_ROWS` rows. The first `real` hold any."""
 
@@ -50,11 +43,17 @@ class Leaves(NamedTuple):
         low, high = (in_blocks(jnp.where(real, rows, far), LEAF_ROWS) for far in (jnp.inf, -jnp.inf))
         return cls(low.min(1).T, high.max(1).T, ceil_div(count, LEAF_ROWS))
 
-    def nearest_first(self, queries: Array) -> Nearest:
-        gaps = jnp.maximum(jnp.maximum(self.low - queries.max(0)[:, None], queries.min(0)[:, None] - self.high), 0)
-        number = indices(gaps.shape[1])
-        # The factor covers rounding. A leaf's number takes the place of the bound's last bits, which only lowers it.
-        squared = jnp.where(number < self.real, jnp.minimum(jnp.nan_to_num(0.9999 * (gaps**2).sum(0)), 1e38), jnp.inf)
+    def nearest_first(self, queries: Array, radius_bits: Array) -> tuple[Array, Array]:
+        """The leaves, by how far they lie outside the nearest of the queries' balls, and how many those reach."""
+        gaps = (
+            jnp.maximum(jnp.maximum(low[None] - column[:, None], column[:, None] - high[None]), 0)
+            for low, high, column in zip(self.low, self.high, queries.T, strict=True)
+        )
+        # The factor covers rounding. Floats that are not negative are ordered as their bits are.
+        squared = lax.bitcast_convert_type(0.9999 * functools.reduce(jnp.add, (gap**2 for gap in gaps)), jnp.int32)
+        outside = fold_rows(jnp.minimum, jnp.maximum(jnp.clip(squared, 0, FAR) - radius_bits[:, None], 0))
+        number = indices(len(outside))
+        # A leaf's number takes the place of the last bits, which only brings it nearer.
         mask = (1 << (len(number) - 1).bit_length()) - 1
-        keys = lax.sort(lax.bitcast_convert_type(squared, jnp.int32) & ~mask | number, is_stable=False)
-        return Nearest(keys & mask, keys & ~mask)
+        keys = jnp.where(number < self.real, outside, np.iinfo(np.int32).max) & ~mask | number
+        return lax.sort(keys, is_stable=False) & mask, jnp.sum(keys <= mask, dtype=jnp.int32)
