@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from c2st_jax.core.loops import at
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.sizes import Count, bit_length, indices, round_up
 from c2st_jax.core.words import random_words, scramble
@@ -34,18 +35,19 @@ def swap_or_not(
     unroll = 1 if on_cpu() else _ROUNDS_A_KERNEL
     rounds = round_up(int(_rounds(capacity)), unroll)
     limits = jnp.broadcast_to(jnp.maximum(jnp.asarray(sizes, jnp.int32), 1), orders)
-    words = random_words(key, rounds, 2, *orders)
-    odds = jnp.where(indices(rounds) < _rounds(limits.max()), np.uint32(2**31), np.uint32(0))
-    limit = pick(limits).astype(jnp.uint32)
+    words, limit = random_words(key, rounds, 2, *orders), pick(limits).astype(jnp.uint32)
+    is_pivot = (np.arange(2) == 0).reshape(1, 2, *[1] * len(orders))
+    table = jnp.where(is_pivot, lax.rem(words, jnp.broadcast_to(limits.astype(jnp.uint32), words.shape)), words)
+    needed = _rounds(jnp.maximum(*limits) if orders == (2,) else limits.max())
 
-    def one_round(current: Array, round_: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        pivot, salt, chance = pick(round_[0]), pick(round_[1]), round_[2]
+    def one_round(number: Array, current: Array) -> Array:
+        pivot, salt = map(pick, at(table, number))
         partner = jnp.where(current > pivot, pivot + limit - current, pivot - current)
-        return jnp.where(scramble(jnp.maximum(current, partner) + salt) < chance, partner, current), None
+        chance = jnp.where(number < needed, np.uint32(2**31), np.uint32(0))
+        return jnp.where(scramble(jnp.maximum(current, partner) + salt) < chance, partner, current)
 
     start = jnp.minimum(positions.astype(jnp.uint32), limit - 1)
-    pivots = lax.rem(words[:, 0], jnp.broadcast_to(limits.astype(jnp.uint32), (rounds, *orders)))
-    return lax.scan(one_round, start, (pivots, words[:, 1], odds), unroll=unroll)[0].astype(jnp.int32)
+    return lax.fori_loop(0, rounds, one_round, start, unroll=unroll).astype(jnp.int32)
 
 
 def choose(key: Array, size: Count, count: int, capacity: int | None = None) -> Array:

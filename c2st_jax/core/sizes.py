@@ -11,9 +11,10 @@ from jax import Array, lax
 Count = int | Array
 C = TypeVar("C", int, Count)
 
-# Capacities grow fourfold while padding costs less than compiling would, then twofold, then by eighths.
+# Capacities grow eightfold or fourfold while padding costs less than compiling would, then twofold, then by eighths.
 _LEAST_ON_CPU, _LEAST_ON_ACCELERATOR, _LEAST_WHEN_WIDE = 64, 4096, 8
 _COARSE_ROWS, _COARSE_CELLS, _FINE_CELLS = 2**14, 2**20, 2**24
+_NARROW_FEATURES, _NARROW_ROWS = 4, 4096
 _ACCELERATOR_PADDING_CELLS = 2**15
 
 
@@ -31,10 +32,15 @@ class Shape(NamedTuple):
         while size < rows or (
             not cpu and size < _LEAST_ON_ACCELERATOR and 4 * size * self.d <= _ACCELERATOR_PADDING_CELLS
         ):
-            size *= 4 if _LEAST_ON_CPU <= size < _COARSE_ROWS and 4 * size * self.d <= _COARSE_CELLS else 2
+            size *= self._growth(size)
         if size * self.d > _FINE_CELLS:
             size = round_up(rows, size // 8)
         return round_up(size, self.group)
+
+    def _growth(self, size: int) -> int:
+        if self.d <= _NARROW_FEATURES and size < _NARROW_ROWS:
+            return 8
+        return 4 if _LEAST_ON_CPU <= size < _COARSE_ROWS and 4 * size * self.d <= _COARSE_CELLS else 2
 
     def filled(self, cpu: bool = True) -> "Shape":
         """The largest even pair of samples that shares this shape's programs."""

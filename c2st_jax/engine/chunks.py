@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from c2st_jax.core import Batch
+from c2st_jax.core import Batch, Count
+from c2st_jax.core.loops import at, repeat
+from c2st_jax.core.sizes import ceil_div
 from c2st_jax.core.words import as_key
 from c2st_jax.engine.reports import Report
 from c2st_jax.engine.stacking import unflatten
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,26 +33,31 @@ class ChunkFunction:
     exact_counts: tuple[int, int] | None
     mixed: bool
 
-    def __call__(self, leaves: list[Array], keys: Array, rows: Array, counts: Array, real: Array) -> Any:
+    def __call__(self, leaves: list[Array], keys: Array, rows: Array, counts: Array, real: Count) -> Any:
         """The outputs of a chunk, of which the first `real` trials are wanted."""
         size, width = len(keys), self.width
 
-        def trial(leaves: list[Array], key: Array, rows: Array, own: Array) -> Any:
-            batch = Batch(rows, self.exact_counts or tuple(own if self.mixed else counts[0]), self.group)
+        def trial(leaves: list[Array], key: Array, rows: Array, counts: Array) -> Any:
+            batch = Batch(rows, self.exact_counts or tuple(counts), self.group)
             return self.report.on_device(unflatten(self.structure, leaves).run(as_key(key), batch.with_rows(rows)))
+
+        def batch_of_trials(leaves: list[Array], keys: Array, rows: Array, counts: Array) -> Any:
+            in_axes = 0, 0, 0, 0 if self.mixed else None
+            return jax.vmap(trial, in_axes)(leaves, keys, rows, counts if self.mixed else counts[0])
 
         trials = leaves, keys, rows, counts
         if size == 1:
             return jax.tree.map(lambda a: jnp.asarray(a)[None], trial(*jax.tree.map(lambda a: a[0], trials)))
         if size == width:
-            return jax.vmap(trial)(*trials)
-        run, lanes = (jax.jit(jax.vmap(trial)), (width,)) if width > 1 else (jax.jit(trial), ())
-
-        def unless_padding(part: tuple[Array, Any]) -> Any:
-            first, arguments = part
-            blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), run.eval_shape(*arguments))
-            return lax.cond(first < real, lambda: run(*arguments), lambda: blank)
-
+            return batch_of_trials(*trials)
+        run, lanes = (jax.jit(batch_of_trials), (width,)) if width > 1 else (jax.jit(trial), ())
         parts = jax.tree.map(lambda a: a.reshape(size // width, *lanes, *a.shape[1:]), trials)
-        outputs = lax.map(unless_padding, (jnp.arange(0, size, width), parts))
+
+        def add_part(i: Array, outputs: T) -> T:
+            found = run(*jax.tree.map(lambda a: at(a, i), parts))
+            return jax.tree.map(lambda out, new: lax.dynamic_update_index_in_dim(out, new, i, 0), outputs, found)
+
+        shapes = run.eval_shape(*jax.tree.map(lambda a: a[0], parts))
+        blank = jax.tree.map(lambda a: jnp.zeros((size // width, *a.shape), a.dtype), shapes)
+        outputs = repeat(ceil_div(real, width), add_part, blank)
         return jax.tree.map(lambda a: a.reshape(size, *a.shape[1 + len(lanes) :]), outputs)

@@ -17,7 +17,7 @@ from c2st_jax.engine.jobs import Job, join
 from c2st_jax.engine.local import Finished, run_locally
 from c2st_jax.engine.reports import EVERY_DETAIL, Outcomes, Report, Results
 from c2st_jax.engine.resources import Chunking, Machine, check_fits, choose_chunking, this_machine
-from c2st_jax.engine.sources import pairs_source
+from c2st_jax.engine.sources import Cells, pairs_source
 from c2st_jax.engine.stacking import invariance
 
 T = TypeVar("T")
@@ -25,12 +25,13 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """None of this changes the draws."""
+    """None of this changes the draws. A trial that runs `alone` may spread over the cores."""
 
     workers: int | None = None
     chunk_size: int | None = None
     memory_limit: float | None = None
     progress: bool = False
+    alone: bool = False
 
     def __post_init__(self) -> None:
         (at_least(1) | NONE).check("workers", self.workers)
@@ -58,7 +59,7 @@ class Execution:
         todo = np.ones((len(xs), len(tasks)), bool)
         chunking = self.chunking(tasks[0], shape, todo.size, machine)
         source = pairs_source(xs, ys, shape.capacity(machine.is_cpu), invariance(tasks[0]))
-        return Job(tasks, [shape] * len(tasks), source, seed, todo, chunking, report, machine.is_cpu)
+        return Job(tasks, [shape] * len(tasks), source, seed, todo, chunking, report, machine.is_cpu, alone=self.alone)
 
     def _gather(self, job: Job) -> Any:
         parts = []
@@ -85,8 +86,7 @@ def run_one(
     test: Task[Outcome], x: np.ndarray, y: np.ndarray, seed: int, group: int = 1, memory_limit: float | None = None
 ) -> Results:
     """Trial 0 alone, on the calling thread, with every detail and the fitted model."""
-    execution = Execution(chunk_size=1, memory_limit=memory_limit)
+    execution = Execution(chunk_size=1, memory_limit=memory_limit, alone=True)
     job = execution.pairs_job([test], x[None], y[None], seed, group, Outcomes(None))
-    job.alone = True
     with one_blas_thread():
-        return jax.tree.map(lambda a: a[0], job.run(next(job.chunks()), local_devices()[0]))
+        return jax.tree.map(lambda a: a[0], job.run(Cells(*np.zeros((2, 1), int)), local_devices()[0]))

@@ -44,6 +44,12 @@ class Job:
         self._counts = np.array([shape[:2] for shape in self.shapes], np.int32)
         self._programs: dict[Hashable, Program] = {}
 
+    @property
+    def kind(self) -> Hashable:
+        """Jobs of one kind are likely to share their program."""
+        task, shape = self.tasks[0], self.shapes[0]
+        return stacking.flatten(task)[1], shape if task.exact_sizes else shape.filled(self.cpu), self.chunking
+
     def chunks(self) -> Iterator[Cells]:
         return lanes.chunks(self.todo, self.first_lanes, self.chunking)
 
@@ -60,7 +66,8 @@ class Job:
             exact = shape[:2] if task.exact_sizes else None
             function = ChunkFunction(stacking.flatten(task)[1], width, shape.group, self.report, exact, not self.cpu)
             key = None if stacking.holds_user_code(task) else function
-            self._programs.setdefault((chunking, device), Program(function, arguments, device, key, self.alone))
+            program = Program(function, arguments, device, key, alone=self.alone, capacity=shape.capacity(self.cpu))
+            self._programs.setdefault((chunking, device), program)
         return self._programs[chunking, device]
 
     def compile_ahead(self, device: jax.Device) -> None:

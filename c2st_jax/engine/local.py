@@ -1,8 +1,9 @@
 """Runs chunks on this machine's cores or devices."""
 
+import collections
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ def _threads_and_devices(jobs: Sequence[Job], workers: int | None, memory: float
 
 
 def _steps(jobs: Sequence[Job], devices: Sequence[jax.Device], ahead: int) -> Iterator[Callable[[], Finished | None]]:
-    """Chunks go to the devices in turn. A job is compiled a few jobs ahead, for only the devices that it will use."""
+    """Chunks go to the devices in turn. A few programs are compiled ahead, each for only the devices that use it."""
 
     def run(job: Job, cells: Cells, device: jax.Device) -> Finished:
         return Finished(job, cells, job.run(cells, device))
@@ -44,14 +45,20 @@ def _steps(jobs: Sequence[Job], devices: Sequence[jax.Device], ahead: int) -> It
     turns = itertools.cycle(devices)
     counts = (min(ceil_div(int(job.todo.sum()), job.chunking.size), len(devices)) for job in jobs)
     shares = [list(itertools.islice(turns, count)) for count in counts]
-    for index in range(-ahead, len(jobs)):
-        if index + ahead < len(jobs):
-            yield from (
-                functools.partial(jobs[index + ahead].compile_ahead, device) for device in shares[index + ahead]
-            )
-        if index >= 0:
-            for cells, device in zip(jobs[index].chunks(), itertools.cycle(shares[index])):
-                yield functools.partial(run, jobs[index], cells, device)
+    # Only the first job with a program compiles it. The others' threads would stand waiting for that one.
+    firsts: dict[Hashable, tuple[int, jax.Device]] = {}
+    for index, (job, share) in enumerate(zip(jobs, shares, strict=True)):
+        for device in share:
+            firsts.setdefault((job.kind, device), (index, device))
+    waiting, needed = collections.deque(firsts.values()), collections.Counter(index for index, _ in firsts.values())
+    lead = 0
+    for index, (job, share) in enumerate(zip(jobs, shares, strict=True)):
+        lead -= needed[index]
+        while waiting and lead < ahead:
+            (first, device), lead = waiting.popleft(), lead + 1
+            yield functools.partial(jobs[first].compile_ahead, device)
+        for cells, device in zip(job.chunks(), itertools.cycle(share)):
+            yield functools.partial(run, job, cells, device)
 
 
 def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Generator[Finished]:
@@ -74,7 +81,7 @@ def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Gene
     with one_blas_thread():
         try:
             # Programs compiled too far ahead would be dropped before their turn.
-            for step in _steps(jobs, devices, min(max(threads, 4), MOST_LIVE // 4)):
+            for step in _steps(jobs, devices, min(threads, MOST_LIVE // 4 * (1 if jobs[0].cpu else len(devices)))):
                 pending.add(pool.submit(in_context, step))
                 # A short queue keeps memory flat, and lets Ctrl-C stop the run after the chunks in hand.
                 if len(pending) >= 3 * threads:

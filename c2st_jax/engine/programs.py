@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import math
 import re
 import secrets
 import sys
@@ -28,30 +29,31 @@ OPTIONS: dict[str, Options] = {
     "gpu": {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False},
 }
 # Chunks already fill the cores, so splitting one operation between threads only adds hand-overs.
-_ONE_THREAD: Options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-# A CPU program holds up to 600 memory mappings, and Linux allows a process 65,530. An accelerator's holds few.
-MOST_LIVE, _ACCELERATOR_WEIGHT = 64, 0.125
+_THREADING_PASS = "cpu-parallel-task-assigner"
+# Adding up in a tree takes three kernels for one, and only long sums need its accuracy.
+_TREE_PASS, _MOST_ROWS_ADDED_IN_TURN = "tree_reduction_rewriter", 4096
+# A CPU program holds hundreds of memory mappings, and Linux allows a process 65,530. Each device has its own share.
+MOST_LIVE = 64
 
 
 @dataclasses.dataclass
 class _Slot:
-    weight: float
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     compiled: Compiled | None = None
 
 
-_live: collections.OrderedDict[Hashable, _Slot] = collections.OrderedDict()
+_live: dict[jax.Device | str, collections.OrderedDict[Hashable, _Slot]] = {}
 _live_lock = threading.Lock()
 
 
 def _slot(identity: Hashable, device: jax.Device) -> _Slot:
     with _live_lock:
-        if identity not in _live:
-            _live[identity] = _Slot(1 if device.platform == "cpu" else _ACCELERATOR_WEIGHT)
-            while sum(slot.weight for slot in _live.values()) > MOST_LIVE:
-                _live.popitem(last=False)
-        _live.move_to_end(identity)
-        return _live[identity]
+        # The devices of a CPU share the process's mappings.
+        slots = _live.setdefault(device.platform if device.platform == "cpu" else device, collections.OrderedDict())
+        slots[identity] = slot = slots.pop(identity, None) or _Slot()
+        if len(slots) > MOST_LIVE:
+            slots.popitem(last=False)
+        return slot
 
 
 class Program:
@@ -59,17 +61,25 @@ class Program:
 
     Programs with one `key` share their compilation, and its `repr` names them in the store. Without a key, as for
     a user's code, which may read a variable that has changed, the function is traced again and shares only with an
-    identical trace. A program that runs `alone` may use every core.
+    identical trace. A program that runs `alone` may use every core. `capacity` bounds the rows that it adds up.
     """
 
     def __init__(
-        self, function: Callable[..., Any], arguments: Any, device: jax.Device, key: Hashable, alone: bool = False
+        self,
+        function: Callable[..., Any],
+        arguments: Any,
+        device: jax.Device,
+        key: Hashable,
+        *,
+        alone: bool = False,
+        capacity: float = math.inf,
     ) -> None:
         self._function, self._arguments, self._device, self._key = function, arguments, device, key
         leaves, structure = jax.tree.flatten(arguments)
-        self._options = OPTIONS.get(device.platform, {}) | (
-            _ONE_THREAD if device.platform == "cpu" and not alone else {}
-        )
+        skipped = {_THREADING_PASS: not alone, _TREE_PASS: key is not None and capacity <= _MOST_ROWS_ADDED_IN_TURN}
+        self._options = OPTIONS.get(device.platform, {})
+        if device.platform == "cpu" and any(skipped.values()):
+            self._options = self._options | {"xla_disable_hlo_passes": ",".join(filter(skipped.get, skipped))}
         shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         self._signature = structure, shapes, repr(self._options), effective_options()
         self._identity: Hashable = key

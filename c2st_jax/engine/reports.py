@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from c2st_jax.core import Outcome, Task
 from c2st_jax.core.task import Details
@@ -27,6 +28,13 @@ class Results(NamedTuple):
     units: Units | None = None
 
 
+class _Packed(NamedTuple):
+    """The statistic, the log p-value and the resamples are one array, since each output has its own kernels."""
+
+    numbers: Array | np.ndarray
+    details: Details
+
+
 @dataclasses.dataclass(frozen=True)
 class Report:
     """The output as it is: any pytree of arrays, with the trials first."""
@@ -45,32 +53,28 @@ class Outcomes(Report):
 
     keep: tuple[str, ...] | None = ()
 
-    def on_device(self, output: Outcome) -> Outcome:
+    def on_device(self, output: Outcome) -> _Packed:
         if not isinstance(output, Outcome) or jnp.ndim(output.statistic) or jnp.ndim(output.log_pvalue):
             raise TypeError(f"A method must return a c2st_jax.Outcome of scalars; got {output!r}.")
         details = output.details if isinstance(output.details, dict) else {"details": output.details}
         if self.keep is not None:
             wanted = details.keys() - {"model"} if self.keep == EVERY_DETAIL else self.keep
             details = {name: value for name, value in details.items() if name in wanted}
-        return Outcome(
-            statistic=jnp.asarray(output.statistic, jnp.float32),
-            log_pvalue=jnp.asarray(output.log_pvalue, jnp.float32),
-            ok=jnp.asarray(output.ok, bool),
-            resamples=jnp.asarray(output.resamples, jnp.int32),
-            details={name: value for name, value in details.items() if value is not None},
-        )
+        numbers = jnp.stack([jnp.float32(each) for each in (output.statistic, output.log_pvalue, output.resamples)])
+        numbers = jnp.where(jnp.asarray(output.ok, bool) | (np.arange(3) == 2), numbers, jnp.nan)
+        return _Packed(numbers, {name: value for name, value in details.items() if value is not None})
 
-    def on_host(self, outputs: Outcome, tasks: Sequence[Task], units: Units | None) -> Results:
+    def on_host(self, outputs: _Packed, tasks: Sequence[Task], units: Units | None) -> Results:
         details = outputs.details
         if units is not None and details and type(tasks[0]).restore is not Task.restore:
             each = (jax.tree.map(lambda a, i=i: a[i], (details, units)) for i in range(len(tasks)))
             restored = [task.restore(*trial) for task, trial in zip(tasks, each, strict=True)]
             details = jax.tree.map(lambda *trials: np.stack(trials), *restored)
-        ok = outputs.ok & ~np.isnan(outputs.statistic)
-        log_pvalue = np.where(ok, np.minimum(outputs.log_pvalue, 0).astype(np.float64), np.nan)
-        pvalue, resamples = np.exp(log_pvalue), np.asarray(outputs.resamples)
+        statistic, log_pvalue, resamples = np.asarray(outputs.numbers, np.float64).T
+        log_pvalue = np.where(np.isnan(statistic), np.nan, np.minimum(log_pvalue, 0))
+        pvalue, resamples = np.exp(log_pvalue), resamples.astype(np.int32)
         counted, steps = resamples > 0, resamples + 1.0
         pvalue = np.where(counted, np.rint(pvalue * steps) / steps, pvalue)
         np.log(pvalue, out=log_pvalue, where=counted)
-        statistic = np.where(np.isnan(pvalue), np.nan, np.asarray(outputs.statistic, np.float64))
+        statistic = np.where(np.isnan(pvalue), np.nan, statistic)
         return Results(statistic, pvalue, log_pvalue, resamples, details, units if self.keep is None else None)

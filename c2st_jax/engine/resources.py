@@ -1,5 +1,6 @@
 """The devices, cores and memory at hand, and the chunk sizes that suit them."""
 
+import contextlib
 import functools
 import math
 import os
@@ -47,15 +48,17 @@ def this_machine() -> Machine:
     return Machine(device.platform, device_memory(device), versions())
 
 
+def installed_versions(*packages: str) -> dict[str, str]:
+    found = dict.fromkeys(packages, "unknown")
+    for name in packages:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
 @functools.cache
 def versions() -> dict[str, str]:
-    found = {}
-    for name in ("c2st-jax", "jax", "flax", "numpy"):
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            found[name] = "unknown"
-    return found
+    return installed_versions("c2st-jax", "jax", "flax", "numpy")
 
 
 @functools.cache

@@ -120,7 +120,8 @@ class DeviceSource:
                 jax.ShapeDtypeStruct((size, 2), np.int32),
                 self._stock.arrays,
             )
-            self._programs.setdefault((size, device), Program(self._sampler, arguments, device, self._key))
+            program = Program(self._sampler, arguments, device, self._key, capacity=self._sampler.capacity)
+            self._programs.setdefault((size, device), program)
         return self._programs[size, device]
 
     def compile(self, size: int, device: jax.Device) -> None:

@@ -11,14 +11,13 @@ import stat
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax.stages import Compiled
 
-from c2st_jax.engine.resources import core_count
+from c2st_jax.engine.resources import core_count, installed_versions
 
 VARIABLE, _OFF = "C2ST_CACHE", "off"
 MOST_BYTES = 2**29
@@ -39,18 +38,8 @@ def _source_digest() -> str | None:
     return digest.hexdigest() if paths else None
 
 
-def _versions() -> list[str | None]:
-    def of(name: str) -> str | None:
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            return None
-
-    return [*map(of, _PACKAGES)]
-
-
 # Taken at import, since an upgrade changes the files under a running process.
-_INSTALLED = _source_digest(), _versions()
+_INSTALLED = _source_digest(), installed_versions(*_PACKAGES)
 
 
 @contextlib.contextmanager
@@ -143,7 +132,7 @@ def save(name: str, compiled: Compiled) -> None:
     with contextlib.suppress(Exception):
         place = folder()
         # Modules are imported late, so after an upgrade a program may be made of two releases.
-        if place is None or (_source_digest(), _versions()) != _INSTALLED:
+        if place is None or (_source_digest(), installed_versions(*_PACKAGES)) != _INSTALLED:
             return
         place.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         place.mkdir(mode=0o700, exist_ok=True)

@@ -2,15 +2,17 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from c2st_jax.core import Batch
+from c2st_jax.core.words import random_normal, subkeys
 
 
 class Network(NamedTuple):
@@ -34,13 +36,13 @@ class ReluNetwork(nn.Module):
     widths: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, columns: Array) -> Array:
+    def __call__(self, columns: Array, keys: Sequence[Array] = ()) -> Array:
+        """`keys` start the hidden layers. Flax's own take long to compile."""
         hidden, d = columns, len(columns)
         for depth, width in enumerate(self.widths):
             scale = 1.0 if depth else d**-0.5
-            hidden = nn.relu(
-                _affine(self.param(f"hidden_{depth}", _kinks_on_rows, hidden, width, scale), hidden, scale)
-            )
+            kernel = self.param(f"hidden_{depth}", _kinks_on_rows, hidden, width, scale, keys[depth] if keys else None)
+            hidden = nn.relu(_affine(kernel, hidden, scale))
         gain = max(16 * min(2 / d, 1) ** 3, 0.1) * 20 / len(hidden) if len(self.widths) == 1 else 1.0
         output = self.param("output", nn.initializers.zeros, (len(hidden) + 1,), jnp.float32)
         return (gain * output[:-1]) @ hidden + output[-1]
@@ -53,19 +55,19 @@ def _affine(kernel: Array, inputs: Array, scale: float) -> Array:
     return scale * (kernel[:, :-1] @ inputs) + kernel[:, -1:]
 
 
-def _kinks_on_rows(key: Array, inputs: Array, width: int, scale: float) -> Array:
+def _kinks_on_rows(fallback: Array, inputs: Array, width: int, scale: float, key: Array | None) -> Array:
     """Random weights, with biases that put each unit's kink on a training row, where it can be of use."""
     fan_in, rows = inputs.shape
     # Cubing leaves a few features in charge of each unit, which finds fine structure along one of them.
-    weights = jax.random.normal(key, (width, fan_in), jnp.float32) ** 3
+    weights = random_normal(fallback if key is None else key, width, fan_in) ** 3
     weights *= min(fan_in, 2) ** 0.5 / (jnp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30)
-    anchors = scale * inputs[:, jnp.arange(width) * rows // width].T
+    anchors = scale * inputs[:, np.arange(width, dtype=np.int32) * rows // width].T
     return jnp.concatenate([weights, -(weights * anchors).sum(1, keepdims=True)], axis=1)
 
 
 def relu_network(widths: tuple[int, ...]) -> Network:
     module = ReluNetwork(widths)
-    return Network(module.init, module.apply)  # type: ignore[arg-type]
+    return Network(lambda key, columns: module.init(key, columns, subkeys(key, len(widths))), module.apply)  # type: ignore[arg-type]
 
 
 def discriminative_feature(params: Any, batch: Batch) -> Array:

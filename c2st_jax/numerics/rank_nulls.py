@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import gammaln
 
 from c2st_jax.core.loops import at_width, repeat, repeat_small_steps
@@ -36,7 +36,8 @@ class Lattice(NamedTuple):
     @classmethod
     def of(cls, n: Count, m: Count, capacity: int) -> "Lattice":
         n, m = jnp.int32(n), jnp.int32(m)
-        common = jnp.gcd(n, m)
+        # jnp.gcd compiles to three times the kernels.
+        common = lax.while_loop(lambda pair: pair[1] > 0, lambda pair: (pair[1], lax.rem(*pair)), (n, m))[0]
         return cls(n, m, m // common, n // common, capacity)
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.scipy.special import erfc, logsumexp
 
 from c2st_jax.core.sizes import Count, as_float
@@ -25,9 +25,8 @@ def _log_discrete_tail(up: Array, down: Array, k: Array, last: Array) -> Array:
     """log P(K >= k) for a unimodal law on 0 to `last` with pmf(i + 1) / pmf(i) = up[i] / down[i]."""
     log_ratio = jnp.where(jnp.arange(len(up)) < last, jnp.log(up / jnp.maximum(down, 0)), -jnp.inf)
     # Summing outward from the mode keeps the terms that matter small.
-    falling = jnp.pad(jnp.cumsum(jnp.minimum(log_ratio, 0)), (1, 0))
-    rising = jnp.pad(lax.cumsum(jnp.maximum(log_ratio, 0), reverse=True), (0, 1))
-    log_pmf = falling - rising
+    falling, rising = jnp.cumsum(jnp.stack([jnp.minimum(log_ratio, 0), jnp.maximum(log_ratio, 0)[::-1]]), axis=1)
+    log_pmf = jnp.pad(falling, (1, 0)) - jnp.pad(rising[::-1], (0, 1))
     tail = jnp.where(jnp.arange(len(log_pmf)) >= k, log_pmf, -jnp.inf)
     log_tail, log_total = logsumexp(jnp.stack([tail, log_pmf]), axis=1)
     return log_tail - log_total

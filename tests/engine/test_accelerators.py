@@ -1,5 +1,6 @@
 """What a GPU or a TPU needs of the engine, shown on any device."""
 
+import functools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -143,7 +144,8 @@ class Device(SimpleNamespace):
 class FakeJob:
     cpu, chunking = False, Chunking(512, 512)
 
-    def __init__(self, chunks):
+    def __init__(self, chunks, kind=None):
+        self.kind = kind or object()
         self.todo, self.compiled_for, self.ran_on = np.ones((512 * chunks, 1), bool), [], []
         self.compile_ahead = self.compiled_for.append
 
@@ -163,17 +165,22 @@ def test_jobs_spread_over_the_devices_and_compile_only_for_those_they_use(monkey
     assert {device for job in work[:3] for device in job.ran_on} == set(devices)
 
 
-def test_every_core_compiles_for_one_accelerator(monkeypatch):
+def test_every_core_compiles_a_program_of_its_own(monkeypatch):
+    """Five jobs share each program, as the sizes of a curve do."""
     monkeypatch.setattr(local, "local_devices", lambda: [Device(id=0)])
     monkeypatch.setattr(local, "core_count", lambda: 12)
-    work, together = [FakeJob(1) for _ in range(12)], threading.Barrier(12, timeout=60)
+    work, together = [FakeJob(1, 1 + i // 5) for i in range(60)], threading.Barrier(12, timeout=60)
 
-    def compile_ahead(device):
+    kinds = []
+
+    def compile_ahead(kind, device):
+        kinds.append(kind)
         together.wait()
 
     for job in work:
-        job.compile_ahead = compile_ahead
-    assert len(list(local.run_locally(work, None, 1e9))) == 12
+        job.compile_ahead = functools.partial(compile_ahead, job.kind)
+    assert len(list(local.run_locally(work, None, 1e9))) == 60
+    assert sorted(kinds) == list(range(1, 13))
 
 
 def test_no_number_of_threads_overcommits_an_accelerator(monkeypatch):

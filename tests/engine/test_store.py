@@ -60,9 +60,9 @@ def test_whatever_can_change_a_program_changes_its_name(folder, compiled, monkey
     run()
     monkeypatch.setattr(store, "_processor", lambda: ["another"])
     run()
-    for change, value in (("_source_digest", "edited"), ("_versions", ["99"])):
-        monkeypatch.setattr(store, change, lambda value=value: value)
-        monkeypatch.setattr(store, "_INSTALLED", (store._source_digest(), store._versions()))
+    for change, value in (("_source_digest", "edited"), ("installed_versions", {"jax": "99"})):
+        monkeypatch.setattr(store, change, lambda *_, value=value: value)
+        monkeypatch.setattr(store, "_INSTALLED", (store._source_digest(), store.installed_versions(*store._PACKAGES)))
         run()
     assert len(compiled) == len(list(folder.iterdir())) == 9
 
@@ -182,7 +182,7 @@ def test_live_programs_and_their_mappings_are_bounded(compiled, monkeypatch):
             Program(lambda a, gain=gain: gain * a, (VALUES,), jax.local_devices()[0], ("gain", gain))(VALUES)
         gc.collect()
         mappings.append(len(Path("/proc/self/maps").read_text().splitlines()))
-    assert len(programs._live) == 4
+    assert len(*programs._live.values()) == 4
     assert mappings[1] - mappings[0] < 40  # each program has at least three
 
 

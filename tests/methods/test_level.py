@@ -8,7 +8,7 @@ from c2st_jax.core import pytree
 
 NAMES = cj.methods.NAMES
 # The last three are at the edges of capacities: just below, just above, and just above with unequal sizes.
-SIZES = [(20, 20), (200, 200), (500, 30), (128, 128), (129, 128), (40, 985)]
+SIZES = [(20, 20), (200, 200), (500, 30), (256, 256), (257, 256), (40, 473)]
 LARGE = [2000, 5000, 10_000]
 CHECKS = len(NAMES) * (3 * len(SIZES) + len(LARGE))
 COSTLY = ("auto", "c2st_knn", "mmd_quadratic")

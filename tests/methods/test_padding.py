@@ -43,11 +43,11 @@ def in_a_larger_batch(task, pairs, group=1, mixed=False):
 
 
 def assert_unchanged(task, pairs, group=1, mixed=False):
-    found = in_a_larger_batch(task, pairs, group, mixed)
+    found = Outcomes().on_host(in_a_larger_batch(task, pairs, group, mixed), [task], None)
     usual = [run_one(task, x, y, 0, group) for x, y in pairs]
-    assert np.all(found.ok)
+    assert np.isfinite(found.pvalue).all()
     np.testing.assert_allclose(found.statistic, [each.statistic for each in usual], rtol=0.01, atol=1e-5)
-    np.testing.assert_allclose(np.exp(found.log_pvalue), [each.pvalue for each in usual], rtol=0.02, atol=0.0021)
+    np.testing.assert_allclose(found.pvalue, [each.pvalue for each in usual], rtol=0.02, atol=0.0021)
 
 
 def draws(rng, d, sizes=None):
@@ -112,7 +112,8 @@ def test_a_problem_draws_the_same_rows_at_any_capacity(problem):
 
 
 def test_three_capacities_serve_100_to_2000_rows_and_wide_data_is_padded_little():
-    assert {cj.Shape(n, n, d).capacity() for n in range(100, 2001) for d in (1, 100)} == {256, 1024, 4096}
+    for d, capacities in {1: {512, 4096}, 4: {512, 4096}, 5: {256, 1024, 4096}, 100: {256, 1024, 4096}}.items():
+        assert {cj.Shape(n, n, d).capacity() for n in range(100, 2001)} == capacities
     for n, d in ((20, 10**6), (10**6 + 1, 50), (70_000, 300)):
         assert 2 * n <= cj.Shape(n, n, d).capacity() <= 2.5 * n
     assert cj.Shape(300, 300, 2, group=3).capacity() % 3 == 0

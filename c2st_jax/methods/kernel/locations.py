@@ -17,7 +17,7 @@ from c2st_jax.methods.base import check_split, report, row_counts
 from c2st_jax.methods.kernel.base import MEDIAN_ROWS, Coordinates, KernelMethod, rough_median_distance
 from c2st_jax.numerics.distances import Scaler
 from c2st_jax.numerics.fitting import minimise
-from c2st_jax.numerics.linear import whitener
+from c2st_jax.numerics.linear import combine_rows, diagonal_mask, solve, whitener
 from c2st_jax.numerics.permutations import (
     PValue,
     flipped_sums,
@@ -141,23 +141,30 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         z = differences(self._features(model.parameters, self._lift(jnp.concatenate([first, second]))))
         z = group_means(z.T * jnp.where((first == second).all(1), 0, signs)[:, None], batch.group).T
         pairs, used = held_out.n // batch.group, training.n + held_out.n
-        statistic = as_float(pairs) * self._discriminant(z, pairs)[1]
+        statistic = self._statistic(z, pairs)
         details |= {"model": model, "rows_used": row_counts(used, used), "rows_tested": row_counts(*held_out.counts)}
         return report(statistic, self._pvalue(null_key, z, pairs, statistic), details, converged)
 
-    def _whitener(self, z: Array, pairs: Count) -> Array:
-        """Of z z' / (pairs - 1) + ridge."""
-        moment = matmul(z, z.T) / as_float(pairs - 1)
+    def _regularised(self, scatter: Array, rounded: Array, pairs: Count) -> Array:
+        """scatter / (pairs - 1) + ridge, for a scatter matrix with the rounding errors of `rounded`."""
         # What float32 needs to factorise a singular matrix, as when there are fewer pairs than features.
-        floor = 2e-6 * jnp.diagonal(moment) + 1e-20
-        return whitener(moment + jnp.diag(jnp.float32(self.ridge) + floor))
+        floor = 2e-6 * rounded / as_float(pairs - 1) + 1e-20
+        return scatter / as_float(pairs - 1) + jnp.where(
+            diagonal_mask(len(scatter)), jnp.float32(self.ridge) + floor, 0
+        )
+
+    def _statistic(self, z: Array, pairs: Count) -> Array:
+        mean = z.sum(1) / as_float(pairs)
+        centred = jnp.where((indices(z.shape[1]) < pairs)[None], z - mean[:, None], 0)
+        scatter = matmul(centred, centred.T)
+        return as_float(pairs) * (mean * solve(self._regularised(scatter, scatter, pairs), mean)).sum()
 
     def _discriminant(self, z: Array, pairs: Count) -> tuple[Array, Array]:
-        """(S + ridge)^-1 m, and m' (S + ridge)^-1 m."""
-        mean = z.sum(1) / as_float(pairs)
-        white = self._whitener(jnp.where((indices(z.shape[1]) < pairs)[None], z - mean[:, None], 0), pairs)
-        white_mean = matmul(white, mean)
-        return matmul(white_mean, white), (white_mean**2).sum()
+        """(S + ridge)^-1 m, and m' (S + ridge)^-1 m, in one pass. That loses digits only where the latter is huge."""
+        squares, sums = matmul(z, z.T), z.sum(1)
+        mean = sums / as_float(pairs)
+        direction = solve(self._regularised(squares - sums[:, None] * mean[None], squares, pairs), mean)
+        return direction, (mean * direction).sum()
 
     def _descent(self, parameters: Parameters, lifted: Array, pairs: Count) -> Array:
         """A function with the gradient of -log m' (S + ridge)^-1 m, at a third of the cost.
@@ -167,9 +174,11 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         features = self._features(parameters, lifted)
         z = differences(lax.stop_gradient(features))
         direction, objective = self._discriminant(z, pairs)
-        pull = 1 / as_float(pairs) - (matmul(direction, z) - objective) / as_float(pairs - 1)
+        pull = 1 / as_float(pairs) - (combine_rows(direction[None], z) - objective) / as_float(pairs - 1)
         pull = 2 * pull / (objective + 1e-12)
-        return (features * (direction[:, None] * jnp.concatenate([-pull, pull])[None])).sum()
+        return (
+            features * (direction[:, None] * lax.optimization_barrier(jnp.concatenate([-pull, pull], axis=1)))
+        ).sum()
 
     def _tune(self, key: Array, batch: Batch, coordinates: Coordinates) -> tuple[Parameters, Array | bool]:
         (x, y), pairs = paired_rows(batch), batch.n
@@ -209,7 +218,8 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         if self.null == "asymptotic":
             return PValue.from_formula(log_chi2_tail(statistic, len(z)))
         # Flipping signs leaves z z' alone, and the statistic grows with the length of the whitened sum.
-        white = matmul(self._whitener(z, pairs), z).T * lax.rsqrt(as_float(pairs - 1))
+        squares = matmul(z, z.T)
+        white = matmul(whitener(self._regularised(squares, squares, pairs)), z).T * lax.rsqrt(as_float(pairs - 1))
         lengths = jnp.linalg.norm(flipped_sums(key, white, pairs, self.permutations), axis=0)
         pvalue = resampled_pvalue(lengths, sum_tolerance(white))
         if self.null == "permutation":

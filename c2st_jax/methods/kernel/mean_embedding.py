@@ -17,6 +17,7 @@ from c2st_jax.core.words import coin, random_normal
 from c2st_jax.methods.kernel.base import Coordinates, bandwidth_grid
 from c2st_jax.methods.kernel.locations import Discriminant, LocationTest, Parameters, differences, paired_rows
 from c2st_jax.numerics.kernels import gram, radial
+from c2st_jax.numerics.linear import combine_rows
 
 _STARTING_ROWS = 256
 
@@ -60,7 +61,7 @@ class MeanEmbedding(LocationTest):
 
         def statistic(place: Array) -> Array:
             features = self._features(Parameters(locations.at[moved].set(place), log_bandwidth), lifted)
-            return as_float(batch.n) * self._discriminant(differences(features), batch.n)[1]
+            return self._statistic(differences(features), batch.n)
 
         return jax.lax.map(statistic, model.scaler(places))
 
@@ -89,7 +90,7 @@ class MeanEmbedding(LocationTest):
             jnp.tile(precision, (len(locations), 1)),
             (weighted * locations).sum(1, keepdims=True),
         )
-        squared = matmul(jnp.concatenate(terms, axis=1), lifted)
+        squared = combine_rows(jnp.concatenate(terms, axis=1), lifted)
         return radial(self.kernel, squared if self.kernel == "gaussian" else jnp.maximum(squared, 1e-12))
 
     def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
