@@ -17,14 +17,13 @@ from scipy import stats
 
 import c2st_jax as cj
 from bench.timing import as_table, hardware, timed
-from bench.work import WORK, sweep
+from bench.work import UNIVARIATE, WORK, sweep
 from c2st_jax.apps.figure1 import run_figure1
 
 Rows = list[dict[str, Any]]
 
 # The chance that a correct library fails the whole report.
 RISK = 1e-3
-UNIVARIATE = ("ks", "kuiper", "mann_whitney")
 # These neither train nor use the permutations in their statistic, so every device must give the same one.
 UNTRAINED = (*UNIVARIATE, "hotelling")
 

@@ -17,10 +17,9 @@ from scipy.spatial import cKDTree
 
 import c2st_jax as cj
 from bench.timing import hardware, print_table, timed
-from bench.work import WORK
+from bench.work import UNIVARIATE, WORK
 
 Rows = list[dict[str, Any]]
-UNIVARIATE = ("ks", "kuiper", "mann_whitney")
 
 
 def _features(name: str) -> int:

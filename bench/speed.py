@@ -128,13 +128,14 @@ def auto_call() -> list[dict[str, Any]]:
 
 
 def _time_cell(test: str, x: np.ndarray, y: np.ndarray) -> float:
+    getattr(peers, test)(x[:50], y[:50])  # imports are not timed, even in a worker that joblib has restarted
     if test in ("ks", "mann_whitney"):  # a loop over trials would use axis=
         return timed(getattr(peers, test), np.tile(x, (20, 1, 1)), np.tile(y, (20, 1, 1)))[0] / 20
     return timed(getattr(peers, test), x, y)[0]
 
 
 def figure1() -> list[dict[str, Any]]:
-    """Ours is the whole command. The peers' time is projected from one timed trial of each cell."""
+    """Ours is the whole command. The peers' time is projected from a trial of each cell before it, and one after."""
     with resources.files("c2st_jax.apps").joinpath("figure1_paper.csv").open() as file:
         cells = pd.read_csv(file, comment="#")
     problems = {
@@ -144,17 +145,20 @@ def figure1() -> list[dict[str, Any]]:
     }
     draw = jax.jit(lambda problem, n: problem.sample(jax.random.key(0), n, n), static_argnums=1)
     tasks = [(c.test, *map(np.array, draw(problems[c.problem](c), c.n))) for c in cells.itertuples()]
-    with joblib.Parallel(CORES) as pool:
-        pool(joblib.delayed(_time_cell)(*task) for task in tasks[:35:5] * 4 * CORES)  # imports
-        projected = 100 * sum(pool(joblib.delayed(_time_cell)(*task) for task in tasks)) / CORES
-    rows = []
+
+    def projected() -> float:
+        return 100 * sum(joblib.Parallel(CORES)(joblib.delayed(_time_cell)(*task) for task in tasks)) / CORES
+
+    rows, before = [], projected()
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "c2st_jax", "figure1", "--out", folder]
         for cache, target in (("empty", 18.0), ("filled", 40.0)):
             environment = os.environ | {"C2ST_CACHE": folder}
             seconds, _ = timed(subprocess.run, command, env=environment, check=True, capture_output=True)
-            ratio = {"Ratio": projected / seconds, "Target": target}
-            rows.append({"Store": cache, "Ours, s": seconds, "Peers (projected), s": projected} | ratio)
+            after = projected()
+            theirs, before = (before + after) / 2, after
+            ratio = {"Ratio": theirs / seconds, "Target": target}
+            rows.append({"Store": cache, "Ours, s": seconds, "Peers (projected), s": theirs} | ratio)
     return rows
 
 

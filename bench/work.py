@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import c2st_jax as cj
+from bench.peers import MMD_BANDWIDTH, MMD_PERMUTATIONS
 from bench.timing import timed
 
-MMD = {"bandwidth": 3.0, "permutations": 199}
+UNIVARIATE = ("ks", "kuiper", "mann_whitney")
+MMD = {"bandwidth": MMD_BANDWIDTH, "permutations": MMD_PERMUTATIONS}
 NN = {"batch_size": 64}
 
 
