@@ -27,7 +27,8 @@ class Outcome:
 
     `ok` is false when the trial failed, and the p-value then means nothing. `resamples` is B when the
     p-value is (1 + count) / (1 + B), else 0. It lets the host restore that fraction exactly, so that
-    10/200 still rejects at 0.05 after a trip through a float32 logarithm.
+    10/200 still rejects at 0.05 after a trip through a float32 logarithm. `residue` is what float32 drops from
+    a statistic that is a large count; the host adds it back.
     """
 
     statistic: Array
@@ -35,6 +36,7 @@ class Outcome:
     ok: Array | bool = True
     details: Any = None
     resamples: Array | int = 0
+    residue: Array | float = 0.0
 
     def with_failures_marked(self, rows: Array) -> "Outcome":
         """Failed, with NaN for its numbers, if they or the data are not finite."""
@@ -42,7 +44,7 @@ class Outcome:
         return dataclasses.replace(
             self,
             statistic=jnp.where(ok, self.statistic, jnp.nan),
-            log_pvalue=jnp.where(ok, jnp.minimum(self.log_pvalue, 0), jnp.nan),
+            log_pvalue=jnp.where(ok, self.log_pvalue, jnp.nan),
             ok=ok,
         )
 

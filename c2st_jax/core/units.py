@@ -10,6 +10,8 @@ import numpy as np
 Invariance = Literal["monotone", "affine", "similarity"] | None
 
 _SAFE_EXPONENT = 20
+# A wild value may not push the ordinary ones below the first of these. It is itself kept within the second.
+_SMALLEST, _LARGEST = 2.0**-20, 2.0**100
 
 
 class Units(NamedTuple):
@@ -73,13 +75,19 @@ def _centre(pooled: np.ndarray, per_feature: bool) -> tuple[np.ndarray, Units]:
         else:
             offsets = np.subtract(pooled, origin, out=pooled)
         extent = np.abs(np.ascontiguousarray(np.swapaxes(offsets, -1, -2))).max(-1)
-        if not per_feature:
-            extent = np.broadcast_to(extent.max(-1, keepdims=True), extent.shape)
-        exponent = np.frexp(extent)[1]
-        scale = np.ldexp(1.0, np.where(np.abs(exponent) > _SAFE_EXPONENT, exponent - 1, 0))
-        if (scale != 1).any():
-            offsets = offsets / scale[..., None, :]
+        scale = np.ones(extent.shape)
+        if (np.abs(np.frexp(extent)[1]) > _SAFE_EXPONENT).any():
+            scale = _scale(extent, offsets, per_feature)
+            offsets = np.where(np.isinf(offsets), offsets, np.clip(offsets / scale[..., None, :], -_LARGEST, _LARGEST))
         return offsets.astype(np.float32, copy=False), Units(origin[..., 0, :].astype(np.float64), scale)
+
+
+def _scale(extent: np.ndarray, offsets: np.ndarray, per_feature: bool) -> np.ndarray:
+    moved = offsets != 0
+    exponents = np.frexp(offsets)[1].sum(-2) // np.maximum(moved.sum(-2), 1)
+    reach = np.minimum(extent, np.ldexp(1 / _SMALLEST, exponents))
+    exponent = np.frexp(reach if per_feature else np.broadcast_to(reach.max(-1, keepdims=True), reach.shape))[1]
+    return np.ldexp(1.0, np.where(np.abs(exponent) > _SAFE_EXPONENT, exponent - 1, 0))
 
 
 def _plain_cast(pooled: np.ndarray) -> np.ndarray:

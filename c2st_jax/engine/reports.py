@@ -29,7 +29,7 @@ class Results(NamedTuple):
 
 
 class _Packed(NamedTuple):
-    """The statistic, the log p-value and the resamples are one array, since each output has its own kernels."""
+    """The numbers of an outcome are one array, since each output has its own kernels."""
 
     numbers: Array | np.ndarray
     details: Details
@@ -60,8 +60,10 @@ class Outcomes(Report):
         if self.keep is not None:
             wanted = details.keys() - {"model"} if self.keep == EVERY_DETAIL else self.keep
             details = {name: value for name, value in details.items() if name in wanted}
-        numbers = jnp.stack([jnp.float32(each) for each in (output.statistic, output.log_pvalue, output.resamples)])
-        numbers = jnp.where(jnp.asarray(output.ok, bool) | (np.arange(3) == 2), numbers, jnp.nan)
+        given = output.statistic, output.log_pvalue, output.resamples, output.residue
+        numbers = jnp.where(
+            jnp.asarray(output.ok, bool) | (np.arange(4) == 2), jnp.stack([*map(jnp.float32, given)]), jnp.nan
+        )
         return _Packed(numbers, {name: value for name, value in details.items() if value is not None})
 
     def on_host(self, outputs: _Packed, tasks: Sequence[Task], units: Units | None) -> Results:
@@ -70,11 +72,22 @@ class Outcomes(Report):
             each = (jax.tree.map(lambda a, i=i: a[i], (details, units)) for i in range(len(tasks)))
             restored = [task.restore(*trial) for task, trial in zip(tasks, each, strict=True)]
             details = jax.tree.map(lambda *trials: np.stack(trials), *restored)
-        statistic, log_pvalue, resamples = np.asarray(outputs.numbers, np.float64).T
+        statistic, log_pvalue, resamples, residue = np.asarray(outputs.numbers, np.float64).T
+        _check_logarithms(log_pvalue, tasks[0])
         log_pvalue = np.where(np.isnan(statistic), np.nan, np.minimum(log_pvalue, 0))
         pvalue, resamples = np.exp(log_pvalue), resamples.astype(np.int32)
-        counted, steps = resamples > 0, resamples + 1.0
+        steps = resamples + 1.0
+        counted = (resamples > 0) & (pvalue * steps > 0.5)
         pvalue = np.where(counted, np.rint(pvalue * steps) / steps, pvalue)
         np.log(pvalue, out=log_pvalue, where=counted)
-        statistic = np.where(np.isnan(pvalue), np.nan, statistic)
+        statistic = np.where(np.isnan(pvalue), np.nan, statistic + residue)
         return Results(statistic, pvalue, log_pvalue, resamples, details, units if self.keep is None else None)
+
+
+def _check_logarithms(values: np.ndarray, task: Task) -> None:
+    # The logarithm of 1 may be rounded up by a few times 1e-7, but never by a speck such as a tiny p-value.
+    if (wrong := (values > 1e-5) | ((values > 0) & (values < 1e-9))).any():
+        raise ValueError(
+            f"{getattr(task, 'title', 'The method')} returned log_pvalue={values[wrong][0]:.3g}. That field holds the "
+            "natural logarithm of the p-value, which is at most 0. Return jnp.log(jnp.minimum(pvalue, 1))."
+        )

@@ -64,7 +64,8 @@ def check_quadratic_size(title: str, shape: Shape, max_rows: int | None) -> None
 
 
 def report(statistic: Array, pvalue: PValue, details: Details, ok: Array | bool = True) -> Outcome:
-    return Outcome(statistic=statistic, log_pvalue=pvalue.log, resamples=pvalue.resamples, ok=ok, details=details)
+    log = jnp.minimum(pvalue.log, 0)
+    return Outcome(statistic=statistic, log_pvalue=log, resamples=pvalue.resamples, ok=ok, details=details)
 
 
 def row_counts(*counts: Count) -> Array:

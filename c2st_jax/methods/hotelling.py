@@ -10,9 +10,9 @@ from c2st_jax.core.loops import matmul
 from c2st_jax.core.rules import one_of
 from c2st_jax.core.sizes import as_float, mean_of, zero_padding
 from c2st_jax.methods.base import BaseMethod, report, row_counts
-from c2st_jax.numerics.distances import Scaler, fit_scaler
 from c2st_jax.numerics.linear import principal_axes
 from c2st_jax.numerics.permutations import EPS, PValue, permuted_sums, resampled_pvalue, sum_tolerance
+from c2st_jax.numerics.scaling import Scaler, fit_scaler
 from c2st_jax.numerics.tails import log_f_tail
 
 
@@ -86,7 +86,7 @@ class Whitening(NamedTuple):
 
 
 def whitening(rows: Array, count: Count) -> Whitening:
-    scaler = fit_scaler(rows, count, per_feature=True)
+    scaler = fit_scaler(rows, count)
     rows = scaler(rows)
     rows = zero_padding(rows - mean_of(rows, count)[None], count)
     # The first pass magnifies narrow directions, which a float32 scatter matrix cannot tell from none.

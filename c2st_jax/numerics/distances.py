@@ -1,14 +1,13 @@
-"""Squared distances, their median, and scaling."""
+"""Squared distances and their quantiles."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from c2st_jax.core.loops import matmul, replace_if
-from c2st_jax.core.sizes import Count, as_float, indices, mean_of, zero_padding
+from c2st_jax.core.sizes import Count, as_float, indices
 
 # Up to this many features, subtracting is as fast as a matrix product and has no cancellation.
 DIRECT_FEATURES = 4
@@ -69,29 +68,3 @@ def distance_quantiles(rows: Array, count: Count, shares: ArrayLike) -> Array:
 
 def median_distance(rows: Array, count: Count) -> Array:
     return distance_quantiles(rows, count, 0.5)
-
-
-class Scaler(NamedTuple):
-    """Maps rows to (rows - centre) * gain. A constant feature has gain 0."""
-
-    centre: Array
-    gain: Array
-
-    def __call__(self, rows: Array) -> Array:
-        # The clip keeps squares finite. It also stops XLA from fusing this product with a later
-        # subtraction, whose unrounded result would put equal rows a little apart.
-        return jnp.clip((rows - self.centre[None]) * self.gain[None], -1e15, 1e15)
-
-
-def fit_scaler(rows: Array, count: Count, *, per_feature: bool) -> Scaler:
-    """Centre, and scale each feature to unit variance or all of them to a mean variance of one."""
-    offsets = zero_padding(rows - rows[:1], count)  # a constant feature becomes exactly zero
-    mean = offsets.sum(0) / as_float(count)
-    # Dividing by the extent first keeps the squares within float32's range.
-    extent = jnp.abs(offsets).max(0 if per_feature else None)
-    extent = jnp.broadcast_to(jnp.where(extent > 0, extent, 1), mean.shape)
-    variance = mean_of(((offsets - mean[None]) / extent[None]) ** 2, count)
-    if per_feature:
-        return Scaler(rows[0] + mean, jnp.where(variance > 0, lax.rsqrt(variance) / extent, 0))
-    common = variance.sum() / jnp.maximum(jnp.sum(variance > 0, dtype=jnp.float32), 1)
-    return Scaler(rows[0] + mean, jnp.where(common > 0, lax.rsqrt(common), 1) / extent)

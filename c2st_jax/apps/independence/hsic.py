@@ -45,12 +45,10 @@ class HSIC(Independence[QuadraticMMD]):
 
     def _centred_kernel(self, key: Array, rows: Array, count: Count) -> tuple[Entries, Array]:
         """And its bandwidth, as the user would state it."""
-        method, coordinates = self.method, self.method.coordinates(Batch(rows, (count,)))
+        method, coordinates = self.method, self.method.coordinates(subkeys(key, 1)[0], Batch(rows, (count,)))
         # x and y each choose their own rows, so that no tuning depends on the pairing.
-        chosen, scaler = choose(key, count, min(len(rows), MEDIAN_ROWS), len(rows)), coordinates.scaler
-        if self.invariance is not None:  # a far outlier in the mean would round all other rows together
-            scaler = scaler._replace(centre=jnp.median(at(rows, chosen[:5]), axis=0))
-        rows = zero_padding(scaler(rows), count)
+        chosen = choose(key, count, min(len(rows), MEDIAN_ROWS), len(rows))
+        rows = zero_padding(coordinates.scaler(rows), count)
         bandwidth = method.untuned_bandwidth(at(rows, chosen), least(count, MEDIAN_ROWS), coordinates)
         block = max(min(_BLOCK_CELLS // len(rows), _MOST_BLOCK_ROWS), 1)
         means = map_blocks(lambda part: mean_of(gram(method.kernel, rows, part, bandwidth), count), rows, block, count)

@@ -17,8 +17,8 @@ from c2st_jax.core.task import Details
 from c2st_jax.core.units import Invariance
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import BaseMethod, check_split, report, row_counts
-from c2st_jax.numerics.distances import Scaler, fit_scaler
 from c2st_jax.numerics.permutations import PValue, mean_difference_pvalue
+from c2st_jax.numerics.scaling import Scaler, draw_probe, fit_resistant_scaler
 from c2st_jax.numerics.tails import log_fair_binomial_tail, log_hypergeometric_tail, log_normal_tail
 
 Classifier = TypeVar("Classifier")
@@ -124,7 +124,8 @@ class ClassifierTest(HeldOutScores, AbstractLearner[Scaled[Classifier]]):
         return dataclasses.replace(super().for_witness(shape), train_fraction=0.9, null="exact")
 
     def fit(self, key: Array, batch: Batch) -> Fit[Scaled[Classifier]]:
-        scaler = fit_scaler(batch.rows, batch.total, per_feature=self.standardize)
+        probe = draw_probe(key, batch.rows, batch.total)
+        scaler = fit_resistant_scaler(batch.rows, batch.total, probe, per_feature=self.standardize)
         classifier, ok, details = self.train(key, batch.with_rows(scaler(batch.rows)))
         return Fit(Scaled(scaler, classifier), ok, details)
 

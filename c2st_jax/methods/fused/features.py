@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from c2st_jax.core.loops import matmul
-from c2st_jax.core.sizes import Count, as_float, indices, least, mean_of, zero_padding
-from c2st_jax.numerics.distances import Scaler, distance_quantiles, fit_scaler, squared_distances
+from c2st_jax.core.loops import at, matmul
+from c2st_jax.core.sizes import Count, as_float, indices, least, mean_of, remainder, zero_padding
+from c2st_jax.numerics.distances import distance_quantiles, squared_distances
 from c2st_jax.numerics.linear import principal_axes, whitener
 from c2st_jax.numerics.ranks import from_sort_keys, midranks_among, normal_scores, sorted_columns
+from c2st_jax.numerics.scaling import PROBE_ROWS, Scaler, fit_resistant_scaler, fit_scaler
 from c2st_jax.numerics.waves import rank_cosines
 
 # Each kernel's bandwidth is set by the distance within which this share of the pairs of rows lie.
@@ -118,8 +119,10 @@ def fit_basis(reference: Array, count: Count, landmarks: int) -> Basis:
     keys = sorted_columns(reference, count)
     # Scale by the central 98% of each feature, so that a few far rows do not squeeze the rest.
     low, high = (from_sort_keys(keys[:, i])[None] for i in (count // 100, count - 1 - count // 100))
-    scaler = fit_scaler(jnp.where(high > low, jnp.clip(reference, low, high), reference), count, per_feature=True)
-    rescaler = fit_scaler(_softened(scaler(reference)), count, per_feature=True)
+    central = jnp.where(high > low, jnp.clip(reference, low, high), reference)
+    few = at(central, remainder(indices(PROBE_ROWS), jnp.int32(count)))
+    scaler = fit_resistant_scaler(central, count, few, per_feature=True)
+    rescaler = fit_scaler(_softened(scaler(reference)), count)
     points = zero_padding(rescaler(_softened(scaler(reference))), count)
     axes, chosen, probe = _whitening_axes(points, count), points[:landmarks], points[: 2 * landmarks]
     landmark_count, probed = least(count, len(chosen)), least(count, len(probe))

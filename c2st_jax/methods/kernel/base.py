@@ -14,8 +14,9 @@ from c2st_jax.core.sizes import as_float
 from c2st_jax.core.task import Details
 from c2st_jax.core.units import Invariance, Units
 from c2st_jax.methods.base import BaseMethod
-from c2st_jax.numerics.distances import Scaler, fit_scaler, median_distance
+from c2st_jax.numerics.distances import median_distance
 from c2st_jax.numerics.kernels import KERNEL, Kernel, gram, has_bandwidth
+from c2st_jax.numerics.scaling import Scaler, draw_probe, fit_resistant_scaler
 
 # Rows behind the median distance, when it is the bandwidth and when it only centres a search.
 MEDIAN_ROWS, _ROUGH_MEDIAN_ROWS = 512, 96
@@ -23,10 +24,14 @@ _WITNESS_ROWS, _SCORING_ROWS = 8192, 256
 
 
 class Coordinates(NamedTuple):
-    """Where a kernel works. `gain` turns a bandwidth as the user states it into one there."""
+    """Where a kernel works. `gain` turns a bandwidth as the user states it into one there.
+
+    Only wild values lie outside `bounds`, which is (2, d).
+    """
 
     scaler: Scaler
     gain: Array
+    bounds: Array
 
     def __call__(self, batch: Batch) -> Batch:
         return batch.with_rows(self.scaler(batch.rows))
@@ -64,12 +69,18 @@ class KernelMethod(BaseMethod):
             return details
         return details | {"bandwidth": np.float64(details["bandwidth"]) * units.scale[0]}
 
-    def coordinates(self, batch: Batch) -> Coordinates:
+    def coordinates(self, key: Array, batch: Batch) -> Coordinates:
+        probe = draw_probe(key, batch.rows, batch.total)
+        scaler = fit_resistant_scaler(batch.rows, batch.total, probe, per_feature=bool(self.standardize))
+        assert scaler.limit is not None
+        bounds = jnp.stack([-scaler.limit, scaler.limit])
+        if self.standardize:
+            return Coordinates(scaler, jnp.float32(1), bounds)
         if self.invariance is None:
             zero = jnp.zeros(batch.d, jnp.float32)
-            return Coordinates(Scaler(zero, zero + 1), jnp.float32(1))
-        scaler = fit_scaler(batch.rows, batch.total, per_feature=bool(self.standardize))
-        return Coordinates(scaler, jnp.float32(1) if self.standardize else scaler.gain[0])
+            return Coordinates(Scaler(zero, zero + 1), jnp.float32(1), scaler.inverse(bounds))
+        # The kernel is the user's, in the data's units, so wild values stay where they are.
+        return Coordinates(scaler._replace(limit=None), scaler.gain[0], bounds)
 
     def untuned_bandwidth(self, rows: Array, count: Count, coordinates: Coordinates) -> Array:
         """The fixed bandwidth, or the median distance between the first `count` rows."""

@@ -65,7 +65,7 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
 
     def fit(self, key: Array, batch: Batch) -> Fit[MeanKernels]:
         """The samples are of one size."""
-        coordinates = self.coordinates(batch)
+        coordinates = self.coordinates(key, batch)
         bandwidth = self._bandwidth(coordinates(batch), coordinates)
         model = self._mean_kernels(batch, coordinates, bandwidth)
         return Fit(model, True, self._bandwidth_details(bandwidth, coordinates))
@@ -77,11 +77,11 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
         return self.untuned_bandwidth(some.rows, some.total, coordinates)
 
     def test(self, key: Array, batch: Batch) -> Outcome:
-        shuffle_key, swap_key, null_key = subkeys(key, 3)
+        shuffle_key, swap_key, null_key, probe_key = subkeys(key, 4)
         batch, group = batch.shuffled(shuffle_key), batch.group
         training, held_out = batch.split_evenly(self.train_fraction if self._tunes_bandwidth else 0)
         tuning = training if self._tunes_bandwidth else held_out
-        coordinates = self.coordinates(tuning)
+        coordinates = self.coordinates(probe_key, tuning)
         bandwidth = self._bandwidth(coordinates(tuning), coordinates)
         terms, room = held_out.n // group // 2, held_out.capacity // group // 4 * group
         half, rows = terms * group, coordinates.scaler(held_out.rows)

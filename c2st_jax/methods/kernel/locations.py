@@ -15,7 +15,6 @@ from c2st_jax.core.sizes import as_float, indices, mean_of
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import check_split, report, row_counts
 from c2st_jax.methods.kernel.base import MEDIAN_ROWS, Coordinates, KernelMethod, rough_median_distance
-from c2st_jax.numerics.distances import Scaler
 from c2st_jax.numerics.fitting import minimise
 from c2st_jax.numerics.linear import combine_rows, diagonal_mask, solve, whitener
 from c2st_jax.numerics.permutations import (
@@ -27,12 +26,15 @@ from c2st_jax.numerics.permutations import (
     sum_tolerance,
     swap_at_random,
 )
+from c2st_jax.numerics.scaling import Scaler
 from c2st_jax.numerics.tails import log_chi2_tail
 
 # P(self-normalised sum of randomly signed vectors >= t) <= 4.47 P(chi-square >= t) (Pinelis, 1994).
 _LOG_TAIL_FACTOR = 1.5
 # Parameters are in standard deviations and log bandwidths; no sound run moves them this far.
 _DIVERGED = 1e3
+# A named kernel is zero long before this, and gradients stay finite up to it.
+_FARTHEST = 1e9
 _LOCATIONS = Rule(
     lambda v: np.ndim(v) in (1, 2) and np.asarray(v).dtype.kind in "iuf" and bool(np.isfinite(v).all()),
     "a finite (n_locations, d) array",
@@ -77,6 +79,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
 
         With the rows last, a CPU vectorises over them.
         """
+        rows = jnp.clip(rows, -_FARTHEST, _FARTHEST) if isinstance(self.kernel, str) else rows
         squares = rows**2 if self.per_feature else (rows**2).sum(1, keepdims=True)
         return jnp.concatenate([rows, squares, jnp.ones_like(rows[:, :1])], axis=1).T
 
@@ -121,7 +124,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
 
     def fit(self, key: Array, batch: Batch) -> Fit[Discriminant]:
         """The samples are of one size."""
-        coordinates = self.coordinates(batch)
+        coordinates = self.coordinates(key, batch)
         batch = coordinates(batch)
         parameters, converged = self._tune(key, batch, coordinates)
         training = self._features(parameters, self._lift(jnp.concatenate(paired_rows(batch))))

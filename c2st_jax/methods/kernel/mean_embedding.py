@@ -70,6 +70,7 @@ class MeanEmbedding(LocationTest):
             return coordinates.scaler(self._given_locations())
         # A random combination of centred rows has the sample's covariance, with no matrix to factorise.
         samples = jnp.stack([rows[:_STARTING_ROWS] for rows in batch.side_by_side()], axis=1)
+        samples = jnp.clip(samples, *coordinates.bounds[:, None, None])
         count = least(batch.n, _STARTING_ROWS)
         means = mean_of(samples, count)
         mix = zero_padding(random_normal(key, len(samples), 2, (self.n_locations + 1) // 2), count)
@@ -94,5 +95,4 @@ class MeanEmbedding(LocationTest):
         return radial(self.kernel, squared if self.kernel == "gaussian" else jnp.maximum(squared, 1e-12))
 
     def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
-        centre, gain = coordinates.scaler
-        return centre[None] + parameters.locations * jnp.where(gain > 0, 1 / gain, 0)[None]
+        return coordinates.scaler.inverse(parameters.locations)

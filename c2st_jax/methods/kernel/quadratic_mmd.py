@@ -52,10 +52,10 @@ class QuadraticMMD(MMD):
         return super().memory(shape) + (2 * rows + 16 * tile) * (self.permutations + 1) + 16 * tile**2
 
     def test(self, key: Array, batch: Batch) -> Outcome:
-        shuffle_key, median_key, null_key = subkeys(key, 3)
+        shuffle_key, median_key, null_key, probe_key = subkeys(key, 4)
         batch = batch.shuffled(shuffle_key)
         training, tested = batch.split(self.train_fraction) if self._tunes_bandwidth else (batch, batch)
-        coordinates = self.coordinates(training)
+        coordinates = self.coordinates(probe_key, training)
         tested = coordinates(tested)
         if self._tunes_bandwidth:
             bandwidth = self._most_powerful(coordinates(training.leading(_TUNING_ROWS)))

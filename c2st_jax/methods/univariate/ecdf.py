@@ -1,6 +1,7 @@
 """The Kolmogorov-Smirnov and Kuiper tests, which compare empirical distribution functions."""
 
 import abc
+import math
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -30,7 +31,8 @@ Walk = tuple[Array, Array, Array]
 
 # A null that assumes no ties is conservative with them, and negligibly so below this share of tied rows.
 _LIGHT_TIES = 0.02
-_MOST_PERMUTED_ROWS = 100_000
+# Past this many rows, only a value that is shared by a coarse share of them makes permuting worth its time.
+_MOST_PERMUTED_ROWS, COARSE_TIE = 100_000, 1e-3
 # From this n m / (n + m) on, the corrected limit is within 2% of the exact p-value at usual levels.
 _ASYMPTOTIC_SIZE = 1000
 # The alternative, 1,000 permutations, costs as much as a table of KS this wide.
@@ -86,6 +88,10 @@ class EcdfTest(RankTest):
             if counts is not True:
                 permutes = ~counts & (lattice.n + lattice.m <= _MOST_PERMUTED_ROWS)
                 permutes &= tied | (unequal & (lattice.size < _ASYMPTOTIC_SIZE))
+                if batch.capacity > _MOST_PERMUTED_ROWS:
+                    coarse = as_float((pooled.tie_end - pooled.tie_start).max()) > COARSE_TIE * as_float(batch.total)
+                    decisive = pvalue.log < -math.log(self.permutations + 1)
+                    permutes |= ~counts & coarse & ~decisive & (batch.total > _MOST_PERMUTED_ROWS)
                 pvalue = replace_if(permutes, lambda: self._permuted(key, batch, keys, ends_tie), pvalue)
         return report(as_float(height) / lattice.span, pvalue, {"rows_used": row_counts(*batch.counts)})
 

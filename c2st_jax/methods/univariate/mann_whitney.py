@@ -1,5 +1,6 @@
 """The Wilcoxon-Mann-Whitney test."""
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -70,9 +71,11 @@ class MannWhitney(RankTest):
                 pvalue = replace_if(small, lambda: counted(small, reaches), pvalue)
         # Floats cancel when U is small. Integers wrap around, but are exact once U is known to fit.
         rough, wrapped = pairs + excess, x_ranks.sum(dtype=jnp.int32) + n * m
-        statistic = jnp.where(rough < 2**30, as_float(wrapped), rough) / 2
+        doubled = jnp.where(rough < 2**30, as_float(wrapped), rough)
+        low_bits = (doubled - jnp.floor(doubled * 2.0**-32) * 2.0**32).astype(jnp.uint32).astype(jnp.int32)
+        statistic, residue = doubled / 2, as_float(wrapped - low_bits) / 2
         details = {"probability_x_larger": statistic / pairs, "rows_used": row_counts(n, m)}
-        return report(statistic, pvalue, details)
+        return dataclasses.replace(report(statistic, pvalue, details), residue=residue)
 
 
 def _far_from_normal(ranks: Array, spread: Array) -> Array:
