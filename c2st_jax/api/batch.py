@@ -3,10 +3,11 @@
 from typing import Any
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method
-from c2st_jax.api.notices import warn_of_results
+from c2st_jax.api.notices import warn_of_few_rows, warn_of_results
 from c2st_jax.api.results import BatchResult
+from c2st_jax.api.runners import run_pairs
 from c2st_jax.core.seeds import as_seed
-from c2st_jax.data.arrays import as_batches
+from c2st_jax.data.batches import as_batches
 from c2st_jax.engine.adapters import adapted_method
 from c2st_jax.engine.execution import Execution
 from c2st_jax.methods.names import name_of
@@ -38,9 +39,10 @@ def batch_test(
     """
     chosen, seed = as_method(method, fields), as_seed(rng)
     xs, ys = as_batches(xs, ys, nan_policy)
-    label = name_of(chosen)
-    results = Execution(workers, chunk_size, memory_limit, progress).test_pairs(adapted_method(chosen), xs, ys, seed)
+    label, test = name_of(chosen), adapted_method(chosen)
+    results = run_pairs(Execution(workers, chunk_size, memory_limit, progress), test, xs, ys, seed)
     warn_of_results(label, results, xs, ys, "pairs")
+    warn_of_few_rows(label, results, test.smallest_pvalue, xs.shape[1], ys.shape[1])
     return BatchResult(
         method=label,
         statistic=results.statistic,

@@ -1,5 +1,6 @@
 """From the names and objects that users give to method objects and their labels."""
 
+import numbers
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +10,17 @@ from c2st_jax.core import AbstractMethod, field_values, with_fields
 from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.rules import one_of
 from c2st_jax.data.samples import Samples
+from c2st_jax.data.tables import is_table
 from c2st_jax.methods import KnnC2ST, NeuralC2ST, SelectedC2ST
 from c2st_jax.methods.classifier.base import ClassifierTest
 from c2st_jax.methods.kernel.base import KernelMethod
 from c2st_jax.methods.names import NAMES, by_name, name_of
 
 DEFAULT_METHOD = "auto"
+_THIRD_SAMPLE = (
+    "Data were given where the method goes, and this test takes two samples. For more, call two_sample_test on each "
+    "pair, batch_test on many pairs of one size, or rank_models to compare several with one reference."
+)
 
 
 def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
@@ -22,12 +28,24 @@ def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
         method = by_name(method)
     elif isinstance(method, type):
         raise TypeError(f"method must be an instance. Write {method.__name__}() in place of {method.__name__}.")
+    elif _is_sample(method):
+        raise TypeError(_THIRD_SAMPLE)
+    elif hasattr(method, "fit") and not callable(method):
+        raise TypeError(f"{type(method).__name__} is a classifier, not a test. Call c2st(x, y, classifier) with it.")
     elif not callable(method):
         raise TypeError(f"method must be a method object or one of {', '.join(NAMES)}; got {method!r}.")
     return with_fields(method, fields or {})
 
 
+def _is_sample(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and (isinstance(value[0], numbers.Real) or _is_sample(value[0]))
+    return not callable(value) and (hasattr(value, "shape") or (is_table(value) and not isinstance(value, Mapping)))
+
+
 def as_classifier_test(classifier: Any) -> Any:
+    if _is_sample(classifier):
+        raise TypeError(_THIRD_SAMPLE)
     if isinstance(classifier, list | tuple):
         return SelectedC2ST(candidates=tuple(map(as_classifier_test, classifier)))
     if isinstance(classifier, str):
@@ -54,17 +72,21 @@ def suited_to(method: Any, samples: Samples) -> Any:
         and method.invariance == "monotone"
         and samples.x.shape[1] > 1
     ):
-        raise ValueError(
-            Message(
-                "A rank test needs one numeric column with no missing values; these frames give ",
-                f"{samples.features[:4]}. Choose one with ",
-                Argument("columns"),
-                ", and drop its missing values with ",
-                Argument("nan_policy", "omit"),
-                ".",
-            )
-        )
+        raise ValueError(_why_not_ranked(samples))
     return standardised_if_undecided(method) if samples.mixed else method
+
+
+def _why_not_ranked(samples: Samples) -> Message:
+    assert samples.encoder is not None
+    (label, code), *others = samples.encoder.codes.items()
+    if others:
+        fix = Message("Choose one with ", Argument("columns"), ", or test each with feature_tests.")
+    elif code.has_levels:
+        fix = Message(f"The levels of {label!r} have no order. Give both one ordered Categorical type, or use 'auto'.")
+    else:
+        fix = Message("Drop the missing values with ", Argument("nan_policy", "omit"), ".")
+    need = "A rank test needs one numeric column with no missing values, or an ordered one"
+    return Message(f"{need}; these frames give {samples.features[:4]}. ", fix)
 
 
 def standardised_if_undecided(method: Any) -> Any:

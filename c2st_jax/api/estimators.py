@@ -1,7 +1,9 @@
 """The classifier test with a scikit-learn estimator, which trains on the host."""
 
+import copy
 import dataclasses
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from c2st_jax.core.sizes import train_rows
 from c2st_jax.engine.execution import run_one
 from c2st_jax.methods.base import check_split
 from c2st_jax.methods.classifier.base import ClassifierTest, HeldOutScores
+from c2st_jax.numerics.host_scaling import HostScaler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +62,11 @@ class EstimatorTest:
         rng = Stream.ESTIMATOR.generator(seed)
         (x_train, x_test), (y_train, y_test) = (self._split(rows, group, rng) for rows in (x, y))
         training = np.concatenate([x_train, y_train])
-        centre, spread = 0.0, np.ones(x.shape[1])
-        if self.standardize:
-            centre, spread = training.mean(0), np.where(np.ptp(training, axis=0) > 0, training.std(0), np.inf)
         finite = np.isfinite(x).all() and np.isfinite(y).all()
-        fitted = _fit(self.estimator, (training - centre) / spread, len(x_train), rng) if finite else None
-        witness = functools.partial(_log_odds, fitted, centre, spread)
+        scaling: Callable[[np.ndarray], np.ndarray]
+        scaling = HostScaler.fit(training) if self.standardize and finite else np.asarray
+        fitted = _fit(self.estimator, scaling(training), len(x_train), rng) if finite else None
+        witness = functools.partial(_log_odds, fitted, scaling)
         scores = np.tanh(witness(np.concatenate([x_test, y_test])) / 2).astype(np.float32)[:, None]
         results = run_one(judge, scores[: len(x_test)], scores[len(x_test) :], seed, group)
         return Run(results._replace(details=results.details | {"estimator": fitted}), witness)
@@ -79,11 +81,9 @@ def _fit(estimator: Any, rows: np.ndarray, n: int, rng: np.random.Generator) -> 
     from sklearn.base import clone
     from sklearn.utils.validation import has_fit_parameter
 
-    estimator = clone(estimator, safe=False)
+    estimator = copy.deepcopy(clone(estimator, safe=False))  # a clone shares whatever is frozen in it
+    _seed(estimator, int(rng.integers(2**31)))
     parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
-    unseeded = [name for name, value in parameters.items() if name.split("__")[-1] == "random_state" and value is None]
-    if unseeded:
-        estimator.set_params(**dict.fromkeys(unseeded, int(rng.integers(2**31))))
     labels = (np.arange(len(rows)) >= n).astype(int)
     counts = np.bincount(labels)
     balances_itself = parameters.get("class_weight") is not None
@@ -95,10 +95,26 @@ def _fit(estimator: Any, rows: np.ndarray, n: int, rng: np.random.Generator) -> 
     return estimator
 
 
-def _log_odds(estimator: Any, centre: Any, spread: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _seed(node: object, seed: int) -> None:
+    """Set every `random_state` that is None: in the estimator, its parts, its grid and its splitter."""
+    parts: Iterable[object] = ()
+    if hasattr(node, "get_params") and not isinstance(node, type):
+        parameters = node.get_params(deep=False)
+        if parameters.get("random_state", 0) is None:
+            node.set_params(random_state=seed)  # type: ignore[attr-defined]
+        parts = parameters.values()
+    elif hasattr(node, "get_n_splits") and getattr(node, "random_state", 0) is None:
+        node.random_state = seed  # type: ignore[attr-defined]
+    elif isinstance(node, dict | list | tuple):
+        parts = node.values() if isinstance(node, dict) else node
+    for part in parts:
+        _seed(part, seed)
+
+
+def _log_odds(estimator: Any, scaling: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
     if estimator is None:
         return np.full(len(rows), np.nan)
-    rows = (rows - centre) / spread
+    rows = scaling(rows)
     if hasattr(estimator, "decision_function") and not hasattr(estimator, "predict_proba"):
         return np.ravel(estimator.decision_function(rows))
     chance = estimator.predict_proba(rows)[:, 1] if hasattr(estimator, "predict_proba") else estimator.predict(rows)

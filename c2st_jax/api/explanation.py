@@ -11,7 +11,7 @@ from c2st_jax.api.cross_fitting import CrossFit, cross_fit
 from c2st_jax.api.runners import Run, Runner
 from c2st_jax.core import Shape, suggest
 from c2st_jax.core.rules import at_least
-from c2st_jax.data.samples import Samples
+from c2st_jax.data.samples import Samples, rows_like
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -43,8 +43,8 @@ class Explanation:
     _gives_log_odds: bool
 
     def witness(self, rows: Any) -> np.ndarray:
-        """The folds' mean score for new numeric rows; higher is more like y."""
-        return self._cross_fit.witness(np.reshape(rows, (-1, len(self._samples.features))))
+        """The folds' mean score for new rows; higher is more like y. A frame aligns by name."""
+        return self._cross_fit.witness(rows_like(self._samples, rows))
 
     def plot(self) -> Any:
         """The importance of the features, beside the map of the most important."""

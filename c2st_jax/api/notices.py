@@ -1,5 +1,7 @@
 """The warnings that follow a run, in the same words whichever function made it."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from c2st_jax.core.errors import Field, Message, warn
@@ -26,6 +28,23 @@ def warn_of_results(
     unexplained = sum(bool(np.isfinite(xs[i]).all() and np.isfinite(ys[i]).all()) for i in failed)
     warn_of_failures(label, unexplained, len(xs), unit)
     warn_of_few_permutations(label, int(results.resamples.max()), alpha)
+
+
+def warn_of_few_rows(
+    label: str, results: Results, smallest_pvalue: Callable[[int, int], float], n: int, m: int, group: int | None = None
+) -> None:
+    """The samples have n and m rows, in groups of that size if the user gave any."""
+    if not (results.pvalue > 0.05).any() or (results.pvalue <= 0.05).any():
+        return
+    tested = results.details.get("rows_tested", ())
+    if np.shape(tested)[np.ndim(results.pvalue) :] == (2,):
+        n, m = np.reshape(tested, (-1, 2))[0].tolist()
+    n, m, units = int(n) // (group or 1), int(m) // (group or 1), "rows" if group is None else "groups"
+    if smallest_pvalue(n, m) > 0.05:
+        warn(
+            f"{label} tests only {n} and {m} {units} here, too few to reject at 0.05 however much the samples "
+            f"differ. Give more {units}, or use a method that needs no split, such as 'auto'."
+        )
 
 
 def warn_of_few_permutations(label: str, permutations: int, alpha: float = 0.05) -> None:

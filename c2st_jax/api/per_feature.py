@@ -1,18 +1,51 @@
 """A test for each feature, corrected for their number."""
 
-from typing import Any
+import itertools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import as_method
-from c2st_jax.api.notices import warn_of_dependence, warn_of_results
+from c2st_jax.api.exact_tails import chooses_its_null
+from c2st_jax.api.notices import warn_of_dependence, warn_of_failures, warn_of_few_permutations, warn_of_few_rows
+from c2st_jax.api.runners import run_pairs
+from c2st_jax.core import AbstractMethod, Shape, with_fields
+from c2st_jax.core.errors import warn
 from c2st_jax.core.rules import FRACTION, one_of
-from c2st_jax.core.seeds import as_seed
-from c2st_jax.data.samples import as_samples
-from c2st_jax.engine.adapters import adapted_method
+from c2st_jax.core.seeds import Stream, as_seed
+from c2st_jax.data.groups import Blocks, as_blocks, check_labels
+from c2st_jax.data.per_column import Feature, Pair, as_features
+from c2st_jax.data.samples import with_group_labels
+from c2st_jax.data.tables import listing
+from c2st_jax.engine.adapters import adapted_method, as_given
 from c2st_jax.engine.execution import Execution
+from c2st_jax.methods import Fused, MannWhitney
+from c2st_jax.methods.base import BaseMethod
 from c2st_jax.methods.names import name_of
+from c2st_jax.numerics.contingency import Table, log_fisher_tail
+from c2st_jax.numerics.score_sums import log_table_tail
+
+# A p-value that few of the usual permutations reach is found again with more.
+_PERMUTATIONS, _FEW_REACHED = (999, 9999, 99_999), 10
+
+
+class _Found(NamedTuple):
+    test: str = ""
+    statistic: float = np.nan
+    pvalue: float = np.nan
+    log_pvalue: float = np.nan
+    resamples: int = 0
+
+
+class _Case(NamedTuple):
+    """(rows, features) for each sample, as the method is to see them."""
+
+    method: AbstractMethod
+    x: np.ndarray
+    y: np.ndarray
+    group: int
 
 
 def feature_tests(
@@ -30,39 +63,148 @@ def feature_tests(
     workers: int | None = None,
     **fields: Any,
 ) -> pd.DataFrame:
-    """Test each feature on its own, in one batch.
+    """Test each feature on its own, on the rows that have a value for it.
+
+    `method` tests numbers, dates and ordered levels. With a rank test, a feature of two values gets Fisher's exact
+    test. Those include each level of a category and, unless `nan_policy` is "omit", each column's missingness.
+    A column of unordered levels is also tested as a whole.
 
     `correction="holm"` bounds the chance of any false rejection, and "bh" (Benjamini-Hochberg) their
-    expected share. Each level of a category, and each column's missingness, is a feature. The other
-    arguments are those of `two_sample_test`.
+    expected share. The other arguments are those of `two_sample_test`.
 
-    Returns `feature`, `column`, `statistic`, `pvalue`, `adjusted_pvalue` and `reject`, smallest p-value
-    first. The seed is in `.attrs["seed"]`.
+    Returns `feature`, `column`, `statistic`, `pvalue`, `adjusted_pvalue`, `reject`, the `test` used, and the rows
+    `n` and `m` that it had, smallest p-value first. The seed is in `.attrs["seed"]`.
+
+    >>> x, y = (pd.DataFrame({"fault": np.arange(60_000) % step == 0}) for step in (2000, 150))
+    >>> print(f"{feature_tests(x, y).pvalue.item():.0e}")
+    6e-84
     """
     one_of("holm", "bh").check("correction", correction)
     FRACTION.check("alpha", alpha)
-    chosen, seed = as_method(method, fields), as_seed(rng)
-    samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed)
-    xs, ys = samples.x.T[..., None], samples.y.T[..., None]
-    results = Execution(workers).test_pairs(adapted_method(chosen), xs, ys, seed, samples.group)
-    warn_of_results(name_of(chosen), results, xs, ys, "features", alpha / len(xs))
+    chosen, seed, execution = adapted_method(as_method(method, fields)), as_seed(rng), Execution(workers)
+    x, y, groups = with_group_labels(x, y, groups)
+    features, a, b = as_features(x, y, nan_policy, columns, exclude)
+    labels = None if groups is None else check_labels(groups, len(a.rows), len(b.rows))
+    cases = _cases(features, chosen, (len(a.rows), len(b.rows)), labels, seed)
+    found = {i: result for i, case in cases.items() if (result := _on_host(features[i], case))}
+    found |= _on_device({i: case for i, case in cases.items() if i not in found}, execution, seed, labels is not None)
+    threshold, may_add = alpha / len(features), "permutations" not in fields
+    for fewer, more in itertools.pairwise(_PERMUTATIONS if may_add else ()):
+        again = {
+            i: case._replace(method=with_fields(case.method, {"permutations": more}))
+            for i, case in cases.items()
+            if isinstance(case.method, BaseMethod) and found[i].resamples == fewer and _is_coarse(found[i], threshold)
+        }
+        found |= _on_device(again, execution, seed, labels is not None)
+
+    label = name_of(as_given(chosen))
+    failed = [cases[i] for i, each in found.items() if np.isnan(each.pvalue)]
+    warn_of_failures(
+        label, sum(np.isfinite(c.x).all() and np.isfinite(c.y).all() for c in failed), len(features), "features"
+    )
+    floored = [each.resamples for each in found.values() if not may_add or _is_coarse(each, threshold)]
+    warn_of_few_permutations(label, max(floored, default=0), threshold)
+    if nan_policy == "omit" and (untested := dict.fromkeys(f.column for i, f in enumerate(features) if i not in cases)):
+        warn(f"The columns {listing(untested)} have too few values in a sample to test, and their p-values are NaN.")
     if groups is None:
-        warn_of_dependence(samples.x, samples.y)
-    failed = np.isnan(results.pvalue)
+        warn_of_dependence(*(rows[np.isfinite(rows).all(1)] for rows in (a.rows, b.rows)))
+    table = _tabulate(features, cases, found, correction, alpha)
+    table.attrs["seed"] = seed
+    return table
+
+
+def _cases(
+    features: list[Feature], method: AbstractMethod, sizes: tuple[int, int], labels: Pair | None, seed: int
+) -> dict[int, _Case]:
+    """By number, the features that have enough values. If all the rows are too few, that is an error."""
+
+    def blocks(present: Pair | None) -> Blocks | None:
+        if labels is None:
+            return None
+        own = labels if present is None else (labels[0][present[0]], labels[1][present[1]])
+        return as_blocks(*own, Stream.GROUP_BLOCKS.generator(seed))
+
+    complete, cases = blocks(None), {}
+    method.validate(Shape(*sizes, 1) if complete is None else Shape(*map(len, complete[:2]), 1, complete.size))  # type: ignore[call-arg]
+    for number, feature in enumerate(features):
+        try:
+            rows = complete if feature.present is None else blocks(feature.present)
+            case = _Case(method, feature.values[0][:, None], feature.values[1][:, None], 1)
+            if rows is not None:
+                if feature.indicators is not None and rows.size > 1:
+                    case = _Case(Fused(), *feature.indicators, 1)
+                case = _Case(case.method, case.x[rows.x_rows], case.y[rows.y_rows], rows.size)
+            if feature.present is not None:
+                case.method.validate(Shape(len(case.x), len(case.y), case.x.shape[1], case.group))
+        except ValueError:
+            continue
+        if len(case.x) and len(case.y):
+            cases[number] = case
+    return cases
+
+
+def _on_host(feature: Feature, case: _Case) -> _Found | None:
+    """Flags and unordered levels, which need only their counts."""
+    x, y = case.x[:, 0], case.y[:, 0]
+    is_levels = feature.indicators is not None and case.group == 1
+    if not is_levels and not (chooses_its_null(case.method, case.group) and _is_flag(x, y)):
+        return None
+    table = Table.of(x, y)
+    gaps = table.in_x / len(x) - (table.pooled - table.in_x) / len(y)
+    log, statistic = (log_table_tail if is_levels else log_fisher_tail)(table), np.abs(gaps).sum() / 2
+    if isinstance(case.method, MannWhitney) and not is_levels:
+        statistic = (len(x) * len(y) - table.heights[0]) / 2
+    return _Found("freeman_halton" if is_levels else "fisher", statistic, np.exp(log), log)
+
+
+def _is_flag(x: np.ndarray, y: np.ndarray) -> bool:
+    if len({*x[:8].tolist()}) > 2:
+        return False
+    pooled = np.concatenate([x, y])
+    return bool(np.isfinite(pooled).all() and ((pooled == pooled.min()) | (pooled == pooled.max())).all())
+
+
+def _on_device(cases: dict[int, _Case], execution: Execution, seed: int, grouped: bool) -> dict[int, _Found]:
+    alike: dict[Hashable, list[int]] = {}
+    for number, (method, x, y, group) in cases.items():
+        alike.setdefault((type(method), x.shape, y.shape, group), []).append(number)
+    found: dict[int, _Found] = {}
+    for numbers in alike.values():
+        method, x, y, group = cases[numbers[0]]
+        xs, ys = np.stack([cases[i].x for i in numbers]), np.stack([cases[i].y for i in numbers])
+        results, label = run_pairs(execution, method, xs, ys, seed, group), name_of(as_given(method))
+        warn_of_few_rows(label, results, method.smallest_pvalue, len(x), len(y), group if grouped else None)
+        found |= {i: _Found(label, *each) for i, *each in zip(numbers, *results[:4], strict=True)}
+    return found
+
+
+def _is_coarse(found: _Found, threshold: float) -> bool:
+    """Whether more permutations could change the verdict."""
+    steps = found.resamples + 1
+    return bool(found.resamples and found.pvalue * steps < _FEW_REACHED and threshold * steps < _FEW_REACHED)
+
+
+def _tabulate(
+    features: list[Feature], cases: dict[int, _Case], found: dict[int, _Found], correction: str, alpha: float
+) -> pd.DataFrame:
+    results = pd.DataFrame([found.get(i, _Found()) for i in range(len(features))])
+    failed = results.pvalue.isna().to_numpy()
     adjusted = np.where(failed, np.nan, _adjust(np.where(failed, 1, results.pvalue), correction))
+    used = [cases[i][1:3] if i in cases else feature.values for i, feature in enumerate(features)]
     table = pd.DataFrame(
         {
-            "feature": samples.features,
-            "column": samples.sources,
+            "feature": [feature.name for feature in features],
+            "column": [feature.column for feature in features],
             "statistic": results.statistic,
             "pvalue": results.pvalue,
             "adjusted_pvalue": adjusted,
             "reject": adjusted <= alpha,
+            "test": results.test,
+            "n": [len(x) for x, _ in used],
+            "m": [len(y) for _, y in used],
         }
-    ).iloc[np.argsort(results.log_pvalue, kind="stable")]
-    table = table.reset_index(drop=True)
-    table.attrs["seed"] = seed
-    return table
+    )
+    return table.iloc[np.argsort(results.log_pvalue.to_numpy(), kind="stable")].reset_index(drop=True)
 
 
 def _adjust(pvalues: np.ndarray, correction: str) -> np.ndarray:

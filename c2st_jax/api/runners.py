@@ -8,12 +8,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from c2st_jax.api.exact_tails import with_exact_tails, without_idle_permutations
 from c2st_jax.core import AbstractMethod, Shape
 from c2st_jax.core.method import Finding
 from c2st_jax.core.task import Details
 from c2st_jax.engine.adapters import as_given
 from c2st_jax.engine.calls import Call, host_batch, to_capacity
-from c2st_jax.engine.execution import run_one
+from c2st_jax.engine.execution import Execution, run_one
 from c2st_jax.engine.reports import Results
 from c2st_jax.engine.stacking import holds_user_code
 from c2st_jax.methods import MeanEmbedding
@@ -30,6 +31,13 @@ class Run(NamedTuple):
     witness: Witness | None
     objective: Callable[[np.ndarray, np.ndarray, int, np.ndarray], np.ndarray] | None = None
     findings: Callable[[Details, Sequence[Hashable]], list[Finding]] | None = None
+
+
+def run_pairs(
+    execution: Execution, method: AbstractMethod, xs: np.ndarray, ys: np.ndarray, seed: int, group: int = 1
+) -> Results:
+    on_device = without_idle_permutations(method, xs.shape[1], ys.shape[1], group)
+    return with_exact_tails(method, execution.test_pairs(on_device, xs, ys, seed, group), xs, ys, group)
 
 
 class Runner(Protocol):
@@ -69,7 +77,11 @@ class DeviceTest:
         return isinstance(self.method, ClassifierTest)
 
     def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
-        method, results = self.method, run_one(self.method, x, y, seed, group, self.memory_limit)
+        method = self.method
+        results = run_one(
+            without_idle_permutations(method, len(x), len(y), group), x, y, seed, group, self.memory_limit
+        )
+        results = with_exact_tails(method, results, x, y, group)
         return Run(
             results,
             functools.partial(self._witness, results) if method.has_witness else None,

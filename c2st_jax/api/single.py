@@ -9,11 +9,10 @@ from c2st_jax.api.choice import DEFAULT_METHOD, as_classifier_test, as_method, s
 from c2st_jax.api.estimators import EstimatorTest
 from c2st_jax.api.explanation import explain
 from c2st_jax.api.intervals import balanced_accuracy_interval
-from c2st_jax.api.notices import warn_of_dependence, warn_of_results
+from c2st_jax.api.notices import warn_of_dependence, warn_of_few_rows, warn_of_results
 from c2st_jax.api.results import C2STResult, Result, plain
 from c2st_jax.api.runners import DeviceTest, Run, Runner
 from c2st_jax.core import with_fields
-from c2st_jax.core.errors import warn
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.samples import Samples, as_samples
 from c2st_jax.engine.adapters import adapted_method
@@ -60,16 +59,8 @@ def two_sample_test(
     warn_of_results(label, results, samples.x, samples.y)
     if groups is None:
         warn_of_dependence(samples.x, samples.y)
-    if results.pvalue > 0.05:
-        n, m = (
-            int(rows) // samples.group for rows in results.details.get("rows_tested", (len(samples.x), len(samples.y)))
-        )
-        if runner.smallest_pvalue(n, m) > 0.05:
-            units = "rows" if groups is None else "groups"
-            warn(
-                f"{label} tests only {n} and {m} {units} here, too few to reject at 0.05 however much the samples "
-                f"differ. Give more {units}, or use a method that needs no split, such as 'auto'."
-            )
+    group = None if groups is None else samples.group
+    warn_of_few_rows(label, results, runner.smallest_pvalue, len(samples.x), len(samples.y), group)
     return _as_result(runner, fit, samples, seed)
 
 
@@ -88,13 +79,13 @@ def _as_result(runner: Runner, fit: Run, samples: Samples, seed: int) -> Result:
     results = fit.results
     details = {name: plain(value) for name, value in results.details.items() if name != "model"}
     n, m = samples.given
-    used = details.get("rows_used", (len(samples.x), len(samples.y)))
-    details |= {
-        "rows_used": used,
-        "rows_omitted": samples.omitted,
-        "rows_unused": np.subtract((n, m), used) - samples.omitted,
-    }
-    details |= {name: tuple(map(int, counts)) for name, counts in details.items() if name.startswith("rows_")}
+    # A user's method may report anything, under any name.
+    pairs = {name for name in ("rows_used", "rows_tested", "recall") if np.shape(details.get(name, ())) == (2,)}
+    used = details["rows_used"] if "rows_used" in pairs else (len(samples.x), len(samples.y))
+    counts = {"rows_omitted": samples.omitted, "rows_unused": np.subtract((n, m), used) - samples.omitted}
+    counts |= {"rows_used": used} if "rows_used" in pairs or "rows_used" not in details else {}
+    counts |= {"rows_tested": details["rows_tested"]} if "rows_tested" in pairs else {}
+    details |= {name: tuple(map(int, pair)) for name, pair in counts.items()}
     common: dict[str, Any] = {
         "method": runner.label,
         "statistic": float(results.statistic),
@@ -108,7 +99,7 @@ def _as_result(runner: Runner, fit: Run, samples: Samples, seed: int) -> Result:
         "_title": runner.title,
         "_explain": functools.partial(explain, runner, fit, samples, seed),
     }
-    if not {"accuracy", "recall", "rows_tested"} <= details.keys():
+    if "accuracy" not in details or not {"recall", "rows_tested"} <= pairs:
         return Result(**common)
     # The device's float32 shares are whole counts, which give the accuracy to the last digit.
     tested = np.array(details["rows_tested"])

@@ -10,7 +10,7 @@ from c2st_jax.apps.causal.direction import cause_effect
 from c2st_jax.apps.causal.results import CauseEffectResult
 from c2st_jax.apps.causal.scoring import JUDGES
 from c2st_jax.cli.common import print_json
-from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options
+from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options, used_columns
 from c2st_jax.data.files import read_table
 
 _REPORTED = (
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read(path: Path, arguments: argparse.Namespace) -> tuple[pd.Series, pd.Series]:
-    frame = as_frame(read_table(path, read_options(arguments)), path)
+    frame = as_frame(read_table(path, read_options(arguments), used_columns(arguments.columns, None)), path)
     columns = named_columns([frame], arguments.columns) or list(frame.columns)
     if len(columns) != 2 or columns[0] == columns[1]:
         shown = ", ".join(map(str, frame.columns[:8]))

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from c2st_jax.cli.common import check_seed, print_json
+from c2st_jax.cli.export import spreadsheet_safe
 from c2st_jax.cli.power_data import add_data_arguments
 from c2st_jax.cli.power_file import read_study_file
 from c2st_jax.cli.power_request import PROBLEMS, as_request
-from c2st_jax.data.files import spreadsheet_safe
 from c2st_jax.engine.cluster import import_distributed
 from c2st_jax.problems import GaussianNull, Resample
 from c2st_jax.studies.power import power

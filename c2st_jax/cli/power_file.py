@@ -8,7 +8,7 @@ from typing import Any
 
 from c2st_jax.core import suggest
 from c2st_jax.data.files import ReadOptions
-from c2st_jax.data.files.source import to_utf8
+from c2st_jax.data.files.source import decode
 
 _WORDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false", dict: "a table"}
 # A list among the kinds allows a list of the others.
@@ -70,7 +70,7 @@ def as_list(value: Any) -> list[Any]:
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        text = to_utf8(path.read_bytes(), None).decode()
+        text = re.sub("\r\n?", "\n", decode(path.read_bytes()))
     except OSError as error:
         raise ValueError(f"cannot be opened ({error.strerror}). Give the path of a TOML file.") from None
     except ValueError:

@@ -14,8 +14,10 @@ from c2st_jax.apps.ranking import Ranking, rank_models
 from c2st_jax.apps.ranking.extractors import REPOSITORIES
 from c2st_jax.apps.ranking.scores import STATISTICS
 from c2st_jax.cli.common import in_flags, print_json
-from c2st_jax.cli.reading import add_reading_arguments, named_columns, read_options
-from c2st_jax.data.files import ReadOptions, read_pair, read_table, spreadsheet_safe
+from c2st_jax.cli.export import spreadsheet_safe
+from c2st_jax.cli.reading import add_reading_arguments, named_columns, read_options, used_columns
+from c2st_jax.data.files import ReadOptions, read_pair, read_table
+from c2st_jax.data.files.reading import Chooser
 
 _PASSED_ON = "features", "weights", "image_size", "pixel_range", "standardize", "n", "by", "alpha"
 _MOST_DRAWN = 24
@@ -46,7 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)  # fail now, not after the work
     paths = [*arguments.models, *([arguments.train] if arguments.train else [])]
-    real, others = _read(arguments.real, paths, read_options(arguments))
+    real, others = _read(
+        arguments.real, paths, read_options(arguments), used_columns(arguments.columns, arguments.exclude)
+    )
     options = {name: value for name in _PASSED_ON if (value := getattr(arguments, name)) is not None}
     options |= {name: named_columns([real, *others], getattr(arguments, name)) for name in ("columns", "exclude")}
     models, train = dict(zip(names, others, strict=False)), others[-1] if arguments.train else None
@@ -73,14 +77,14 @@ def _names(paths: list[Path]) -> list[str]:
     raise ValueError(f"{max(paths, key=paths.count)} is given twice. Name each model once.")
 
 
-def _read(real: Path, paths: list[Path], options: ReadOptions) -> tuple[_Set, list[_Set]]:
+def _read(real: Path, paths: list[Path], options: ReadOptions, used: Chooser) -> tuple[_Set, list[_Set]]:
     """Each file is read beside the real one, so that a doubtful cell means the same in both."""
     if real.is_dir() or any(path.is_dir() for path in paths):
-        first, *others = (path if path.is_dir() else read_table(path, options) for path in (real, *paths))
+        first, *others = (path if path.is_dir() else read_table(path, options, used) for path in (real, *paths))
         return first, others
     chosen, others = None, []
     for path in paths:
-        reading, other = read_pair(real, path, options)
+        reading, other = read_pair(real, path, options, used)
         chosen = chosen if isinstance(chosen, pd.DataFrame) else reading
         others.append(other)
     return chosen, others

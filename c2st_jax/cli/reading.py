@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,8 @@ import pandas as pd
 
 from c2st_jax.data.arrays import as_matrix
 from c2st_jax.data.files import ReadOptions
-from c2st_jax.data.files.names import find_label
+from c2st_jax.data.files.names import find_label, matches
+from c2st_jax.data.files.reading import Chooser
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,5 +55,22 @@ def named_columns(tables: Sequence[object], texts: list[str] | None) -> list[Has
         if not isinstance(tables[0], np.ndarray) or tables[0].ndim != 2:
             raise ValueError("--columns and --exclude choose from a table, and these data have no columns.")
         labels = list(range(tables[0].shape[1]))
-    # A name may itself hold a comma.
-    return [find_label(labels, name) for text in texts for name in ([text] if text in labels else text.split(","))]
+    return [find_label(labels, name) for name in _names(labels, texts)]
+
+
+def _names(labels: Sequence[Hashable], texts: list[str]) -> list[str]:
+    """A name may itself hold a comma."""
+    return [name for text in texts for name in ([text] if text in labels else text.split(","))]
+
+
+def used_columns(columns: list[str] | None, exclude: list[str] | None, *also: str | None) -> Chooser:
+    """For the readers. A name that matches nothing is reported later, with the table at hand."""
+
+    def choose(labels: Sequence[str]) -> set[Hashable]:
+        def named(names: Iterable[str]) -> set[Hashable]:
+            return {label for name in names for label in matches(labels, name)}
+
+        chosen = set(labels) if columns is None else named(_names(labels, columns))
+        return chosen - named(_names(labels, exclude or [])) | named(filter(None, also))
+
+    return choose

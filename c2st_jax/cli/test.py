@@ -11,9 +11,10 @@ from c2st_jax.api.explanation import Explanation
 from c2st_jax.api.results import C2STResult
 from c2st_jax.api.single import two_sample_test
 from c2st_jax.cli.common import print_json
+from c2st_jax.cli.export import spreadsheet_safe
 from c2st_jax.cli.fields import set_fields
-from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options
-from c2st_jax.data.files import find_column, read_pair, read_table, spreadsheet_safe
+from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options, used_columns
+from c2st_jax.data.files import find_column, read_pair, read_table
 from c2st_jax.methods import NAMES
 
 
@@ -81,15 +82,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _read(arguments: argparse.Namespace) -> tuple[pd.DataFrame | np.ndarray, pd.DataFrame | np.ndarray, list[str]]:
     options = read_options(arguments)
-    files = arguments.files
+    files, used = arguments.files, used_columns(arguments.columns, arguments.exclude, arguments.by, arguments.groups)
     if len(files) != (2 if arguments.by is None else 1):
         raise ValueError("Give two files, or one file and --by COLUMN.")
     if arguments.by is None:
-        x, y = read_pair(files[0], files[1], options)
+        x, y = read_pair(files[0], files[1], options, used)
         if arguments.columns or arguments.exclude or arguments.groups:
             x, y = as_frame(x, files[0]), as_frame(y, files[1])
         return x, y, list(map(str, files))
-    frame = as_frame(read_table(files[0], options), files[0])
+    frame = as_frame(read_table(files[0], options, used), files[0])
     column = find_column(frame, arguments.by)
     labels = frame.pop(column)
     if labels.isna().any() and arguments.nan_policy != "omit":

@@ -46,6 +46,11 @@ class _Fixed:
     value: int | str
 
 
+def _as_parameter(value: object) -> object:
+    value = value.item() if isinstance(value, np.integer | np.bool_) else value
+    return _Fixed(value) if isinstance(value, int | str) else value
+
+
 def _as_leaf(value: Any) -> Any:
     # One dtype for 3 and 3.5, so that they share a compilation.
     if isinstance(value, int | np.integer):
@@ -77,7 +82,7 @@ def register_fields(cls: type[T]) -> type[T]:
                 fixed.append((field.name, tuple(value) if isinstance(value, list) else value))
             else:
                 if isinstance(value, dict):
-                    value = {k: _Fixed(v) if isinstance(v, int | str) else v for k, v in value.items()}
+                    value = {k: _as_parameter(v) for k, v in value.items()}
                 names.append(field.name)
                 leaves.append(_as_leaf(value))
         return leaves, (tuple(names), tuple(fixed))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from c2st_jax.core.alignment import coarsest_float, in_order_of
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.fields import pytree
 from c2st_jax.core.sizes import Count, Shape
@@ -83,11 +84,14 @@ class AbstractMethod(Task[Outcome]):
 
     def __call__(self, key: Array, x: Array, y: Array, *, groups: Groups | None = None) -> Outcome:
         """One trial on (n, d) and (m, d) arrays, for use under your own `jit` and `vmap`."""
+        y = in_order_of(x, y, "y")
         x, y = (jnp.asarray(rows)[:, None] if jnp.ndim(rows) == 1 else jnp.asarray(rows) for rows in (x, y))
         if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[1]:
             raise ValueError(f"x and y must be (n, d) and (m, d); got {x.shape} and {y.shape}.")
         group = _group_size(groups, len(x), len(y))
         self.validate(Shape(len(x), len(y), x.shape[1], group))
+        if kind := coarsest_float([x.dtype, y.dtype]):
+            x, y = (rows.astype(jax.dtypes.canonicalize_dtype(kind)) for rows in (x, y))
         dtype = jnp.result_type(x, y) if self.invariance == "monotone" else jnp.float32  # a cast could make ties
         batch = Batch.of(x.astype(dtype), y.astype(dtype), group)
         return self.test(key, batch).with_failures_marked(batch.rows)

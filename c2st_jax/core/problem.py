@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from c2st_jax.core.fields import check_fields, pytree, static
+from c2st_jax.core.limits import check_room
 from c2st_jax.core.loops import at
 from c2st_jax.core.rules import BOOLEAN
 from c2st_jax.core.shuffles import choose
@@ -94,6 +95,7 @@ class HostProblem(AbstractProblem):
         )
 
     def feature_count(self, n: int, m: int) -> int:
+        check_room(f"One draw of {n:,} and {m:,} rows", 32 * (n + m), "Use fewer rows.")
         return as_matrices(self.sample_on_host(np.random.default_rng(0), n, m), n, m)[0].shape[1]
 
 

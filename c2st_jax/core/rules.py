@@ -15,13 +15,14 @@ def _number(accepts: Callable[[Any], bool], wording: str) -> Rule:
         if isinstance(value, np.ndarray) and value.ndim == 0:
             value = value.item()
         real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        return real and math.isfinite(value) and accepts(value)
+        return real and -math.inf < value < math.inf and accepts(value)
 
     return Rule(is_valid, wording)
 
 
-def at_least(minimum: int) -> Rule:
-    return _number(lambda v: isinstance(v, numbers.Integral) and int(v) >= minimum, f"an integer >= {minimum}")
+def at_least(minimum: int, limit: int | None = None) -> Rule:
+    wording = f"an integer >= {minimum}" + (f" (the limit is {limit:,})" if limit else "")
+    return _number(lambda v: isinstance(v, numbers.Integral) and minimum <= int(v) <= (limit or math.inf), wording)
 
 
 def between(low: float, high: float) -> Rule:

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from c2st_jax.core.alignment import coarsest_float, rounded_to
+
 # The changes of the data that leave a method's result alone, and so may be applied before the cast:
 # any increasing map; a shift and scale of each feature; a shift and one common scale; none.
 Invariance = Literal["monotone", "affine", "similarity"] | None
@@ -29,6 +31,8 @@ class Units(NamedTuple):
 
 def to_float32(x: np.ndarray, y: np.ndarray, invariance: Invariance) -> tuple[np.ndarray, Units]:
     """Pool and cast (..., n, d) and (..., m, d) arrays. Each leading index is a pair with its own units."""
+    kind = coarsest_float([x.dtype, y.dtype])
+    x, y = rounded_to(x, kind), rounded_to(y, kind)
     pooled = np.concatenate([x, y], axis=-2, dtype=_common_dtype(x, y))
     origin = np.zeros((*x.shape[:-2], x.shape[-1]))
     units = Units(origin, origin + 1)

@@ -14,7 +14,14 @@ def unusable(table: np.ndarray | pd.DataFrame) -> np.ndarray:
     """Which cells are missing or infinite."""
     if isinstance(table, np.ndarray):
         return ~np.isfinite(table)
-    return (table.isna() | table.isin([np.inf, -np.inf])).to_numpy(bool)
+    return table.isna().to_numpy(bool) | infinite(table)
+
+
+def infinite(frame: pd.DataFrame) -> np.ndarray:
+    """Only columns that can hold infinity are asked: Arrow would cast it to True."""
+    found, asked = np.zeros(frame.shape, bool), [dtype.kind in "fO" for dtype in frame.dtypes]
+    found[:, asked] = frame.iloc[:, asked].isin([np.inf, -np.inf]).to_numpy(bool)
+    return found
 
 
 def require_finite(values: np.ndarray, name: str, columns: Sequence[Hashable], advice: str = OMIT_THEM) -> None:

@@ -8,9 +8,12 @@ import pandas as pd
 
 from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.seeds import Stream
+from c2st_jax.data.arrays import as_matrix, as_numeric
+from c2st_jax.data.encoder import Encoder
 from c2st_jax.data.groups import as_blocks, check_labels
+from c2st_jax.data.missing import require_finite
 from c2st_jax.data.prepare import prepare
-from c2st_jax.data.tables import Columns, as_frames, is_table
+from c2st_jax.data.tables import Columns, as_frames, in_pandas, is_table, listing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Samples:
     given: tuple[int, int] = (0, 0)
     omitted: tuple[int, int] = (0, 0)
     group: int = 1
+    encoder: Encoder | None = None
 
 
 def as_samples(
@@ -43,12 +47,11 @@ def as_samples(
     groups: object = None,
     seed: int = 0,
 ) -> Samples:
-    if groups is not None and not isinstance(groups, tuple | list) and (is_table(x) or is_table(y)):
-        x, y, groups = _pop_column(groups, *as_frames({"x": x, "y": y}).values())
+    x, y, groups = with_group_labels(x, y, groups)
     a, b = prepare({"x": x, "y": y}, nan_policy, columns, exclude)
     n, m = len(a.kept), len(b.kept)
     omitted = n - len(a.rows), m - len(b.rows)
-    samples = Samples(a.rows, b.rows, a.labels, b.labels, a.features, a.sources, a.mixed, (n, m), omitted)
+    samples = Samples(a.rows, b.rows, a.labels, b.labels, a.features, a.sources, a.mixed, (n, m), omitted, 1, a.encoder)
     if groups is None:
         return samples
     x_labels, y_labels = check_labels(groups, n, m)
@@ -56,8 +59,30 @@ def as_samples(
     return dataclasses.replace(samples, x=a.rows[i], y=b.rows[j], x_index=a.labels[i], y_index=b.labels[j], group=size)
 
 
-def _pop_column(name: object, x: pd.DataFrame, y: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, object]:
-    if name not in x.columns or name not in y.columns:
+def with_group_labels(x: object, y: object, groups: object) -> tuple[object, object, object]:
+    """If `groups` names a column, it is taken out of both tables."""
+    if groups is None or isinstance(groups, tuple | list) or not (is_table(x) or is_table(y)):
+        return x, y, groups
+    a, b = as_frames({"x": x, "y": y}).values()
+    if groups not in a.columns or groups not in b.columns:
         fault = " is not a column of both frames. Name one, or give (x's labels, y's labels)."
-        raise ValueError(Message(Argument("groups", name), fault))
-    return x.drop(columns=name), y.drop(columns=name), (x[name], y[name])
+        raise ValueError(Message(Argument("groups", groups), fault))
+    return a.drop(columns=groups), b.drop(columns=groups), (a[groups], b[groups])
+
+
+def rows_like(samples: Samples, given: object) -> np.ndarray:
+    """New rows in the samples' features. A frame aligns by name, and is encoded as the samples were."""
+    width, encoder = len(samples.features), samples.encoder
+    if encoder is not None and is_table(given):
+        frame = as_frames({"rows": given})["rows"]
+        if set(samples.features) == set(frame.columns) and not set(encoder.codes) <= set(frame.columns):
+            return as_matrix(frame[samples.features], "rows")  # encoded already
+        if lacking := [label for label in encoder.codes if label not in frame.columns]:
+            raise ValueError(f"rows lacks the columns {listing(lacking)}, which the samples had.")
+        rows = encoder.transform(frame)
+        require_finite(rows, "rows", samples.sources, "The samples had no such value there, so it has no score.")
+        return rows
+    rows = as_numeric(in_pandas(given), "rows")
+    if rows.shape[-1:] != (width,) and (rows.ndim > 1 or width > 1):
+        raise ValueError(f"rows has shape {rows.shape}, and its last axis must hold the {width} features tested.")
+    return rows.reshape(-1, width)

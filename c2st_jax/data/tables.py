@@ -16,20 +16,41 @@ _COLUMNS, _EXCLUDE = Argument("columns"), Argument("exclude")
 def is_table(values: object) -> bool:
     """A numeric Series is an array with an index: NaN in it is an error, not a feature."""
     if isinstance(values, pd.Series):
-        return not pd.api.types.is_numeric_dtype(values)
-    return isinstance(values, pd.DataFrame | pd.Categorical) or hasattr(values, "to_pandas")
+        return values.dtype.kind not in "biufc" and not pd.api.types.is_numeric_dtype(values)
+    if isinstance(values, np.ndarray):
+        return values.dtype.names is not None
+    return (
+        isinstance(values, pd.Categorical | pd.CategoricalIndex | Mapping)
+        or hasattr(values, "to_pandas")
+        or _has_columns(values)
+    )
+
+
+def _has_columns(values: object) -> bool:
+    # On a lazy frame, reading the attribute may run the query.
+    return hasattr(type(values), "columns") or hasattr(values, "columns")
 
 
 def in_pandas(values: object) -> object:
-    return values.to_pandas() if hasattr(values, "to_pandas") else values
+    """A table of any library as pandas holds it. A lazy one is computed."""
+    if isinstance(values, pd.DataFrame | pd.Series | pd.Index | pd.Categorical) or not is_table(values):
+        return values
+    if hasattr(values, "to_pandas"):
+        return values.to_pandas()
+    if isinstance(values, np.ndarray | Mapping):
+        return pd.DataFrame(values if isinstance(values, np.ndarray) else dict(values))
+    if hasattr(values, "compute"):  # Dask, which narwhals leaves to a plug-in
+        return values.compute()
+    import narwhals
+
+    table = narwhals.from_native(values, pass_through=True)
+    if not isinstance(table, narwhals.DataFrame | narwhals.LazyFrame):
+        raise TypeError(f"A {type(values).__name__} has column names that cannot be read. Convert it to pandas.")
+    return (table.collect() if isinstance(table, narwhals.LazyFrame) else table).to_pandas()
 
 
 def as_table(values: object, name: str) -> pd.DataFrame | np.ndarray:
-    if is_table(values):
-        return pd.DataFrame(in_pandas(values))
-    if isinstance(values, pd.Series) and values.hasnans and not isinstance(values.dtype, np.dtype):  # pd.NA
-        values = values.to_numpy(float, na_value=np.nan)
-    return as_matrix(values, name)
+    return pd.DataFrame(in_pandas(values)) if is_table(values) else as_matrix(values, name)
 
 
 def as_frames(given: Mapping[str, object]) -> dict[str, pd.DataFrame]:
@@ -57,8 +78,8 @@ def chosen_labels(known: Iterable[Hashable], columns: Columns, exclude: Columns)
     known = dict.fromkeys(known)
     chosen = list(known) if columns is None else _known_names(columns, _COLUMNS, known)
     dropped = set() if exclude is None else set(_known_names(exclude, _EXCLUDE, known))
-    if repeated := _repeated(chosen):
-        raise ValueError(Message(_COLUMNS, f" names {_listing(repeated)} more than once"))
+    if twice := repeated(chosen):
+        raise ValueError(Message(_COLUMNS, f" names {listing(twice)} more than once"))
     if not (kept := [name for name in chosen if name not in dropped]):
         raise ValueError(Message("no columns are left to compare; check the frames, ", _COLUMNS, " and ", _EXCLUDE))
     return kept
@@ -74,10 +95,10 @@ def select_columns(
         next(iter(frames)),
     )
     for name, frame in frames.items():
-        if repeated := [label for label in _repeated(frame.columns) if label in kept]:
-            raise ValueError(f"{name} has duplicate columns named {_listing(repeated)}; rename or drop them")
+        if twice := [label for label in repeated(frame.columns) if label in kept]:
+            raise ValueError(f"{name} has duplicate columns named {listing(twice)}; rename or drop them")
         lonely = [
-            f"only {one} has {_listing(labels)}"
+            f"only {one} has {listing(labels)}"
             for one, other in ((first, name), (name, first))
             if (labels := [label for label in kept if label in places[one] and label not in places[other]])
         ]
@@ -92,15 +113,15 @@ def _known_names(choice: Columns, argument: Argument, known: Collection[Hashable
     is_list = pd.api.types.is_list_like(choice) and not is_label
     names: list[Hashable] = list(choice) if is_list else [choice]  # type: ignore[arg-type,list-item]
     if unknown := [name for name in names if name not in known]:
-        fault = f" names {_listing(unknown)}, which no frame has; the columns are {_listing(known)}"
+        fault = f" names {listing(unknown)}, which no frame has; the columns are {listing(known)}"
         raise ValueError(Message(argument, fault))
     return names
 
 
-def _repeated(names: Iterable[Hashable]) -> list[Hashable]:
+def repeated(names: Iterable[Hashable]) -> list[Hashable]:
     return [name for name, count in Counter(names).items() if count > 1]
 
 
-def _listing(names: Iterable[Hashable], limit: int = 20) -> str:
+def listing(names: Iterable[Hashable], limit: int = 20) -> str:
     shown = [repr(name) for name in names]
     return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if len(shown) > limit else "")

@@ -10,13 +10,14 @@ import numpy as np
 from tqdm import tqdm
 
 from c2st_jax.core import Outcome, Shape, Task
+from c2st_jax.core.limits import MOST_CHUNK_TRIALS, MOST_WORKERS
 from c2st_jax.core.platform import local_devices
 from c2st_jax.core.rules import NONE, POSITIVE, at_least
 from c2st_jax.engine.blas import one_blas_thread
 from c2st_jax.engine.jobs import Job, join
 from c2st_jax.engine.local import Finished, run_locally
 from c2st_jax.engine.reports import EVERY_DETAIL, Outcomes, Report, Results
-from c2st_jax.engine.resources import Chunking, Machine, check_fits, choose_chunking, this_machine
+from c2st_jax.engine.resources import Chunking, Machine, check_chunk_fits, check_fits, choose_chunking, this_machine
 from c2st_jax.engine.sources import Cells, pairs_source
 from c2st_jax.engine.stacking import invariance
 
@@ -34,14 +35,15 @@ class Execution:
     alone: bool = False
 
     def __post_init__(self) -> None:
-        (at_least(1) | NONE).check("workers", self.workers)
-        (at_least(1) | NONE).check("chunk_size", self.chunk_size)
+        (at_least(1, MOST_WORKERS) | NONE).check("workers", self.workers)
+        (at_least(1, MOST_CHUNK_TRIALS) | NONE).check("chunk_size", self.chunk_size)
         if self.memory_limit != float("inf"):
             (POSITIVE | NONE).check("memory_limit", self.memory_limit)
 
     def chunking(self, task: Task, shape: Shape, trials: int, machine: Machine) -> Chunking:
         machine = machine._replace(memory=self.memory_limit or machine.memory)
         check_fits(task, shape, machine)
+        check_chunk_fits(self.chunk_size or 1, shape, machine)
         return choose_chunking(task, shape, trials, machine, self.chunk_size and int(self.chunk_size))
 
     def bar(self, total: int, done: int = 0) -> tqdm:

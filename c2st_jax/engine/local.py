@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from c2st_jax.core.host import core_count
 from c2st_jax.core.platform import local_devices
 from c2st_jax.core.sizes import ceil_div
 from c2st_jax.engine.blas import one_blas_thread
 from c2st_jax.engine.context import JaxContext
 from c2st_jax.engine.jobs import Job
 from c2st_jax.engine.programs import MOST_LIVE
-from c2st_jax.engine.resources import CHUNKS_A_DEVICE, core_count, trial_memory
+from c2st_jax.engine.resources import CHUNKS_A_DEVICE, trial_memory
 from c2st_jax.engine.sources import Cells
 
 

@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import math
-import os
 import threading
 from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
 from c2st_jax.core import Shape, Task
+from c2st_jax.core.host import host_memory
 from c2st_jax.core.platform import local_devices
 
 # A CPU chunk's data stay within the cache.
@@ -21,7 +20,6 @@ _CPU_CHUNK_FLOATS, _CPU_CHUNK_TRIALS = 2**17, 32
 CHUNKS_A_DEVICE, _ACCELERATOR_SHARE, _ACCELERATOR_CHUNK_FLOATS = 2, 0.25, 2**24
 # (the most trials, the width that runs them)
 _ACCELERATOR_WIDTHS = ((1, 1), (16, 16), (16384, 512), (math.inf, 4096))
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Chunking(NamedTuple):
@@ -61,32 +59,11 @@ def versions() -> dict[str, str]:
     return installed_versions("c2st-jax", "jax", "flax", "numpy")
 
 
-@functools.cache
-def _container_limit(root: Path, *names: str) -> list[int]:
-    """The numbers in these files of the control group, or none if there is no such limit."""
-    try:
-        numbers = [int(word) for name in names for word in (root / name).read_text().split()]
-    except (OSError, ValueError):  # "max"
-        return []
-    return numbers if min(numbers, default=0) > 0 else []
-
-
-def core_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _container_limit(_CGROUP, "cpu.max") or _container_limit(
-        _CGROUP, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
-    )
-    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
-
-
 def device_memory(device: jax.Device) -> float:
     """The bytes that a device has in all, or infinity when that cannot be told."""
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit", 2**33)
-    if not hasattr(os, "sysconf"):
-        return float("inf")
-    container = _container_limit(_CGROUP, "memory.max") or _container_limit(_CGROUP, "memory/memory.limit_in_bytes")
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *container])
+    return host_memory()
 
 
 _gates: dict[jax.Device, threading.Semaphore] = {}
@@ -110,6 +87,16 @@ def check_fits(task: Task, shape: Shape, machine: Machine) -> None:
             f"One trial on {shape.n:,} and {shape.m:,} rows of {shape.d:,} features needs about {needed / 1e9:.3g} GB, "
             f"and the limit is {machine.memory / 1e9:.3g} GB. Use fewer rows, features or permutations, or a "
             "linear-time method such as 'me'. To try anyway, raise memory_limit (in bytes)."
+        )
+
+
+def check_chunk_fits(size: int, shape: Shape, machine: Machine) -> None:
+    """An accelerator that runs out of memory halves its chunk. A CPU's process would be killed."""
+    needed = 8 * size * shape.capacity(machine.is_cpu) * shape.d
+    if size > 1 and machine.is_cpu and needed > machine.memory:
+        raise ValueError(
+            f"The data of chunk_size={size:,} trials need about {needed / 1e9:.3g} GB, and the limit is "
+            f"{machine.memory / 1e9:.3g} GB. Lower chunk_size, or leave it out."
         )
 
 

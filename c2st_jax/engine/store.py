@@ -17,7 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax.stages import Compiled
 
-from c2st_jax.engine.resources import core_count, installed_versions
+from c2st_jax.core.host import core_count
+from c2st_jax.engine.resources import installed_versions
 
 VARIABLE, _OFF = "C2ST_CACHE", "off"
 MOST_BYTES = 2**29

@@ -9,6 +9,7 @@ from jax import Array
 from c2st_jax.core import AbstractMethod, Count, Outcome, Shape, pytree, static
 from c2st_jax.core.errors import Field, Message
 from c2st_jax.core.fields import refuse_override
+from c2st_jax.core.limits import MOST_PERMUTATIONS
 from c2st_jax.core.rules import NONE, at_least
 from c2st_jax.core.sizes import train_rows
 from c2st_jax.core.task import Details
@@ -17,6 +18,8 @@ from c2st_jax.numerics.permutations import PValue
 
 MAX_QUADRATIC_ROWS = 200_000
 MAX_ROWS = at_least(1) | NONE
+# A block of relabellings has at least 64 rows.
+BYTES_A_PERMUTATION = 1024
 
 
 @pytree
@@ -25,7 +28,7 @@ class BaseMethod(AbstractMethod):
 
     revision: ClassVar[int] = 1
 
-    permutations: int = static(default=999, rule=at_least(1), kw_only=True)
+    permutations: int = static(default=999, rule=at_least(1, MOST_PERMUTATIONS), kw_only=True)
 
     @property
     def invariance(self) -> Invariance:
@@ -34,6 +37,9 @@ class BaseMethod(AbstractMethod):
     def validate(self, shape: Shape) -> None:
         refuse_override(self, "_test", "__call__(key, x, y)")
         super().validate(shape)
+
+    def memory(self, shape: Shape) -> int:
+        return super().memory(shape) + (BYTES_A_PERMUTATION + 8 * shape.d) * self.permutations
 
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(self, permutations=1)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from c2st_jax.core import AbstractProblem, Count, Rule, pytree, static, traced
+from c2st_jax.core.alignment import in_order_of
 from c2st_jax.core.loops import pad_rows
 from c2st_jax.core.problem import HostProblem
 from c2st_jax.core.rules import CALLABLE, NONE
@@ -64,4 +65,4 @@ def _pair(drawn: Any, n: int, m: int) -> tuple[Any, Any]:
     shapes = [np.shape(rows) for rows in drawn] if isinstance(drawn, tuple | list) else [np.shape(drawn)]
     if [shape[:1] for shape in shapes] != [(n,), (m,)]:
         raise ValueError(f"A sampler must return (x, y) with {n} and {m} rows; it returned shapes {shapes[:3]}.")
-    return drawn[0], drawn[1]
+    return drawn[0], in_order_of(drawn[0], drawn[1], "A sampler's y")

@@ -9,6 +9,7 @@ from jax import Array
 
 from c2st_jax.core import AbstractProblem, Count, pytree, static, traced
 from c2st_jax.core.fields import is_built_in, refuse_override
+from c2st_jax.core.limits import MOST_FEATURES
 from c2st_jax.core.loops import at
 from c2st_jax.core.rules import BOOLEAN, FINITE, NON_NEGATIVE, POSITIVE, at_least, between
 from c2st_jax.core.shuffles import swap_or_not
@@ -57,7 +58,7 @@ def _standardised(rows: Array, own: Array) -> Array:
 class GaussianNull(Synthetic):
     """N(0, I) against itself."""
 
-    d: int = static(default=1, rule=at_least(1))
+    d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         return _normal(key, capacity, self.d)
@@ -67,7 +68,7 @@ class GaussianNull(Synthetic):
 class MeanShift(Synthetic):
     """N(0, I) against the same with `shift` added to the first feature."""
 
-    d: int = static(default=1, rule=at_least(1))
+    d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
     shift: float = traced(default=1.0, rule=FINITE)
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
@@ -79,7 +80,7 @@ class MeanShift(Synthetic):
 class VarianceShift(Synthetic):
     """N(0, I) against the same with the variance of the first feature multiplied by `ratio`."""
 
-    d: int = static(default=1, rule=at_least(1))
+    d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
     ratio: float = traced(default=2.0, rule=POSITIVE)
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
@@ -188,7 +189,7 @@ class PerturbedUniform(Synthetic):
     Each of the 2^d half-cubes holds a product of bump pairs, with a sign that is redrawn every trial.
     """
 
-    d: int = static(default=1, rule=at_least(1))
+    d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
     amplitude: float = traced(default=0.5, rule=between(0, 1))
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:

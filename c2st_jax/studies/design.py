@@ -9,11 +9,10 @@ import pandas as pd
 
 from c2st_jax.api.notices import warn_of_failures, warn_of_few_permutations
 from c2st_jax.core.errors import warn
-from c2st_jax.core.rules import at_least
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.engine.cluster import check_client
 from c2st_jax.engine.execution import Execution
-from c2st_jax.studies.grid import Setting
+from c2st_jax.studies.grid import Setting, check_trials
 from c2st_jax.studies.running import run_settings
 from c2st_jax.studies.storage.archive import as_path, describe_study, fields_of_trials
 from c2st_jax.studies.storage.checkpoint import Checkpoint
@@ -36,7 +35,7 @@ class Design:
 
     def run(self, trials: int, alpha: float, rng: Any, checkpoint: Any, executor: Any) -> dict[str, Any]:
         """The fields of the `Study`."""
-        at_least(1).check("trials", trials)
+        check_trials(len(self.settings), trials)
         if executor is not None:
             check_client(executor)
             if self.execution.workers is not None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,13 +11,16 @@ import jax
 import numpy as np
 
 from c2st_jax.core import AbstractMethod, AbstractProblem, Method, Problem, Shape, field_values, suggest, with_fields
+from c2st_jax.core.limits import MOST_CELLS, MOST_SETTINGS, check_limit, check_room
 from c2st_jax.core.problem import HostProblem
+from c2st_jax.core.rules import at_least
 from c2st_jax.engine import stacking
 from c2st_jax.engine.adapters import adapted_method, adapted_problem
 from c2st_jax.engine.jobs import Recipe
 from c2st_jax.engine.resources import Chunking
 
 PROBLEM = "problem"
+_BYTES_A_CELL = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +35,23 @@ class Setting:
 
 
 def expand(
-    problem: Problem, methods: Mapping[str, Method], sizes: Sequence[tuple[int, int]], sweep: Mapping[str, Any]
+    problem: Problem,
+    methods: Mapping[str, Method],
+    sizes: Sequence[tuple[int, int]],
+    sweep: Mapping[str, Any],
+    trials: int = 1,
 ) -> list[Setting]:
     """Every setting, validated. A method is not repeated for a field that it lacks."""
     values = {key: _as_list(key, given) for key, given in sweep.items()}
     targets = {key: target_of(key, problem, methods) for key in sweep}
+    keys_of = {label: [key for key in sweep if targets[key][0] & {label, None}] for label in methods}
+    count = len(sizes) * sum(math.prod(len(values[key]) for key in keys) for keys in keys_of.values())
+    check_limit("This study", count, "settings", MOST_SETTINGS, "Sweep fewer values, or split the study.")
+    check_trials(count, trials)
     feature_counts: dict[Hashable, int] = {}
     settings = []
     for label, method in methods.items():
-        keys = [key for key in sweep if targets[key][0] & {label, None}]
+        keys = keys_of[label]
         if len({(None in targets[key][0], targets[key][1]) for key in keys}) < len(keys):
             raise ValueError(f"Two keys of the sweep set the same field for {label!r}: {keys}. Keep one.")
         for (n, m), *point in itertools.product(sizes, *(values[key] for key in keys)):
@@ -58,8 +71,17 @@ def expand(
     return settings
 
 
+def check_trials(settings: int, trials: int) -> None:
+    at_least(1, MOST_CELLS).check("trials", trials)
+    advice = "Use fewer trials or settings, or split the study."
+    check_limit(f"A study of {settings:,} settings", settings * int(trials), "trials in all", MOST_CELLS, advice)
+    check_room("The results of this study", _BYTES_A_CELL * settings * int(trials), advice)
+
+
 def _as_list(key: str, given: Any) -> list[Any]:
-    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    check_limit(f"sweep[{key!r}]", operator.length_hint(given), "values", MOST_SETTINGS, "Sweep fewer.")
+    values = list(itertools.islice(given, MOST_SETTINGS + 1)) if is_list else []  # a generator may be endless
     if not values:
         raise ValueError(f"sweep[{key!r}] must be a list of at least one value; got {given!r}.")
     return [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]

@@ -1,6 +1,7 @@
 """Power studies."""
 
 import dataclasses
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled, suited_to
+from c2st_jax.core.limits import MOST_ROWS, MOST_SETTINGS, check_limit
 from c2st_jax.core.rules import FRACTION, at_least
 from c2st_jax.data.samples import as_samples
 from c2st_jax.engine.execution import Execution
@@ -67,7 +69,7 @@ def power(
     sweep, keep = dict(sweep or {}), (keep,) if isinstance(keep, str) else tuple(keep)
     execution = Execution(workers, chunk_size, memory_limit, progress)
     problem, labelled = with_checked_data(problem, as_labelled(methods))
-    settings = expand(problem, labelled, _sizes(n, m), sweep)
+    settings = expand(problem, labelled, _sizes(n, m), sweep, trials)
     check_kept(settings, keep)
     problem_keys = tuple(key for key in sweep if None in target_of(key, problem, labelled)[0])
     design = Design(settings, _describe(settings, sweep), problem_keys, keep, execution)
@@ -75,10 +77,12 @@ def power(
 
 
 def _sizes(n: Any, m: Any) -> list[tuple[int, int]]:
+    for name, sizes in (("n", n), ("m", m)):
+        check_limit(name, operator.length_hint(sizes), "sizes", MOST_SETTINGS, "Give fewer.")
     ns, ms = (np.ravel(np.asarray(sizes, object)).tolist() for sizes in (n, n if m is None else m))
     for name, sizes in (("n", ns), ("m", ms)):
         for size in sizes or [sizes]:
-            at_least(1).check(name, size)
+            at_least(1, MOST_ROWS).check(name, size)
     if len(ns) != len(ms) and 1 not in (len(ns), len(ms)):
         raise ValueError(f"n has {len(ns)} sizes and m has {len(ms)}. Give one m, or one for each n.")
     return [(int(a), int(b)) for a, b in np.broadcast(ns, ms)]

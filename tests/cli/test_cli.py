@@ -25,6 +25,16 @@ def frames(rng):
     return [pd.DataFrame(rows, columns=["=cmd()", "b"]) for rows in shifted_pair(rng, "hotelling", shift=0.4)]
 
 
+@pytest.mark.parametrize("choice", [("--exclude", "At"), ("--columns", "b")])
+def test_a_column_that_is_left_out_is_never_judged(choice, frames, c2st):
+    for name, frame in zip("xy", frames, strict=True):
+        frame[["b"]].assign(at="18.00.00").to_csv(f"{name}.csv", index=False)
+    test = "test", "x.csv", "y.csv", "--method", "ks"
+    assert "no valid date" in c2st(*test)[2]
+    assert c2st(*test, *choice)[0] == 0
+    assert c2st("power", "--data", "x.csv", "y.csv", "--methods", "ks", "--n", 20, "--trials", 4, *choice)[0] == 0
+
+
 WRITERS = {
     "npy": lambda frame, path: np.save(path, frame.to_numpy()),
     "npz": lambda frame, path: np.savez(path, frame.to_numpy()),

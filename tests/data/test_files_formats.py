@@ -10,7 +10,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from pandas.testing import assert_frame_equal
 
-from c2st_jax.data.files import ReadOptions, find_column, read_pair, read_table, spreadsheet_safe
+from c2st_jax.cli.export import spreadsheet_safe
+from c2st_jax.data.files import ReadOptions, find_column, read_pair, read_table
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -199,9 +200,13 @@ def test_pairs_that_disagree(pair, a, b, message):
         pair(a, b)
 
 
-def test_levels_in_another_case_warn(pair):
-    with pytest.warns(UserWarning, match="'Rome' in a.csv"):
-        pair("a,b\nRome,1\n", "a,b\nROME,1\n")
+def test_an_order_of_categories_survives_parquet():
+    pd.DataFrame({"a": pd.Categorical(["lo", "hi"], ["lo", "hi"], ordered=True)}).to_parquet("c.parquet")
+    assert [table["a"].max() for table in read_pair("c.parquet", "c.parquet")] == ["hi", "hi"]
+
+
+def test_a_decimal_comma_leaves_a_workbooks_numbers_alone():
+    assert_frame_equal(read_table(save("xlsx"), ReadOptions(decimal=",")), TABLE)
 
 
 def test_find_column():

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from pandas.testing import assert_frame_equal
 
+from c2st_jax.data.cells import tidy
 from c2st_jax.data.files import ReadOptions, read_table
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -87,11 +88,34 @@ def test_totals_and_units_are_skipped_aloud(read, content, message):
         assert_frame_equal(read(content), EXPECTED)
 
 
-def test_other_scripts_are_detected_or_given(read):
+def test_other_code_pages_are_named(read):
     cities = ["Москва столица", "Нижний Новгород", "Новосибирск", "Екатеринбург"]
-    content = ("город,n\n" + "".join(f"{city},1\n" for city in cities)).encode("cp1251")
-    assert read(content)["город"].tolist() == cities
+    content = "город,n\n" + "".join(f"{city},1\n" for city in cities)
+    with pytest.raises(ValueError, match="--encoding"):
+        read(content.encode("cp1251"))
+    assert read(content.encode("cp1251"), encoding="cp1251")["город"].tolist() == cities
     assert read("a,b\nŁódź,1\n".encode("cp1250"), encoding="cp1250")["a"][0] == "Łódź"
+
+
+@pytest.mark.parametrize("word", ["é", "5 €/m²", "±°µ", "\u20ac", "O\u2019Brien \u2013 £", "Köln"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("rows_above", [0, 5000])
+def test_a_little_western_text_is_read_right(read, word, encoding, rows_above):
+    content = "a;b\n" + "u;1\n" * rows_above + f"x {word};2\n" * 3
+    assert read(content.encode(encoding))["a"].iloc[-1] == tidy(f"x {word}")
+
+
+@pytest.mark.parametrize("names", ["body,work\nage,pay\nyears,euros\n", "a,a\nage,pay\nyears,euros\n"])
+def test_three_rows_of_names_are_told_of_skip_rows(read, names):
+    with pytest.warns(UserWarning, match="units"), pytest.raises(ValueError, match="--skip-rows"):
+        read(names + "1,2\n" * 9)
+    assert read(names + "1,2\n" * 9, skip_rows=2).shape == (9, 2)
+
+
+def test_dashes_beside_a_label_are_missing_and_alone_are_units(read):
+    assert read("name,a,b\nbob,-,-\nann,1,2\njo,3,4\n").isna().sum().tolist() == [0, 1, 1]
+    with pytest.warns(UserWarning, match="units"):
+        assert read("arm,a,b,c\n,-,-,-\n0,1,2,3\n1,4,5,6\n").shape == (2, 4)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +135,8 @@ def test_other_scripts_are_detected_or_given(read):
         ("my size\n1.5\n2\n", {"my size": [1.5, 2]}),
         ("Title\n\na\n1\n2\n", {"a": [1, 2]}),
         ("city\nNew York\nSan Jose\nRome\n", {"city": ["New York", "San Jose", "Rome"]}),
+        ("home city\nNew York\nSan Jose\nSan Diego\n", {"home city": ["New York", "San Jose", "San Diego"]}),
+        ('"a" "b"\n"u" "v"\n"w" "x"\n', {"a": ["u", "w"], "b": ["v", "x"]}),
         ("Title\na,b\nu,v\nw,x\n", {"a": ["u", "w"], "b": ["v", "x"]}),
         ('a,b\n"u\n\nv",1\n"w,x",2\n', {"a": ["u\n\nv", "w,x"], "b": [1, 2]}),
         ("# a b\n1.5 2\n3 4\n", {"a": [1.5, 3], "b": [2, 4]}),
@@ -240,6 +266,8 @@ def test_evidence_far_down_a_file_counts(read):
         ("a b c\n1 2 3\n4 5\n7 8 9\n", {}, "line 3 has 2 fields"),
         ("a,b\n1,2,3,4\n5,6,7,8\n", {}, "line 1 has 2 fields"),
         ('a,b\n1,u\n2,"v\n', {}, "quote"),
+        ("grade\n1\n2-\n1-\n2\n", {}, "'2-'.*--text grade"),
+        ("name,a,b\nbob,tbd,tbd\nann,1,2\njo,3,4\nal,5,6\n", {}, "'tbd'.*--na tbd"),
         ("a,a\n1,2\n", {}, "repeats 'a'"),
         ('a,b\n1,1\n2,1\n"u\nv",1\n', {}, "data row 3"),
         ("a,b\n", {}, "no data rows"),

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from c2st_jax.data.encoder import HASH_BUCKETS, MAX_LEVELS, Encoder
+from c2st_jax.data.encoder import Encoder
+from c2st_jax.data.levels import FEW_LEVELS, MOST_GROUPS
 from c2st_jax.data.paired import as_paired
 from c2st_jax.data.prepare import prepare
 from c2st_jax.data.samples import as_samples
@@ -158,7 +159,7 @@ def test_an_error_names_the_sample_and_leaves_the_columns_name_alone():
 def test_many_levels_are_capped():
     levels = [f"user {i}" for i in range(5000)] + ["common"] * 10
     encoded = encode(levels * 2, levels * 2)
-    assert encoded.x.shape[1] == MAX_LEVELS + HASH_BUCKETS
+    assert encoded.x.shape[1] == FEW_LEVELS + MOST_GROUPS
     assert "a=common" in encoded.features
     assert (encoded.x.sum(axis=1) == 1).all()
 

@@ -13,6 +13,7 @@ import pytest
 from support import study
 
 import c2st_jax as cj
+from c2st_jax.core import host
 from c2st_jax.engine import jobs, local, programs, resources
 from c2st_jax.engine.context import JaxContext
 from c2st_jax.engine.resources import Chunking, Machine, choose_chunking
@@ -220,14 +221,14 @@ def test_no_number_of_threads_overcommits_an_accelerator(monkeypatch):
     ],
 )
 def test_a_containers_limits_count(files, cores, memory, tmp_path, monkeypatch):
-    monkeypatch.setattr(resources, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
     monkeypatch.setattr(resources.os, "sched_getaffinity", lambda _: range(64), raising=False)
     physical = resources.device_memory(jax.devices("cpu")[0])
-    resources._container_limit.cache_clear()
+    host._container_limit.cache_clear()
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert (resources.core_count(), resources.device_memory(jax.devices("cpu")[0])) == (cores, memory or physical)
+    assert (host.core_count(), resources.device_memory(jax.devices("cpu")[0])) == (cores, memory or physical)
 
 
 @pytest.mark.parametrize("rows", [20, 999, 12_800, 12_801, 100_000, 10**6])

@@ -23,3 +23,14 @@ def test_chunks_run_on_one_blas_thread_and_the_limit_is_lifted():
     with threadpool_limits(2, user_api="blas"):
         assert set(study(cj.problems.GaussianNull(), count_threads, n=4, trials=100).statistics[0]) == {1}
         assert blas_threads() == {2}
+
+
+def test_the_last_thread_to_leave_lifts_the_limit():
+    first, second = one_blas_thread(), one_blas_thread()
+    with one_blas_thread():
+        pass
+    with threadpool_limits(2, user_api="blas"):
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert blas_threads() == {1}
+        second.__exit__(None, None, None)
+        assert blas_threads() == {2}

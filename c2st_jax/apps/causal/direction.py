@@ -8,6 +8,7 @@ from tqdm import tqdm
 from c2st_jax.apps.causal.results import CauseEffectBatch, CauseEffectResult
 from c2st_jax.apps.causal.scoring import FEWEST_ROWS, JUDGES, score_directions
 from c2st_jax.core.errors import Message, message_of, warn
+from c2st_jax.core.limits import MOST_GENERATORS
 from c2st_jax.core.rules import at_least, one_of
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.missing import OMIT_THEM
@@ -44,7 +45,7 @@ def cause_effect(
         progress: whether to show a progress bar; by default, for many pairs.
         workers: how many chunks run at once; by default one for each core or device.
     """
-    at_least(1).check("ensemble", ensemble)
+    at_least(1, MOST_GENERATORS).check("ensemble", ensemble)
     one_of(*JUDGES, *_JUDGE_OF_METHOD).check("judge", judge)
     one_of("raise", "omit").check("nan_policy", nan_policy)
     judge, seed, execution = _JUDGE_OF_METHOD.get(judge, judge), as_seed(rng), Execution(workers)

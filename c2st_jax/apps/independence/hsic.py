@@ -7,6 +7,7 @@ from jax import Array
 
 from c2st_jax.apps.independence.base import Independence
 from c2st_jax.core import Batch, Count, Outcome, Shape, pytree
+from c2st_jax.core.limits import MOST_HSIC_PERMUTATIONS, check_limit
 from c2st_jax.core.loops import at, at_width, halves, map_blocks, repeat
 from c2st_jax.core.shuffles import choose
 from c2st_jax.core.sizes import as_float, ceil_div, indices, least, mean_of, zero_padding
@@ -39,6 +40,7 @@ class HSIC(Independence[QuadraticMMD]):
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
         check_quadratic_size(self.title, shape, self.method.max_rows)
+        check_limit("HSIC", self.method.permutations, "permutations", MOST_HSIC_PERMUTATIONS, "Use fewer.")
 
     def memory(self, shape: Shape) -> int:
         return 12 * (max(_BLOCK_CELLS, (shape.n + shape.m) * shape.d) * 8 + 4 * self.method.permutations)

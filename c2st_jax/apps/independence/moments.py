@@ -16,7 +16,7 @@ from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.shuffles import choose
 from c2st_jax.core.sizes import as_float, indices, least, mean_of, zero_padding
 from c2st_jax.core.words import subkeys
-from c2st_jax.methods.base import report
+from c2st_jax.methods.base import BYTES_A_PERMUTATION, report
 from c2st_jax.methods.fused import Fused
 from c2st_jax.methods.hotelling import Hotelling, whitening
 from c2st_jax.numerics.distances import distance_quantiles, squared_distances
@@ -133,7 +133,11 @@ class FusedIndependence(Independence[Fused]):
     """`auto`: correlations of single features and of smooth functions of each variable, fused as in `Fused`."""
 
     def memory(self, shape: Shape) -> int:
-        return 4 * (shape.n + shape.m) * (12 * shape.d + 8 * int(_ORDERS[-1])) + 2**26
+        return (
+            4 * (shape.n + shape.m) * (12 * shape.d + 8 * int(_ORDERS[-1]))
+            + 2**26
+            + BYTES_A_PERMUTATION * self.method.permutations
+        )
 
     def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         x_key, y_key, null_key = subkeys(key, 3)

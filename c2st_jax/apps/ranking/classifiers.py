@@ -8,6 +8,7 @@ import scipy  # loads scipy.stats, which is slow, on first use
 
 from c2st_jax.api.intervals import balanced_accuracy_interval
 from c2st_jax.core import Shape
+from c2st_jax.core.platform import refuse_forked_process
 from c2st_jax.core.seeds import trial_keys
 from c2st_jax.core.words import as_key
 from c2st_jax.engine.calls import Call, host_batch, to_capacity
@@ -19,6 +20,7 @@ class _Trained:
     """A classifier of these rows, which are already scaled."""
 
     def __init__(self, method: ClassifierTest, real: np.ndarray, sample: np.ndarray, seed: int) -> None:
+        refuse_forked_process()
         key = as_key(jax.numpy.asarray(trial_keys(seed, np.zeros(1))[1][0]))
         self._classifier, fitted, _ = Call(method, "train")(key, host_batch(real, sample))
         self.ok, self._log_odds = bool(fitted), Call(method, "log_odds")

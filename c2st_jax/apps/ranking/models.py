@@ -17,6 +17,7 @@ from c2st_jax.apps.ranking.result import Ranking
 from c2st_jax.apps.ranking.scaling import Scaling, fit_scaling, median_bandwidth, with_indicators
 from c2st_jax.apps.ranking.scores import COLUMNS, STATISTICS, Scorer, Scores, compare
 from c2st_jax.core.errors import Argument, Message, warn
+from c2st_jax.core.limits import MOST_IMAGE_SIZE, MOST_RANKED_ROWS
 from c2st_jax.core.rules import BOOLEAN, FINITE, FRACTION, NONE, at_least, one_of
 from c2st_jax.core.seeds import Stream, as_seed
 from c2st_jax.data.sets import Request, SampleSet, read_sets
@@ -130,9 +131,9 @@ def _checked_options(
         raise TypeError(f"models must be a dict {{name: samples}}; got {type(models).__name__}.")
     if not models:
         raise ValueError("models is empty. Give at least one {name: samples}.")
-    (at_least(FEWEST) | NONE).check("n", n)
+    (at_least(FEWEST, MOST_RANKED_ROWS) | NONE).check("n", n)
     FRACTION.check("alpha", alpha)
-    (at_least(1) | NONE).check("image_size", image_size)
+    (at_least(1, MOST_IMAGE_SIZE) | NONE).check("image_size", image_size)
     (BOOLEAN | NONE).check("standardize", standardize)
     if pixel_range is not None and not (
         np.shape(pixel_range) == (2,) and all(map(FINITE.accepts, pixel_range)) and pixel_range[0] < pixel_range[1]

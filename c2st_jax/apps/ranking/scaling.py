@@ -6,40 +6,44 @@ import numpy as np
 import scipy
 
 from c2st_jax.methods.kernel.base import MEDIAN_ROWS
+from c2st_jax.numerics.host_scaling import HostScaler
 
-_FARTHEST = 1e3  # in standard deviations; a stray value must not overflow float32 or stall the network
+_NEVER_WILD = 8  # standard deviations
 
 
 class Scaling(NamedTuple):
+    """`reach` is the distance from the centre at which a value is wild."""
+
     centre: np.ndarray
     spread: np.ndarray
+    reach: np.ndarray
 
     def exact(self, rows: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
             return np.clip((rows - self.centre) / self.spread, -1e100, 1e100)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return np.clip(self.exact(rows), -_FARTHEST, _FARTHEST).astype(np.float32)
+        """For the classifiers, with wild values drawn in."""
+        return HostScaler(self.centre, self.spread, np.maximum(self.reach, _NEVER_WILD * self.spread))(rows).astype(
+            np.float32
+        )
 
 
 def fit_scaling(real: np.ndarray, per_feature: bool) -> Scaling:
     """Unit variance for each real feature, or on average. Pooled with a wild model, all others would look alike."""
-    offsets = real.astype(np.float64) - real[0]  # a constant feature becomes exactly zero
-    extent = np.abs(offsets).max() or 1.0
-    spread = (offsets / extent).std(0) * extent
+    centre, spread, reach = HostScaler.fit(real)
     varies = spread > 0
     if per_feature:
         # A feature that is constant here still counts when a model moves it. Rare categories are such features.
-        spread = np.where(varies, spread, np.median(spread[varies]) if varies.any() else 1.0)
-    else:
-        spread = np.full_like(spread, np.sqrt(np.mean((spread / extent) ** 2)) * extent or 1.0)
-    return Scaling(real[0] + offsets.mean(0), spread)
+        return Scaling(centre, np.where(varies, spread, np.median(spread[varies]) if varies.any() else 1.0), reach)
+    largest = spread.max() or 1.0
+    return Scaling(centre, np.full_like(spread, np.sqrt(np.mean((spread / largest) ** 2)) * largest or 1.0), reach)
 
 
 def with_indicators(scaling: Scaling, sets: list[np.ndarray]) -> Scaling:
     """Features that are 0 or 1 in every set share one scale, or a rare category would outweigh all else."""
     binary = np.all([((rows == 0) | (rows == 1)).all(0) for rows in sets], axis=0)
-    return Scaling(scaling.centre, np.where(binary, 0.5, scaling.spread))
+    return scaling._replace(spread=np.where(binary, 0.5, scaling.spread))
 
 
 def median_bandwidth(rows: np.ndarray) -> float:

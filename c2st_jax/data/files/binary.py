@@ -8,10 +8,13 @@ from types import ModuleType
 import numpy as np
 import pandas as pd
 
-from c2st_jax.data.files.names import listing, position_names
+from c2st_jax.data.files.names import position_names
 from c2st_jax.data.files.options import ReadOptions
 from c2st_jax.data.files.source import UNPACKING_ERRORS, damaged
 from c2st_jax.data.files.table import RawTable
+from c2st_jax.data.tables import listing
+
+_TEXTUAL = ("string", "bytes", "integer")
 
 
 def import_extra(module: str, format_name: str) -> ModuleType:
@@ -39,7 +42,7 @@ def read_numpy(path: str, data: bytes, options: ReadOptions) -> RawTable | np.nd
             keys = array.files
             key = keys[0] if options.key is None and len(keys) == 1 else options.key
             array = np.asarray(array[key]) if key in keys else None
-    except (*UNPACKING_ERRORS, ValueError, SyntaxError, tokenize.TokenError, MemoryError) as error:
+    except (*UNPACKING_ERRORS, SyntaxError, tokenize.TokenError, MemoryError) as error:
         if "allow_pickle" in str(error):
             raise ValueError(
                 "the array holds pickled objects, which are never loaded because they can run code; "
@@ -51,7 +54,9 @@ def read_numpy(path: str, data: bytes, options: ReadOptions) -> RawTable | np.nd
         raise ValueError(f"{cause}; set --key to one of {listing(keys)}")
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"the array of shape {array.shape} has no data; save one row per observation")
-    return array if array.dtype.kind in "biuf" and not options.text_columns else array_table(path, array)
+    if array.dtype.kind not in "biuf" or options.text_columns:
+        return array_table(path, array)
+    return np.where(marked, np.nan, array) if (marked := np.isin(array, options.na_numbers)).any() else array
 
 
 def array_table(path: str, array: np.ndarray) -> RawTable:
@@ -61,7 +66,7 @@ def array_table(path: str, array: np.ndarray) -> RawTable:
         columns = array.reshape(len(array), -1).T
         fields = dict(zip(position_names(len(columns)), columns, strict=True))
     else:
-        raise ValueError(f"an array of shape {array.shape} is not a table; save it as rows by columns")
+        raise ValueError(f"{path}: an array of shape {array.shape} is not a table; save it as rows by columns")
     for name, values in fields.items():
         if values.ndim != 1 or values.dtype.kind in "cV":
             raise ValueError(f"column {name!r} is nested or complex; save one real value per row and column")
@@ -78,10 +83,12 @@ def frame_table(path: str, frame: pd.DataFrame) -> RawTable:
     frame = frame.set_axis([str(label).strip() for label in frame.columns], axis=1)
     if frame.columns.has_duplicates:
         raise ValueError(f"the table repeats {listing(frame.columns[frame.columns.duplicated()])}; rename them")
-    textual = [
-        label
-        for label, column in frame.items()
-        if column.dtype != "category" and pd.api.types.infer_dtype(column) in ("string", "integer")
-        if column.dtype.kind not in "iu"
-    ]
-    return RawTable(path, frame.astype(dict.fromkeys(textual, "string")))
+    columns = dict(frame.items())
+    for label, column in frame.items():
+        if (
+            column.dtype != "category"
+            and column.dtype.kind not in "iu"
+            and pd.api.types.infer_dtype(column) in _TEXTUAL
+        ):
+            columns[label] = column.astype("string").fillna("").to_numpy(object)
+    return RawTable(path, columns, frame.index)

@@ -5,144 +5,137 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from c2st_jax.data.files import dates
-from c2st_jax.data.files.cells import BOOLEANS, DATE, DURATION, MISSING, MISSING_UNLESS_TEXT, NUMBER, tidy
-from c2st_jax.data.files.names import argument, listing
-from c2st_jax.data.files.numerals import Numerals, matching, split_numerals
+from c2st_jax.data import cells as patterns
+from c2st_jax.data.cells import MISSING, MISSING_UNLESS_TEXT, digits_pattern, matching, tidy
+from c2st_jax.data.files import spellings
+from c2st_jax.data.files.names import argument
 from c2st_jax.data.files.options import ReadOptions
+from c2st_jax.data.files.table import RawTable
+from c2st_jax.data.tables import listing
 
-_PATTERNS = {"numbers": NUMBER, "dates": DATE, "durations": DURATION, "booleans": "(?i:true|false)"}
-_MEASUREMENT = r"[^0-9]{0,12}[0-9]+[.,][0-9]+[^0-9]{0,12}"
-_MANY_LEVELS = 10
-_KIND_OF_DTYPE = {
-    "b": "booleans",
-    "i": "numbers",
-    "u": "numbers",
-    "f": "numbers",
-    "M": "dates",
-    "m": "durations",
-}
+Convention = str | bool | None  # a decimal mark, or whether the day comes first
+
+_PATTERNS = {"numbers": patterns.NUMBER, "dates": patterns.DATE, "durations": patterns.DURATION}
+_KIND_OF_DTYPE = {"b": "booleans", **dict.fromkeys("iuf", "numbers"), "M": "dates", "m": "durations"}
+_MEASUREMENT, _MANY_LEVELS = r"[^0-9]{0,12}[0-9]+[.,][0-9]+[^0-9]{0,12}", 10
+_MOST_HEADER_ROWS = 5
 
 
-class TypedColumn:
-    """A column that its file, or the fast parser, has already typed."""
+class Column:
+    """Unless it is `typed` already, all work is done on its distinct cells, the levels."""
 
-    def __init__(self, path: str, values: pd.Series, options: ReadOptions) -> None:
-        self.path, self.name = path, str(values.name)
-        markers = options.na_numbers
-        if markers and values.dtype.kind in "iuf" and (marked := values.isin(markers)).any():
-            values = (values if values.dtype.kind == "f" else values.convert_dtypes()).mask(marked)
-        self.values = values
-
-    @property
-    def kind(self) -> str | None:
-        return None if self.values.isna().all() else _KIND_OF_DTYPE.get(self.values.dtype.kind)
-
-    @property
-    def example(self) -> str:
-        return str(self.values.dropna().iloc[0])
-
-
-class TextColumn:
-    """A column of cells. All work is done on its distinct cells, the levels."""
-
-    def __init__(self, path: str, cells: pd.Series, options: ReadOptions) -> None:
-        self.path, self.name, self._index, self._options = path, str(cells.name), cells.index, options
-        self._codes, distinct = pd.factorize(cells.fillna(""))
-        levels = pd.Series(distinct, dtype="string").str.strip()
-        if not matching(levels, "[ -~]*").all():
-            levels = pd.Series([tidy(level) for level in levels.tolist()], dtype="string")
-        lower = levels.str.lower()
-        present = ~(lower.isin(MISSING) | levels.isin(["None", *(options.na_values or ())]))
-        self._level_count = len(levels)
-        self._words = levels[present]
-        self.levels = levels[present & ~lower.isin(MISSING_UNLESS_TEXT)]
-
-    def problem(self, cause: str, fix: str) -> ValueError:
-        return ValueError(f"{self.path}: column {self.name!r} {cause}; {fix}")
-
-    @property
-    def text_flag(self) -> str:
-        return f"--text {argument(self.name)} to read the column as categories"
-
-    @property
-    def example(self) -> str:
-        return self.levels.iloc[0]
-
-    def _locate(self, levels: pd.Series) -> str:
-        row = int(np.argmax(self._codes == levels.index[0])) + 1
-        return f"{levels.iloc[0][:40]!r} in data row {row}"
+    def __init__(self, table: RawTable, name: str, options: ReadOptions, as_categories: bool) -> None:
+        self.path, self.name, self._table, self._options = table.path, name, table, options
+        cells, self.as_categories = table.columns[name], as_categories
+        if as_categories:  # whole numbers gain ".0" beside holes, so one file may have it and the other not
+            cells = pd.Series(cells).astype("string").str.replace(r"^(-?[0-9]+)\.0\s*$", r"\1", regex=True)
+            cells = cells.fillna("").to_numpy(object)
+        self.typed = cells.reset_index(drop=True) if isinstance(cells, pd.Series) else None
+        quick = self.typed is None and not as_categories and options.decimal_mark != ","
+        if quick and (plain := spellings.plain_numbers(cells)) is not None:
+            self.typed, self.shows = pd.Series(plain), "." if plain.dtype.kind == "f" else None
+        if self.typed is None:
+            self._codes, distinct = pd.factorize(cells)
+            self._count, levels = len(distinct), pd.Series([*map(tidy, distinct)], dtype="string")
+            self._words = levels[
+                ~(levels.str.lower().isin(MISSING) | levels.isin(["None", *(options.na_values or ())]))
+            ]
+            self.levels = self._words[~self._words.str.lower().isin(MISSING_UNLESS_TEXT)]
 
     @cached_property
     def kind(self) -> str | None:
-        """What most cells hold. A column of numbers or dates with some other text is refused."""
-        if self.levels.empty:
+        """What most cells hold, or None if that is nothing that needs reading."""
+        if self.typed is not None:
+            return None if self.typed.isna().all() else _KIND_OF_DTYPE.get(self.typed.dtype.kind)
+        if self.as_categories or self.levels.empty:
             return None
         counts = np.bincount(self._codes)[self.levels.index]
         for kind, pattern in _PATTERNS.items():
-            fits = matching(self.levels, pattern)
-            if fits.all():
+            if (fits := matching(self.levels, pattern)).mean() > 0.5 or 2 * counts[fits].sum() >= counts.sum():
+                self._strays = self.levels[~fits]
                 return kind
-            most_rows = 2 * counts[fits].sum() >= counts.sum()
-            if kind != "booleans" and (most_rows or fits.mean() > 0.5):
-                raise self.problem(
-                    f"holds mostly {kind} but has {self._locate(self.levels[~fits])}",
-                    f"correct it, pass --na {argument(self.levels[~fits].iloc[0])} if it marks a "
-                    f"missing value, or pass {self.text_flag}",
-                )
-        if len(self.levels) > _MANY_LEVELS and matching(self.levels, _MEASUREMENT).mean() > 0.5:
-            raise self.problem(
-                f"mixes numbers with text, as {self._locate(self.levels)}",
-                f"remove the text, or pass {self.text_flag}",
-            )
-        return "text"
+        return "booleans" if matching(self.levels, "(?i:true|false)").all() else "text"
 
     @cached_property
-    def numerals(self) -> Numerals:
-        return split_numerals(self.levels)
+    def shows(self) -> Convention:
+        """The convention that the cells themselves prove."""
+        if self.typed is not None or self.kind not in ("numbers", "dates") or len(self._strays):
+            return None
+        return spellings.proven_mark(self._digits) if self.kind == "numbers" else spellings.proven_dayfirst(self.levels)
+
+    @cached_property
+    def units(self) -> set[str]:
+        return spellings.units_of(self.levels) if self.typed is None and self.kind == "numbers" else set()
+
+    @cached_property
+    def _digits(self) -> pd.Series:
+        return spellings.digits_of(self.levels)
+
+    @property
+    def example(self) -> str:
+        return str((self.levels if self.typed is None else self.typed.dropna()).iloc[0])[:40]
+
+    def _refuse(self, levels: pd.Series, cause: str, fix: str) -> None:
+        """If there are any such levels. `cause` has {} for the first."""
+        if len(levels):
+            row = int(np.argmax(self._codes == levels.index[0])) + 1
+            cause = cause.replace("{}", f"{levels.iloc[0][:40]!r} in data row {row}")
+            text = f"--text {argument(self.name)} to read the column as categories"
+            raise ValueError(f"{self.path}: column {self.name!r} {cause}; {fix}, or pass {text}")
+
+    def check(self) -> None:
+        """Numbers or dates among other text would be lost as categories."""
+        if self.typed is None and self.kind in _PATTERNS and len(strays := self._strays):
+            fix = f"correct it, pass --na {argument(strays.iloc[0])} if it marks a missing value"
+            if np.argmax(self._codes == strays.index[0]) < _MOST_HEADER_ROWS:
+                fix += " or --skip-rows if the table has several rows of names"
+            self._refuse(strays, f"holds mostly {self.kind} but has {{}}", fix)
+        if self.kind == "text" and len(self.levels) > _MANY_LEVELS and matching(self.levels, _MEASUREMENT).mean() > 0.5:
+            self._refuse(self.levels, "mixes numbers with text, as {}", "remove the text")
 
     def _spread(self, values: pd.Series) -> pd.Series:
         """From one value for each level to one for each row."""
-        by_level = values.reindex(range(self._level_count))
-        return by_level.take(self._codes).set_axis(self._index).rename(self.name)
+        return values.reindex(range(self._count)).take(self._codes)
 
-    def as_text(self) -> pd.Series:
-        return self._spread(self._words)
+    def values(self, convention: Convention, beside_text: bool) -> pd.Series:
+        if self.typed is not None or self.kind == "numbers":
+            values = self._numbers(convention) if self.typed is None else self.typed
+            if values.dtype.kind in "iuf" and (marked := values.isin(self._options.na_numbers)).any():
+                return (values if values.dtype.kind == "f" else values.convert_dtypes()).mask(marked)
+            return values
+        if self.as_categories or beside_text or self.kind == "text":
+            return self._spread(self._words).astype("category" if self.as_categories else "string")
+        if self.kind == "booleans":
+            values = self._spread((self.levels.str.lower() == "true").astype("boolean"))
+            return values if values.hasnans else values.astype(bool)
+        if self.kind is None:
+            return pd.Series(np.full(len(self._codes), np.nan))
+        times = self._dates(convention) if self.kind == "dates" else spellings.parse_durations(self.levels)
+        flags = ", pass --day-first or --month-first" * (self.kind == "dates")
+        self._refuse(self.levels[times.isna()], f"has {{}}, which is no valid {self.kind[:-1]}", f"correct it{flags}")
+        return self._spread(times)
 
-    def as_missing(self) -> pd.Series:
-        return pd.Series(np.nan, index=self._index, name=self.name)
+    def _numbers(self, mark: Convention) -> pd.Series:
+        levels, digits = self.levels, self._digits
+        if len(self.units) > 1:
+            self._refuse(levels, f"mixes the units {listing(sorted(self.units))}", "use one")
+        if mark is None:
+            doubtful, mark = levels[matching(digits, ".*[.,].*" if self._table.points_may_group else ".*,.*")], "."
+            cause = "has {}, which may hold a decimal mark or a thousands separator"
+            self._refuse(doubtful, cause, "pass --decimal . or --decimal ,")
+        cause = f"has {{}}, which is no number with the decimal mark {mark!r}"
+        self._refuse(levels[~matching(digits, digits_pattern(str(mark)))], cause, "correct it, set --decimal")
+        parsed = spellings.parse_numbers(levels, digits, str(mark))
+        values = pd.Series(parsed, levels.index, parsed.dtype)
+        is_wide = parsed.dtype.kind in "iu" and np.abs(parsed.astype(float)).max() >= 2**53
+        return self._spread(values.convert_dtypes() if is_wide and len(values) < self._count else values)
 
-    def as_booleans(self) -> pd.Series:
-        values = self._spread(self.levels.str.lower().map(BOOLEANS).astype("boolean"))
-        return values if values.hasnans else values.astype(bool)
-
-    def as_numbers(self, mark: str) -> pd.Series:
-        if len(units := self.numerals.units) > 1:
-            raise self.problem(f"mixes the units {listing(sorted(units))}", f"use one, or pass {self.text_flag}")
-        if not (fits := self.numerals.fits[mark]).all():
-            raise self.problem(
-                f"has {self._locate(self.levels[~fits])}, which is no number with the decimal mark {mark!r}",
-                "write its numbers in one way, or set --decimal and --thousands",
-            )
-        parsed = self.numerals.parse(mark)
-        values = pd.Series(parsed, index=self.levels.index, dtype=parsed.dtype)
-        has_holes = len(values) < self._level_count
-        if has_holes and parsed.dtype.kind in "iu" and np.abs(parsed.astype(float)).max() >= 2**53:
-            values = values.convert_dtypes()
-        return TypedColumn(self.path, self._spread(values), self._options).values
-
-    def as_dates(self, dayfirst: bool) -> pd.Series:
-        zoned = dates.has_zone(self.levels)
-        if zoned.any() and not zoned.all():
-            cause = f"has times with a zone, but {self._locate(self.levels[~zoned])} has none"
-            raise self.problem(cause, "write them all in one way")
-        return self._checked(dates.parse_dates(self.levels, dayfirst), "date", "--day-first or --month-first, or ")
-
-    def as_durations(self) -> pd.Series:
-        return self._checked(dates.parse_durations(self.levels), "duration", "")
-
-    def _checked(self, values: pd.Series, what: str, flags: str) -> pd.Series:
-        if values.hasnans:
-            cause = f"has {self._locate(self.levels[values.isna()])}, which is no valid {what}"
-            raise self.problem(cause, f"correct it, or pass {flags}{self.text_flag}")
-        return self._spread(values)
+    def _dates(self, dayfirst: Convention) -> pd.Series:
+        if (zoned := spellings.has_zone(self.levels)).any():
+            self._refuse(self.levels[~zoned], "has times with a zone, but {} has none", "write them all in one way")
+        dates = spellings.parse_dates(self.levels, bool(dayfirst))
+        if dayfirst is None:
+            doubtful = dates.notna() & matching(self.levels, patterns.YEAR_LAST_DATE) & (dates.dt.day != dates.dt.month)
+            cause = "has {}, which may start with the day or the month"
+            self._refuse(self.levels[doubtful], cause, "pass --day-first or --month-first")
+        return dates

@@ -1,153 +1,76 @@
-"""Type the columns of one or two files together, as two readings of one column would fake a difference.
+"""Type the columns of one or two files together, as two readings of one column would fake a difference."""
 
-A cell such as 1,234 or 01/02/2024 is settled by the first of: an option, its own column, the rest of its
-file, the same column of the other file, the rest of the other file.
-"""
-
+import functools
 import re
-import warnings
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Collection, Iterator
 
 import pandas as pd
 
-from c2st_jax.data.files import dates
-from c2st_jax.data.files.cells import CURRENCY
-from c2st_jax.data.files.columns import TextColumn, TypedColumn
-from c2st_jax.data.files.names import argument, find_label, listing
+from c2st_jax.data.cells import CURRENCY
+from c2st_jax.data.files.columns import Column, Convention
+from c2st_jax.data.files.names import argument, find_label
 from c2st_jax.data.files.options import ReadOptions
 from c2st_jax.data.files.table import RawTable
-
-Column = TextColumn | TypedColumn
-Choice = TypeVar("Choice")
+from c2st_jax.data.tables import listing
 
 
-def type_tables(tables: list[RawTable], options: ReadOptions) -> list[pd.DataFrame]:
-    labels = list(dict.fromkeys(label for table in tables for label in table.frame.columns))
+def type_tables(tables: list[RawTable], options: ReadOptions, used: Collection[object]) -> list[pd.DataFrame]:
+    """Columns that are not `used` stay as they were written."""
+    labels = list(dict.fromkeys(label for table in tables for label in table.columns))
     try:
         categorical = {find_label(labels, name) for name in options.text_columns or ()}
     except ValueError as error:
         raise ValueError(f"{tables[0].path}: --text: {error}") from None
-    categorical |= {label for table in tables for label, dtype in table.frame.dtypes.items() if dtype == "category"}
-    files = [
-        {label: _column(table.path, cells, options) for label, cells in table.frame.items() if label not in categorical}
-        for table in tables
+    declared = [[label for label, cells in t.columns.items() if str(cells.dtype) == "category"] for t in tables]
+    # Where every file has typed a column as categories, they keep their order.
+    categorical |= set(declared[0]) ^ set(declared[-1])
+    files = [{label: Column(t, label, options, label in categorical) for label in t.columns} for t in tables]
+
+    @functools.cache
+    def shown_in(file: int, kind: str, are_used: bool) -> set[Convention]:
+        return {c.shows for label, c in files[file].items() if (label in used) == are_used and c.kind == kind}
+
+    def evidence(own: int, column: Column, twin: Column) -> Iterator[set[Convention]]:
+        """What settles a cell such as 1,234 or 01/02/2024, the strongest first."""
+        yield from ({options.decimal_mark if column.kind == "numbers" else options.dayfirst}, {column.shows})
+        yield from (shown_in(own, column.kind, True), {twin.shows}, shown_in(-1 - own, column.kind, True))
+        yield from (shown_in(file, column.kind, False) for file in (own, -1 - own))
+
+    def typed(own: int, column: Column) -> pd.Series:
+        twin = files[-1 - own].get(column.name, column)
+        for each in (column, twin):
+            each.check()
+        _check_agreement(column, twin)
+        clues = (each - {None} for each in evidence(own, column, twin) if column.typed is None)
+        return column.values(next((each.pop() for each in clues if len(each) == 1), None), twin.kind == "text")
+
+    return [
+        pd.DataFrame(
+            {
+                label: (typed(own, c) if label in used else pd.Series(table.columns[label])).array
+                for label, c in file.items()
+            },
+            index=table.labels,
+        )
+        for own, (table, file) in enumerate(zip(tables, files, strict=True))
     ]
-    if len(files) == 2:
-        for label in files[0]:
-            if label in files[1]:
-                _check_agreement(files[0][label], files[1][label])
-    marks = [_marks(file.values()) | {table.decimal_seen} for file, table in zip(files, tables, strict=True)]
-    orders = [_orders(file.values()) for file in files]
-
-    frames = []
-    for own, table in enumerate(tables):
-        other = len(tables) - 1 - own
-        typed = {}
-        for label, cells in table.frame.items():
-            column, twin = files[own].get(label), [files[other][label]] if label in files[other] else []
-            if column is None:
-                typed[label] = _as_categories(table.path, cells, options)
-            elif isinstance(column, TypedColumn):
-                typed[label] = column.values
-            elif column.kind == "numbers":
-                mark = _first_settled({options.decimal_mark}, _marks([column]), marks[own], _marks(twin), marks[other])
-                typed[label] = column.as_numbers(mark or _default_mark(column, table))
-            elif column.kind == "dates":
-                order = _first_settled({options.dayfirst}, _orders([column]), orders[own], _orders(twin), orders[other])
-                typed[label] = column.as_dates(_default_order(column) if order is None else order)
-            else:
-                typed[label] = _convert_plainly(column, twin)
-        arrays = {label: values.array for label, values in typed.items()}
-        frames.append(pd.DataFrame(arrays, index=table.frame.index, copy=False))
-    return frames
-
-
-def _column(path: str, cells: pd.Series, options: ReadOptions) -> Column:
-    return (TextColumn if cells.dtype == "string" else TypedColumn)(path, cells, options)
-
-
-def _holding(columns: Iterable[Column], kind: str) -> list[TextColumn]:
-    return [column for column in columns if isinstance(column, TextColumn) and column.kind == kind]
-
-
-def _marks(columns: Iterable[Column]) -> set[str | None]:
-    return {column.numerals.proven_mark for column in _holding(columns, "numbers")}
-
-
-def _orders(columns: Iterable[Column]) -> set[bool | None]:
-    return {dates.proven_dayfirst(column.levels) for column in _holding(columns, "dates")}
-
-
-def _first_settled(*evidence: set[Choice | None]) -> Choice | None:
-    for choices in evidence:
-        if len(shown := choices - {None}) == 1:
-            return shown.pop()
-    return None
-
-
-def _default_mark(column: TextColumn, table: RawTable) -> str:
-    if cell := column.numerals.first_with("," if table.decimal_default else ".,"):
-        raise column.problem(
-            f"has {cell!r}, which may hold a decimal mark or a thousands separator",
-            "pass --decimal . or --decimal ,",
-        )
-    return "."
-
-
-def _default_order(column: TextColumn) -> bool:
-    if cell := dates.first_ambiguous(column.levels):
-        raise column.problem(
-            f"has {cell!r}, which may start with the day or the month", "pass --day-first or --month-first"
-        )
-    return False
-
-
-def _convert_plainly(column: TextColumn, twin: list[Column]) -> pd.Series:
-    if column.kind == "text" or _holding(twin, "text"):
-        return column.as_text()
-    if column.kind == "booleans":
-        return column.as_booleans()
-    return column.as_durations() if column.kind == "durations" else column.as_missing()
-
-
-def _as_categories(path: str, cells: pd.Series, options: ReadOptions) -> pd.Series:
-    # A column of whole numbers gains ".0" when it has holes, so one file may have it and the other not.
-    text = cells.astype("string").str.replace(r"^(\s*-?[0-9]+)\.0\s*$", r"\1", regex=True)
-    return TextColumn(path, text, options).as_text().astype("category")
 
 
 def _check_agreement(a: Column, b: Column) -> None:
-    kinds = {a.kind, b.kind}
-    if kinds == {"booleans", "text"} and isinstance(a, TextColumn) and isinstance(b, TextColumn):
-        return
-    if None not in kinds and len(kinds) > 1 and kinds != {"booleans", "numbers"}:
+    kinds, are_text = {a.kind, b.kind}, a.typed is None and b.typed is None
+    if (
+        len(kinds - {None}) > 1
+        and kinds != {"booleans", "numbers"}
+        and not (kinds == {"booleans", "text"} and are_text)
+    ):
         raise ValueError(
-            f"column {a.name!r} holds {a.kind} in {a.path} ({a.example[:40]!r}) but {b.kind} in {b.path} "
-            f"({b.example[:40]!r}); write it in one way, or pass --na or --text {argument(a.name)}"
+            f"column {a.name!r} holds {a.kind} in {a.path} ({a.example!r}) but {b.kind} in {b.path} "
+            f"({b.example!r}); write it in one way, or pass --na or --text {argument(a.name)}"
         )
-    if kinds == {"text"} and isinstance(a, TextColumn) and isinstance(b, TextColumn):
-        _warn_about_case(a, b)
-    if kinds == {"numbers"}:
-        in_a, in_b = (column.numerals.units if isinstance(column, TextColumn) else set() for column in (a, b))
-        # A spreadsheet adds a currency sign without changing the number, which is not so for a percentage.
-        only_currency = not (in_a and in_b) and all(re.fullmatch(CURRENCY, unit) for unit in in_a | in_b)
-        if in_a != in_b and not only_currency:
-            raise ValueError(
-                f"column {a.name!r} has the unit {listing(in_a) or 'none'} in {a.path} but "
-                f"{listing(in_b) or 'none'} in {b.path}; write it in one way"
-            )
-
-
-def _warn_about_case(a: TextColumn, b: TextColumn) -> None:
-    for own, other in ((a, b), (b, a)):
-        private = own.levels[~own.levels.isin(other.levels)]
-        twins = private[private.str.lower().str.rstrip(".").isin(other.levels.str.lower().str.rstrip("."))]
-        if len(twins):
-            warnings.warn(
-                f"column {a.name!r} has {twins.iloc[0][:40]!r} in {own.path}, which {other.path} writes "
-                "with another letter case or final period; they count as different levels",
-                UserWarning,
-                stacklevel=2,
-            )
-            return
+    # A spreadsheet adds a currency sign without changing the number, which is not so for a percentage.
+    only_currency = not (a.units and b.units) and all(re.fullmatch(CURRENCY, unit) for unit in a.units | b.units)
+    if kinds == {"numbers"} and a.units != b.units and not only_currency:
+        raise ValueError(
+            f"column {a.name!r} has the unit {listing(a.units) or 'none'} in {a.path} but "
+            f"{listing(b.units) or 'none'} in {b.path}; write it in one way"
+        )

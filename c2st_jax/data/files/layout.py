@@ -3,20 +3,19 @@
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from c2st_jax.data.files.cells import INTEGER, Cell, classify
+from c2st_jax.data.cells import INTEGER, UNIT, Cell, classify
 from c2st_jax.data.files.options import ReadOptions
 
 Row = list[str]
 
-_MAX_TITLE_ROWS = 30
+HEAD_ROWS, _MAX_TITLE_ROWS = 250, 30
 _SAMPLE_CELLS = 20_000
-_SAY_WHICH = "pass --header or --no-header"
+_SAY_WHICH = "pass --header or --no-header, or --skip-rows if the table starts lower"
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     width: int
     first_data_row: int
     header: Row | None
@@ -157,6 +156,12 @@ def _are_numbered_names(first: Row, body: list[Row], columns: list[int], beside_
 
 
 def _is_units_row(row: Row, kinds: list[Cell], typed: list[int]) -> bool:
+    cells = [cell.strip() for cell in row]
+    if len(row) > 1 and {*cells} - {""} == {"-"}:
+        return True
     if len(typed) < 2 or len(row) <= typed[-1] or Cell.VALUE in kinds:
         return False
-    return any(kinds[column] is Cell.WORD for column in typed) or all(row[i].strip() == "-" for i in typed)
+    words = {cells[column] for column in typed if kinds[column] is Cell.WORD}
+    # Beside a label, one word in every column is more likely a marker of missing values, as in bob,tbd,tbd.
+    is_labelled = any(kind is Cell.WORD for column, kind in enumerate(kinds) if column not in typed)
+    return len(words) > 1 or any(not is_labelled or re.fullmatch(rf"[(\[].*|{UNIT}", word) for word in words)

@@ -4,18 +4,15 @@ import re
 import shlex
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 import pandas as pd
+
+from c2st_jax.data.tables import listing
 
 
 def fold(name: Hashable) -> str:
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
-
-
-def listing(names: Iterable[Hashable], limit: int = 20) -> str:
-    shown = [repr(name) for name in names]
-    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if len(shown) > limit else "")
 
 
 def argument(text: str) -> str:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from c2st_jax.data.files.cells import PLAIN_NUMBER
+from c2st_jax.data.cells import PLAIN_NUMBER
 
 WHITESPACE = " "  # as a delimiter: any run of spaces and tabs
 

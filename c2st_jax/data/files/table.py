@@ -2,102 +2,69 @@
 
 import re
 import warnings
-from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from c2st_jax.data.files.layout import Layout
-from c2st_jax.data.files.names import listing, position_names
+from c2st_jax.data.files.names import position_names
+from c2st_jax.data.tables import listing, repeated
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class RawTable:
-    """Columns of dtype "string" are still to be typed; the others are final."""
+class RawTable(NamedTuple):
+    """A column is an array of strings that is still to be typed, or a Series that its file has typed."""
 
     path: str
-    frame: pd.DataFrame
-    decimal_seen: str | None = None  # the mark in columns that were parsed while reading
-    decimal_default: str | None = "."  # for numbers such as 1.234, when nothing else settles them
-
-
-def blank_cells(column: pd.Series) -> np.ndarray:
-    if column.dtype == "string":
-        return np.asarray(column.fillna("").str.strip() == "", dtype=bool)
-    return np.asarray(column.isna())
-
-
-def trim(path: str, frame: pd.DataFrame, layout: Layout) -> pd.DataFrame:
-    """Name the columns of a frame of cells, and drop what a spreadsheet leaves around the data."""
-    blank = np.array([blank_cells(column) for _, column in frame.items()])
-    used = np.asarray(~blank.all(axis=1))
-    if not used.any():
-        raise ValueError("there are no data rows below the header; check the export, or pass --no-header")
-    if layout.has_units_row:
-        warn(path, "skipped the row of units below the header")
-    keep = _data_rows(path, blank[used])
-    if not keep.all():
-        frame = frame[keep].reset_index(drop=True)
-    if _ends_with_total(frame):
-        warn(path, "skipped the totals in the last row")
-        frame = frame.iloc[:-1]
-
-    names = layout.header or [""] * layout.width
-    if layout.header is None:
-        first, last = np.flatnonzero(used)[[0, -1]]
-        positions = list(range(first, last + 1))
-    else:
-        positions = [position for position, name in enumerate(names) if name or used[position]]
-        lead = positions[0]
-        if len(positions) > 1 and names[lead] in ("", "Unnamed: 0") and _is_index(frame.iloc[:, lead]):
-            frame = frame.set_axis(_as_index(frame.iloc[:, positions.pop(0)]))
-    fallbacks = position_names(len(positions))
-    labels = [names[position] or fallback for position, fallback in zip(positions, fallbacks, strict=True)]
-    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
-        raise ValueError(f"the header repeats {listing(repeated)}; rename the columns, or pass --no-header")
-    return frame.iloc[:, positions].set_axis(labels, axis=1)
+    columns: dict[str, np.ndarray | pd.Series]
+    labels: pd.Index
+    points_may_group: bool = False
 
 
 def warn(path: str, message: str) -> None:
     warnings.warn(f"{path}: {message}", UserWarning, stacklevel=2)
 
 
+def trim(path: str, cells: np.ndarray, layout: Layout) -> RawTable:
+    """Name the columns of (rows, columns) strings, and drop what a spreadsheet leaves around the data."""
+    blank = cells == ""
+    if not (used := ~blank.all(0)).any():
+        raise ValueError("there are no data rows below the header; check the export, or pass --no-header")
+    if layout.has_units_row:
+        warn(path, "skipped the row of units below the header")
+    cells = cells[_data_rows(path, blank[:, used])]
+    lead = (cells[-1] != "").argmax()
+    is_total = _TOTAL.fullmatch(cells[-1, lead].strip()) and (cells[:, lead] == cells[-1, lead]).sum() == 1
+    if is_total and len(cells) > 2 and layout.width > 1:
+        warn(path, "skipped the totals in the last row")
+        cells = cells[:-1]
+    names, labels = layout.header or [""] * layout.width, pd.RangeIndex(len(cells))
+    places = [place for place, name in enumerate(names) if name or used[place]]
+    if layout.header is None:
+        places = list(range(places[0], places[-1] + 1))
+    elif len(places) > 1 and names[places[0]] in ("", "Unnamed: 0") and not _holds_fractions(cells[:, places[0]]):
+        labels = pd.Index(cells[:, places.pop(0)])
+        labels = labels.astype("int64") if labels.str.fullmatch("0|[1-9][0-9]{0,17}").all() else labels
+    names = [names[place] or number for place, number in zip(places, position_names(len(places)), strict=True)]
+    if twice := repeated(names):
+        raise ValueError(f"the header repeats {listing(twice)}; rename the columns, or pass --no-header or --skip-rows")
+    return RawTable(path, dict(zip(names, (cells[:, place] for place in places), strict=True)), labels)
+
+
+def _holds_fractions(column: np.ndarray) -> bool:
+    """Under an empty name, those are more likely measurements than row labels."""
+    return any(re.fullmatch(r"-?[0-9]*[.,]0*[1-9][0-9]*(e.*)?\s*", cell) for cell in column[:100])
+
+
 def _data_rows(path: str, blank: np.ndarray) -> np.ndarray:
     """Rows of bare delimiters are spacers, unless every column has holes and they may be observations."""
-    empty = np.asarray(blank.all(axis=0))
-    if not empty.any():
-        return ~empty
+    empty = np.asarray(blank.all(1))
     first, last = np.flatnonzero(~empty)[[0, -1]]
     inside = int(empty[first:last].sum())
-    if inside and (len(blank) == 1 or blank[:, ~empty].any(axis=1).all()):
+    if inside and (blank.shape[1] == 1 or blank[~empty].any(0).all()):
         return np.ones_like(empty)
     if inside > 1:
         warn(path, f"skipped {inside} empty rows; write NA in their cells if they are observations")
     return ~empty
-
-
-def _ends_with_total(frame: pd.DataFrame) -> bool:
-    if len(frame) < 3 or frame.shape[1] < 2:
-        return False
-    for position, cell in enumerate(frame.iloc[-1]):
-        if isinstance(cell, str) and cell.strip():
-            return bool(_TOTAL.fullmatch(cell.strip()) and (frame.iloc[:, position] == cell).sum() == 1)
-        if not isinstance(cell, str) and pd.notna(cell):
-            break
-    return False
-
-
-def _is_index(column: pd.Series) -> bool:
-    """Fractions under an empty name are more likely measurements than row labels."""
-    if column.dtype == "string":
-        return not column.head(100).str.fullmatch(r"\s*-?[0-9]*[.,][0-9]+\s*").any()
-    return column.dtype.kind != "f" or bool((column.dropna() % 1 == 0).all())
-
-
-def _as_index(column: pd.Series) -> pd.Index:
-    if column.dtype == "string" and column.fillna("").str.fullmatch("0|[1-9][0-9]{0,17}").all():
-        column = column.astype("int64")
-    return pd.Index(column.to_numpy())

@@ -4,106 +4,74 @@ import datetime
 import io
 import warnings
 from itertools import islice
-from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from c2st_jax.data.cells import Cell, classify
 from c2st_jax.data.files.binary import import_extra
-from c2st_jax.data.files.cells import Cell, classify
-from c2st_jax.data.files.layout import Layout, find_layout
-from c2st_jax.data.files.names import listing, matches
+from c2st_jax.data.files.layout import HEAD_ROWS, Row, find_layout
+from c2st_jax.data.files.names import matches
 from c2st_jax.data.files.options import ReadOptions
 from c2st_jax.data.files.source import damaged
 from c2st_jax.data.files.table import RawTable, trim
-
-_HEAD_ROWS = 250
+from c2st_jax.data.tables import listing
 
 
 def read_workbook(path: str, data: bytes, options: ReadOptions) -> RawTable:
-    heads = _read_sheets(data, limit=_HEAD_ROWS)
+    heads = _read_sheets(data, HEAD_ROWS)
     sheet = _choose_sheet(heads, options)
-    rows = heads[sheet] if len(heads[sheet]) < _HEAD_ROWS else _read_sheets(data, only=sheet)[sheet]
-    rows = rows[options.skip_rows or 0 :]
-    layout = find_layout([[_text(cell) for cell in row] for row in rows[:_HEAD_ROWS]], options)
-    body = rows[layout.first_data_row :]
-    columns = [[row[position] for row in body] for position in range(layout.width)]
-    _check_formulas(data, sheet, columns, layout)
-    frame = pd.DataFrame({position: _column(cells) for position, cells in enumerate(columns)})
-    return RawTable(path, trim(path, frame, layout))
+    formulas = _read_sheets(data, HEAD_ROWS, sheet, formulas=True)[sheet]
+    rows = _read_sheets(data, None, sheet, options.decimal_mark or ".")[sheet][options.skip_rows or 0 :]
+    layout = find_layout(rows[:HEAD_ROWS], options)
+    cells = np.array(rows[layout.first_data_row :], object).reshape(-1, layout.width)
+    # A workbook that a script wrote holds formulas without their results, which read as empty cells.
+    for name, column, written in zip(layout.header or (), cells.T, zip(*formulas, strict=True), strict=False):
+        if name and not any(column) and any(cell.startswith("=") for cell in written):
+            raise ValueError(
+                f"column {name!r} holds formulas without results; open and save it in a spreadsheet program"
+            )
+    return trim(path, cells, layout)
 
 
 def _read_sheets(
-    data: bytes, *, only: str | None = None, limit: int | None = None, formulas: bool = False
-) -> dict[str, list[tuple[Any, ...]]]:
-    openpyxl = import_extra("openpyxl", "xlsx")
-    sheets = {}
+    data: bytes, limit: int | None, only: str | None = None, mark: str = ".", *, formulas: bool = False
+) -> dict[str, list[Row]]:
+    openpyxl, sheets = import_extra("openpyxl", "xlsx"), {}
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which we do not read
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=not formulas)
-            for sheet in book.worksheets:
+            for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=not formulas).worksheets:
                 if only in (None, sheet.title):
                     sheet.reset_dimensions()  # some programs record a wrong size
-                    rows = list(islice(sheet.iter_rows(values_only=True), limit))
+                    rows = [[_text(cell, mark) for cell in row] for row in islice(sheet.values, limit)]
                     width = max(map(len, rows), default=0)
-                    sheets[sheet.title] = [(*row, *[None] * (width - len(row))) for row in rows]
+                    sheets[sheet.title] = [row + [""] * (width - len(row)) for row in rows]
     except Exception as error:  # openpyxl passes on the errors of zip, XML and its own validation
         raise damaged("workbook", error) from None
     return sheets
 
 
-def _choose_sheet(heads: dict[str, list[tuple[Any, ...]]], options: ReadOptions) -> str:
-    titles = list(heads)
+def _text(cell: object, mark: str) -> str:
+    if isinstance(cell, float):  # a stored 1.234 must not pass for a number with a thousands separator
+        return (f"{cell}0" if f"{cell:.3f}" == repr(cell) else repr(cell)).replace(".", mark)
+    return "" if cell is None else str(pd.Timedelta(cell) if isinstance(cell, datetime.timedelta) else cell).strip()
+
+
+def _choose_sheet(heads: dict[str, list[Row]], options: ReadOptions) -> str:
+    titles, wanted = list(heads), str(options.sheet)
     if options.sheet is not None:
-        wanted = str(options.sheet)
-        if found := matches(titles, wanted):
+        if found := matches(titles, wanted) or [t for number, t in enumerate(titles, 1) if str(number) == wanted]:
             return str(found[0])
-        if wanted.isdecimal() and 1 <= int(wanted) <= len(titles):
-            return titles[int(wanted) - 1]
         raise ValueError(f"there is no sheet {wanted!r}; set --sheet to one of {listing(titles)}")
-    used = [title for title in titles if any(cell is not None for row in heads[title] for cell in row)]
-    if not used:
-        raise ValueError("the workbook is empty; export it again")
-    tables = [title for title in used if _holds_data(heads[title])] or used
-    if len(tables) > 1:
+    filled = [title for title in titles if any(map(any, heads[title]))]
+    if len(tables := [title for title in filled if _holds_data(heads[title])] or filled) > 1:
         raise ValueError(f"several sheets hold tables: {listing(tables)}; choose one with --sheet")
+    if not tables:
+        raise ValueError("the workbook is empty; export it again")
     return tables[0]
 
 
-def _holds_data(rows: list[tuple[Any, ...]]) -> bool:
+def _holds_data(rows: list[Row]) -> bool:
     """A few lines of notes are no table."""
-    filled = [[cell for cell in row if cell is not None] for row in rows]
-    with_values = sum(any(classify(_text(cell), None) is Cell.VALUE for cell in row) for row in filled)
-    return with_values >= 2 or sum(len(row) > 1 for row in filled) >= 10
-
-
-def _check_formulas(data: bytes, sheet: str, columns: list[list[Any]], layout: Layout) -> None:
-    """A workbook that a script wrote holds formulas without their results, which read as empty cells."""
-    names = layout.header or []
-    empty = [i for i, name in enumerate(names) if name and all(cell is None for cell in columns[i])]
-    if not empty:
-        return
-    rows = _read_sheets(data, only=sheet, limit=_HEAD_ROWS, formulas=True)[sheet]
-    for position in empty:
-        if any(str(cell).startswith("=") for row in rows for cell in row[position : position + 1]):
-            raise ValueError(
-                f"column {names[position]!r} holds formulas without saved results; "
-                "open the workbook in a spreadsheet program and save it"
-            )
-
-
-def _column(cells: list[Any]) -> pd.Series:
-    if all(type(cell) is int and abs(cell) < 2**63 for cell in cells):
-        return pd.Series(cells, dtype="int64")
-    if all(cell is None or type(cell) is float or (type(cell) is int and abs(cell) < 2**53) for cell in cells):
-        return pd.Series(cells, dtype="float64")
-    return pd.Series([_text(cell) for cell in cells], dtype="string")
-
-
-def _text(cell: Any) -> str:
-    if cell is None:
-        return ""
-    if isinstance(cell, float) and f"{cell:.3f}" == repr(cell):
-        return f"{cell}0"  # a stored 1.234 must not pass for a number with a thousands separator
-    if isinstance(cell, datetime.timedelta):
-        return str(pd.Timedelta(cell))
-    return str(cell)
+    with_values = sum(any(classify(cell) is Cell.VALUE for cell in row) for row in rows)
+    return with_values >= 2 or sum(sum(map(bool, row)) > 1 for row in rows) >= 10

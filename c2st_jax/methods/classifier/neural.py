@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core import Batch, Count, Fit, Rule, Shape, pytree, static, traced
+from c2st_jax.core.limits import MOST_LAYERS, MOST_ROWS, MOST_STEPS, MOST_UNITS, check_limit
 from c2st_jax.core.loops import at, block_rows, map_blocks
 from c2st_jax.core.rules import NON_NEGATIVE, NONE, POSITIVE, at_least
 from c2st_jax.core.sizes import (
@@ -31,7 +32,8 @@ from c2st_jax.numerics.fitting import minimise
 if TYPE_CHECKING:
     from c2st_jax.nets.classifier import Network
 
-_WIDTHS = Rule(lambda v: isinstance(v, tuple | list) and all(map(at_least(1).accepts, v)), "a tuple of them")
+_WIDTH = at_least(1, MOST_UNITS)
+_WIDTHS = Rule(lambda v: isinstance(v, tuple | list) and all(map(_WIDTH.accepts, v)), "a tuple of them")
 _SCORING_ROWS = 8192
 _DIVERGED_WEIGHT = 1e4
 # Small samples get small batches, so that an epoch still has enough steps. Large ones get large batches, so that
@@ -66,9 +68,9 @@ class NeuralC2ST(ClassifierTest[Weights]):
 
     title = "C2ST-NN"
 
-    hidden: int | tuple[int, ...] = static(default=20, rule=at_least(1) | _WIDTHS)
-    epochs: int = static(default=100, rule=at_least(1))
-    batch_size: int | None = static(default=None, rule=at_least(1) | NONE)
+    hidden: int | tuple[int, ...] = static(default=20, rule=_WIDTH | _WIDTHS)
+    epochs: int = static(default=100, rule=at_least(1, MOST_STEPS))
+    batch_size: int | None = static(default=None, rule=at_least(1, MOST_ROWS) | NONE)
     learning_rate: float = traced(default=0.004, rule=POSITIVE)
     weight_decay: float = traced(default=0.0, rule=NON_NEGATIVE)
     module: Any = static(default=None)
@@ -95,6 +97,13 @@ class NeuralC2ST(ClassifierTest[Weights]):
     def _weights(self, d: int) -> int:
         sizes = (d, *self._widths, 1)
         return sum(a * b for a, b in itertools.pairwise(sizes))
+
+    def validate(self, shape: Shape) -> None:
+        super().validate(shape)
+        check_limit("hidden", len(self._widths), "layers", MOST_LAYERS, "Use fewer.")
+        training = train_rows(shape.n + shape.m, self.train_fraction)
+        steps = self.epochs * ceil_div(training, int(self._batch_rows(training)))
+        check_limit("This training", steps, "steps", MOST_STEPS, "Lower epochs, or raise batch_size.")
 
     def memory(self, shape: Shape) -> int:
         activations = min(shape.n + shape.m, 2 * _SCORING_ROWS) * sum(self._widths)

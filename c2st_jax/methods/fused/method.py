@@ -11,6 +11,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
+from c2st_jax.core.limits import MOST_LANDMARKS
 from c2st_jax.core.loops import at, map_blocks, matmul
 from c2st_jax.core.method import Finding
 from c2st_jax.core.rules import BOOLEAN, at_least, one_of
@@ -66,13 +67,13 @@ class Fused(BaseMethod):
 
     title = "the fused test"
 
-    landmarks: int = static(default=192, rule=at_least(8))
+    landmarks: int = static(default=192, rule=at_least(8, MOST_LANDMARKS))
     explains: bool = static(default=False, rule=BOOLEAN)
     null: str = static(default="permutation", rule=one_of("permutation", "auto"))
 
     def memory(self, shape: Shape) -> int:
         cells = feature_count(shape.d, self.landmarks) * (self.permutations + max(BLOCK_ROWS, shape.group))
-        return super().memory(shape) + 20 * cells
+        return super().memory(shape) + 20 * cells + 80 * min(self.landmarks, _REFERENCE_ROWS, shape.n + shape.m) ** 2
 
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(self, explains=True, permutations=199)  # these also scale the families

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core import AbstractLearner, Batch, Count, Fit, Outcome, Rule, Shape, pytree, static, traced
+from c2st_jax.core.limits import MOST_LOCATIONS, MOST_STEPS, check_limit
 from c2st_jax.core.loops import at_width, halves, matmul
 from c2st_jax.core.rules import BOOLEAN, NON_NEGATIVE, NONE, POSITIVE, at_least, one_of
 from c2st_jax.core.sizes import as_float, indices, mean_of
@@ -62,9 +63,9 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
     features_per_location: ClassVar[int]
     grid: ClassVar[np.ndarray]
 
-    n_locations: int = static(default=5, rule=at_least(1))
+    n_locations: int = static(default=5, rule=at_least(1, MOST_LOCATIONS))
     init_locations: Any = traced(default=None, rule=NONE | _LOCATIONS)
-    steps: int = static(default=200, rule=at_least(0))
+    steps: int = static(default=200, rule=at_least(0, MOST_STEPS))
     learning_rate: float = traced(default=0.05, rule=POSITIVE)
     ridge: float = traced(default=1e-5, rule=NON_NEGATIVE)
     per_feature: bool = static(default=False, rule=BOOLEAN)
@@ -101,6 +102,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         check_split(shape, self.train_fraction, train=2, test=needed)
         if self.init_locations is not None:
             given = np.shape(self.init_locations)
+            check_limit("init_locations", given[0], "rows", MOST_LOCATIONS, "Give fewer.")
             if not given[0] or (given[1:] or (1,)) != (shape.d,):
                 raise ValueError(f"init_locations must have shape (locations, {shape.d}); got {given}.")
         if self.per_feature and not (self.steps and self._tunes_bandwidth):
@@ -110,7 +112,8 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         return 0.5 ** (n - 1)
 
     def memory(self, shape: Shape) -> int:
-        return super().memory(shape) + 24 * (shape.n + shape.m + shape.d) * self._count * self.features_per_location
+        features = self._count * self.features_per_location
+        return super().memory(shape) + 24 * (shape.n + shape.m + shape.d + features) * features
 
     def cpu_width(self, shape: Shape) -> int:
         floats_a_step = 2 * min(shape.n, shape.m) * (self._count * self.features_per_location + shape.d)

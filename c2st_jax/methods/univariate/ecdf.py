@@ -32,7 +32,7 @@ Walk = tuple[Array, Array, Array]
 # A null that assumes no ties is conservative with them, and negligibly so below this share of tied rows.
 _LIGHT_TIES = 0.02
 # Past this many rows, only a value that is shared by a coarse share of them makes permuting worth its time.
-_MOST_PERMUTED_ROWS, COARSE_TIE = 100_000, 1e-3
+MOST_PERMUTED_ROWS, COARSE_TIE = 100_000, 1e-3
 # From this n m / (n + m) on, the corrected limit is within 2% of the exact p-value at usual levels.
 _ASYMPTOTIC_SIZE = 1000
 # The alternative, 1,000 permutations, costs as much as a table of KS this wide.
@@ -86,12 +86,12 @@ class EcdfTest(RankTest):
 
             pvalue = replace_if(counts & (tied | unequal), counted, pvalue)
             if counts is not True:
-                permutes = ~counts & (lattice.n + lattice.m <= _MOST_PERMUTED_ROWS)
+                permutes = ~counts & (lattice.n + lattice.m <= MOST_PERMUTED_ROWS)
                 permutes &= tied | (unequal & (lattice.size < _ASYMPTOTIC_SIZE))
-                if batch.capacity > _MOST_PERMUTED_ROWS:
+                if batch.capacity > MOST_PERMUTED_ROWS:
                     coarse = as_float((pooled.tie_end - pooled.tie_start).max()) > COARSE_TIE * as_float(batch.total)
                     decisive = pvalue.log < -math.log(self.permutations + 1)
-                    permutes |= ~counts & coarse & ~decisive & (batch.total > _MOST_PERMUTED_ROWS)
+                    permutes |= ~counts & coarse & ~decisive & (batch.total > MOST_PERMUTED_ROWS)
                 pvalue = replace_if(permutes, lambda: self._permuted(key, batch, keys, ends_tie), pvalue)
         return report(as_float(height) / lattice.span, pvalue, {"rows_used": row_counts(*batch.counts)})
 
@@ -130,6 +130,11 @@ class EcdfTest(RankTest):
         return resampled_pvalue(extents, 0 if extents.dtype == jnp.int32 else _rounding(lattice))
 
 
+def has_quick_table(n: int, m: int) -> bool:
+    """Whether KS counts its null by default."""
+    return min(n, m) <= _WIDEST_QUICK_TABLE and n + m <= MOST_PERMUTED_ROWS
+
+
 def _rounding(lattice: Lattice) -> Array:
     """How far rounding can move a height that is a float."""
     return jnp.where(lattice.span < 2**23, 0, 4 * EPS * lattice.span)
@@ -163,7 +168,7 @@ class KolmogorovSmirnov(EcdfTest):
     def _counts_by_default(self, lattice: Lattice) -> Array | bool:
         if lattice.capacity <= 2 * _WIDEST_QUICK_TABLE:
             return True
-        return (lattice.n <= _WIDEST_QUICK_TABLE) & (lattice.n + lattice.m <= _MOST_PERMUTED_ROWS)
+        return (lattice.n <= _WIDEST_QUICK_TABLE) & (lattice.n + lattice.m <= MOST_PERMUTED_ROWS)
 
 
 @pytree

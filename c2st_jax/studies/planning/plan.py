@@ -3,12 +3,13 @@
 from typing import Any
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled
+from c2st_jax.core.limits import MOST_CELLS, MOST_ROWS, check_room
 from c2st_jax.core.rules import FRACTION, NONE, POSITIVE, at_least
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.problems import Resample
 from c2st_jax.studies.planning.pilot import FURTHEST_MULTIPLE, plan_from_pilot
 from c2st_jax.studies.planning.result import SampleSize
-from c2st_jax.studies.planning.runs import Runs
+from c2st_jax.studies.planning.runs import BOOTSTRAPS, Runs
 from c2st_jax.studies.planning.search import search
 from c2st_jax.studies.power import with_checked_data
 
@@ -48,10 +49,11 @@ def sample_size(
         ("power", power, FRACTION),
         ("alpha", alpha, FRACTION),
         ("ratio", ratio, POSITIVE),
-        ("max_n", max_n, at_least(4) | NONE),
-        ("trials", trials, at_least(20)),
+        ("max_n", max_n, at_least(4, MOST_ROWS) | NONE),
+        ("trials", trials, at_least(20, MOST_CELLS)),
     ):
         rule.check(name, value)
+    check_room("Resampling these trials", 32 * BOOTSTRAPS * trials, "Use fewer trials.")
     if power <= alpha:
         raise ValueError(f"power must be above alpha, which a test reaches by chance; got {power} and {alpha}.")
     if trials * min(power, 1 - power) < 4 - 1e-9:

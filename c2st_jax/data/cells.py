@@ -4,12 +4,14 @@ import re
 import unicodedata
 from enum import Enum
 
+import numpy as np
+import pandas as pd
+
 _MISSING = {"", "na", "n/a", "n.a.", "nan", "-nan", "nat", "null", "<na>", "\\n", "?", ".", "-", "--"}
 _DASHES = {"\u2013", "\u2014"}
 _SPREADSHEET_ERRORS = {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 MISSING = _MISSING | _DASHES | _SPREADSHEET_ERRORS
 MISSING_UNLESS_TEXT = {"none", "missing", "nil"}  # ordinary levels in a column of words
-BOOLEANS = {"true": True, "false": False}
 
 CURRENCY = "(?:[A-Z]{0,2}[$€£¥₹₩₽]|USD|EUR|GBP|CHF|JPY)"
 UNIT = f"(?: ?(?:{CURRENCY}|%|°[CF]?|[kmμ]?g|[kcmμ]?m|m?s|min)| [A-Za-zμ][A-Za-z/]{{0,7}})"
@@ -30,7 +32,8 @@ def digits_pattern(decimal: str) -> str:
 
 def _dressed(digits: str) -> str:
     amount = f"(?:{CURRENCY} ?)?[+-]?{digits}{UNIT}?"
-    return rf"(?:[+-]?{amount}|\({amount}\)|{digits}-)"
+    # Ledgers put the minus last, as in 12.50-. Without a mark it is a grade, such as 2-.
+    return rf"(?:[+-]?{amount}|\({amount}\)|[0-9][0-9.,' ]*[.,][0-9]+-)"
 
 
 NUMBER = _dressed(f"(?:{digits_pattern('.')}|{digits_pattern(',')})")
@@ -59,6 +62,10 @@ class Cell(Enum):
     WORD = "other text"
 
 
+def matching(cells: pd.Series, pattern: str) -> np.ndarray:
+    return np.asarray(cells.str.fullmatch(f"(?:{pattern})"), dtype=bool)
+
+
 def tidy(cell: str) -> str:
     """One spelling for text that looks the same: accents, widths, minus signs and outer spaces."""
     if not cell.isascii():
@@ -66,7 +73,7 @@ def tidy(cell: str) -> str:
     return cell.strip()
 
 
-def classify(cell: str, na_values: tuple[str, ...] | None) -> Cell:
+def classify(cell: str, na_values: tuple[str, ...] | None = None) -> Cell:
     cell = tidy(cell)
     if cell.lower() in MISSING or cell.lower() in MISSING_UNLESS_TEXT or cell in (na_values or ()):
         return Cell.MISSING
