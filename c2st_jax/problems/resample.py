@@ -21,7 +21,7 @@ class Resample(AbstractProblem):
     It never draws more rows than it holds: repeated rows would let a test tell two equal laws apart.
     """
 
-    revision: ClassVar[int] = 1
+    revision: ClassVar[int] = 1  # also covers how frames are encoded
 
     x: Any = traced()
     y: Any = traced(default=None)

@@ -21,13 +21,17 @@ from c2st_jax.studies.storage.journal import Journal
 
 @dataclasses.dataclass(frozen=True)
 class Design:
-    """The methods and problems behind each row of `table`. `problem_keys` are the columns that set the problem."""
+    """The methods and problems behind each row of `table`. `problem_keys` are the columns that set the problem.
+
+    `encoded` says that the problem holds our encoding of the user's data, which a release may change.
+    """
 
     settings: Sequence[Setting]
     table: pd.DataFrame
     problem_keys: tuple[str, ...]
     keep: tuple[str, ...]
     execution: Execution
+    encoded: bool = False
 
     def select(self, rows: np.ndarray) -> "Design":
         table = self.table.iloc[rows].reset_index(drop=True)
@@ -44,7 +48,8 @@ class Design:
         seed = journal.runs[-1].plan["seed"] if rng is None and journal and journal.runs else as_seed(rng)
         store = None
         if journal is not None:
-            store = Checkpoint(journal, describe_study(self.table, self.problem_keys, alpha), self.problem_keys, warn)
+            study = describe_study(self.table, self.problem_keys, alpha)
+            store = Checkpoint(journal, study, self.problem_keys, warn, self.encoded)
         results = run_settings(
             self.settings, int(trials), seed, self.keep, self.execution, checkpoint=store, executor=executor
         )

@@ -68,11 +68,11 @@ def power(
     FRACTION.check("alpha", alpha)
     sweep, keep = dict(sweep or {}), (keep,) if isinstance(keep, str) else tuple(keep)
     execution = Execution(workers, chunk_size, memory_limit, progress)
-    problem, labelled = with_checked_data(problem, as_labelled(methods))
+    problem, labelled, encoded = with_checked_data(problem, as_labelled(methods))
     settings = expand(problem, labelled, _sizes(n, m), sweep, trials)
     check_kept(settings, keep)
     problem_keys = tuple(key for key in sweep if None in target_of(key, problem, labelled)[0])
-    design = Design(settings, _describe(settings, sweep), problem_keys, keep, execution)
+    design = Design(settings, _describe(settings, sweep), problem_keys, keep, execution, encoded)
     return Study(**design.run(trials, float(alpha), rng, checkpoint, executor))
 
 
@@ -88,19 +88,23 @@ def _sizes(n: Any, m: Any) -> list[tuple[int, int]]:
     return [(int(a), int(b)) for a, b in np.broadcast(ns, ms)]
 
 
-def with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A `Resample` may hold anything that `two_sample_test` takes."""
+def with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict[str, Any], bool]:
+    """A `Resample` may hold anything that `two_sample_test` takes. The last value says that its numbers are ours."""
     if isinstance(problem, type):
         raise TypeError(f"problem must be an instance. Write {problem.__name__}() in place of {problem.__name__}.")
     if not isinstance(problem, Resample):
-        return problem, methods
+        return problem, methods, False
     samples = as_samples(problem.x, problem.x if problem.y is None else problem.y, nan_policy="propagate")
     for name, rows in (("x", samples.x), ("y", samples.y)):
         if not np.isfinite(rows).all():
             column = np.argwhere(~np.isfinite(rows))[0, 1]
             raise ValueError(f"Resample's {name} has NaN or infinity in column {column}. Drop those rows first.")
     checked = dataclasses.replace(problem, x=samples.x, y=None if problem.y is None else samples.y)
-    return checked, {label: suited_to(method, samples) for label, method in methods.items()}
+    kinds = {
+        str(getattr(rows, "dtypes", getattr(rows, "dtype", ""))) for rows in (problem.x, problem.y) if rows is not None
+    }
+    suited = {label: suited_to(method, samples) for label, method in methods.items()}
+    return checked, suited, samples.mixed or len(kinds) > 1
 
 
 def _describe(settings: list[Setting], sweep: Mapping[str, Any]) -> pd.DataFrame:

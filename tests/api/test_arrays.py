@@ -38,7 +38,7 @@ def test_constant_and_nearly_constant_samples(name):
 
 
 @pytest.mark.parametrize(("n", "m"), [(900, 100), pytest.param(500, 30, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["c2st_nn", "c2st_knn"])
+@pytest.mark.parametrize("name", quick_only(["c2st_nn", "c2st_knn"], ["c2st_nn"]))
 def test_unequal_sizes_hold_the_level_with_accuracy_near_half(name, n, m):
     result = study(cj.problems.GaussianNull(2), name, n=n, m=m, trials=600)
     assert holds_level(result.pvalues[0], 4)
@@ -72,7 +72,9 @@ def test_knn_ties_on_a_binary_feature_favour_no_label_or_position(k, rng):
     assert recall.mean(0) == pytest.approx([0.5, 0.5], abs=4 * 0.5 / 400**0.5)
 
 
-@pytest.mark.parametrize("name", [name for name in DISTINCT if name in MULTIVARIATE])
+@pytest.mark.parametrize(
+    "name", quick_only([name for name in DISTINCT if name in MULTIVARIATE], ["c2st_knn", "me", "hotelling"])
+)
 def test_a_constant_column_has_no_effect_until_it_differs(name, rng):
     x, y = shifted_pair(rng, name, shift=0.5)
     x[:, 1] = y[:, 1] = 0

@@ -17,7 +17,7 @@ def frames(rng):
     return pd.DataFrame(x, [f"x{i}" for i in range(150)], NAMES), pd.DataFrame(y, range(500, 650), NAMES)
 
 
-@pytest.mark.parametrize("name", quick_only(EXPLAINED, ["c2st_nn", "me", "mmd_quadratic", "hotelling", "estimator"]))
+@pytest.mark.parametrize("name", quick_only(EXPLAINED, ["c2st_nn", "hotelling", "estimator"]))
 def test_every_multivariate_method_finds_the_feature_and_the_rows(name, frames):
     result = (
         cj.c2st(*frames, LogisticRegression(), rng=0)

@@ -36,7 +36,7 @@ def test_nonlinear_pairs_get_their_direction_in_both_orders(pairs, rng):
 
 
 @pytest.mark.parametrize("pairs", quick_only([10, 100], [10]))
-@pytest.mark.parametrize("kind", ["linear", "independent"])
+@pytest.mark.parametrize("kind", quick_only(["linear", "independent"], ["linear"]))
 def test_pairs_with_no_direction_to_find_are_undecided(kind, pairs, rng):
     xs, noises = rng.normal(size=(2, pairs, ROWS))
     shapes = [np.positive, np.exp, lambda z: np.exp(2 * z), lambda z: z.clip(0.3), lambda z: z + 9 * np.sign(z)]
@@ -47,7 +47,8 @@ def test_pairs_with_no_direction_to_find_are_undecided(kind, pairs, rng):
     assert undecided >= fewest_rejections(pairs, 0.95, 4)
 
 
-@pytest.mark.parametrize("judge", quick_only(["mmd", "nn"], ["mmd"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("judge", ["mmd", "nn"])
 def test_the_other_judges(judge, rng):
     assert (decide(*nonlinear(rng, 10), judge=judge).direction == "x->y").sum() >= fewest_rejections(10, 0.9, 2)
 

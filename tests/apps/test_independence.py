@@ -77,7 +77,7 @@ def centred_kernel(values):
     return kernel - kernel.mean(0) - kernel.mean(1, keepdims=True) + kernel.mean()
 
 
-@pytest.mark.parametrize("n", quick_only([ROWS, 31], [ROWS]))
+@pytest.mark.parametrize("n", quick_only([ROWS, 31], [31]))
 def test_hsic_and_its_permutations_match_float64(n, rng):
     x, noise = rng.normal(size=(2, n))
     y, key = 0.3 * x + noise, jax.random.key(1)

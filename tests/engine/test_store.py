@@ -161,6 +161,7 @@ def test_processes_share_the_store_and_load_without_flax(tmp_path):
     assert len(list((tmp_path / "programs").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_program_that_came_from_jaxs_own_cache_still_loads(tmp_path):
     environment = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     printed = {

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from fixtures import released_calls
 from support import count_trials, study
@@ -110,3 +111,13 @@ def test_raising_the_revision_of_ones_own_class_runs_it_again(tmp_path, ran, mon
 
 def test_a_study_that_the_release_pickled_finds_its_class():
     assert importlib.import_module("c2st_jax.api.study").Study is cj.Study
+
+
+def test_frames_that_are_now_encoded_otherwise_run_again(copy_of):
+    folder = copy_of("frames")
+    with pytest.warns(UserWarning, match=REVISED):
+        again = released_calls.on_frames(folder).pvalues
+    np.testing.assert_array_equal(again, released_calls.on_frames(None).pvalues)
+    np.testing.assert_array_equal(again, released_calls.on_frames(folder).pvalues)
+    with pytest.raises(ValueError, match="holds other data"):
+        cj.power(cj.problems.Resample(*[pd.DataFrame({"a": ["u", "v"] * 30})] * 2), n=20, checkpoint=folder)

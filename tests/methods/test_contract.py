@@ -25,7 +25,7 @@ def assert_close(a, b):
     np.testing.assert_allclose(np.exp(a.log_pvalue), np.exp(b.log_pvalue), rtol=0.02, atol=0.003)
 
 
-@pytest.mark.parametrize("name", quick_only(DISTINCT, ["c2st_nn", "mmd_quadratic", "ks"]))
+@pytest.mark.parametrize("name", quick_only(DISTINCT, ["mmd_quadratic", "ks"]))
 def test_a_batch_equals_a_loop(name):
     method, (keys, xs, ys) = short(name), trials(name)
     jitted = jax.jit(lambda method, *trial: method(*trial))

@@ -41,6 +41,7 @@ def test_the_effect_size_is_the_shift_in_pooled_standard_deviations(rng):
         assert cj.two_sample_test(x, y + shift, rng=0).effect_size == pytest.approx(expected, abs=5 * (2 / 1e4) ** 0.5)
 
 
+@pytest.mark.slow
 def test_more_features_than_rows(rng):
     x, y = rng.normal(size=(2, 30, 200))
     y[:, 7] += 3

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from astropy.stats import kuiper_two
 from scipy import stats
+from support import quick_only
 
 import c2st_jax as cj
 
@@ -90,7 +91,7 @@ def test_kuiper_agrees_with_astropy(rng):
     np.testing.assert_allclose(result.log_pvalue, np.log(pvalues), rtol=0.005, atol=0.005)
 
 
-@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.parametrize("name", quick_only(ORACLES, ["ks"]))
 def test_permutations_agree_with_the_default_null(name, rng):
     xs, ys = spread_of_pairs(rng, 400, 400)
     default, permuted = (cj.batch_test(xs, ys, name, rng=0, null=null).pvalue for null in ("auto", "permutation"))

@@ -61,7 +61,7 @@ def sample_size(
             f"{trials} trials cannot measure a power of {power}. Use trials={round(10 / min(power, 1 - power))}."
         )
     problem = Resample(*problem) if isinstance(problem, tuple | list) and len(problem) == 2 else problem
-    problem, labelled = with_checked_data(problem, as_labelled(method))
+    problem, labelled, _ = with_checked_data(problem, as_labelled(method))
     if len(labelled) > 1:
         raise ValueError(f"sample_size plans for one method; got {list(labelled)}. Call it once for each.")
     options = {"progress": progress, "workers": workers, "executor": executor}

@@ -28,9 +28,15 @@ class Checkpoint:
     """`study` is stored for whoever loads the folder. `problem_keys` are the sweep's keys that set the problem."""
 
     def __init__(
-        self, journal: Journal, study: dict[str, Any], problem_keys: Collection[str], warn: Callable[[str], None]
+        self,
+        journal: Journal,
+        study: dict[str, Any],
+        problem_keys: Collection[str],
+        warn: Callable[[str], None],
+        encoded: bool,
     ) -> None:
         self._journal, self._study, self._problem_keys, self._warn = journal, study, problem_keys, warn
+        self._encoded = encoded
 
     def resume(
         self,
@@ -56,7 +62,7 @@ class Checkpoint:
         }
         try:
             matcher = Matcher(plan, rows_with_results(journal), identities)
-            found = matcher.match(_replayer(settings, seed))
+            found = matcher.match(_replayer(settings, seed), self._encoded)
         except OtherStudy as other:
             raise ValueError(
                 f"The checkpoint {journal.folder} holds {other}. Nothing was changed. Undo the difference to resume "

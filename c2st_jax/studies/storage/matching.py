@@ -66,9 +66,11 @@ class Matcher:
         if stored and not self._stored:
             raise OtherStudy(f"a study with seed {stored[-1].plan['seed']}, and this one has seed {plan['seed']}")
 
-    def match(self, replay: Replay) -> list[Matches]:
-        """For each row of the plan."""
+    def match(self, replay: Replay, encoded: bool) -> list[Matches]:
+        """For each row of the plan. `encoded` says that the problem's data are our encoding of the user's."""
         rows = self._plan["rows"]
+        if encoded and self._may_be_encoded_otherwise(rows[0]):
+            return [Matches([], [], unverified=True)] * len(rows)
         self._refuse_other_fields("problem", rows[0], self._stored)
         for label, row in {row["label"]: row for row in rows}.items():
             self._refuse_other_fields("method", row, [old for old in self._stored if old.row["label"] == label])
@@ -76,6 +78,17 @@ class Matcher:
         for old in self._stored:
             by_fields[self._key(old.plan, old.row)].append(old)
         return [self._by_revision(i, by_fields[self._key(self._plan, row)], replay) for i, row in enumerate(rows)]
+
+    def _may_be_encoded_otherwise(self, row: dict[str, Any]) -> bool:
+        """Whether every stored problem is of an earlier revision, and differs from this one in its data alone."""
+        now = self._revised(self._plan, row, "problem")
+        stored = [self._revised(old.plan, old.row, "problem") for old in self._stored]
+        return bool(stored) and all(
+            difference(old, now, {"x", "y", *row["swept"]["problem"]}) is None
+            and old["revision"] < now["revision"]
+            and any(old["fields"][name] != now["fields"][name] for name in "xy")
+            for old in stored
+        )
 
     def _revised(self, plan: dict[str, Any], row: dict[str, Any], part: str) -> Any:
         return self._identities.completed(plan["descriptions"][row[part]])
