@@ -80,7 +80,8 @@ def _why_not_ranked(samples: Samples) -> Message:
     assert samples.encoder is not None
     (label, code), *others = samples.encoder.codes.items()
     if others:
-        fix = Message("Choose one with ", Argument("columns"), ", or test each with feature_tests.")
+        omit = Argument("nan_policy", "omit")
+        fix = Message("Choose one with ", Argument("columns"), ", and drop its missing values with ", omit, ".")
     elif code.has_levels:
         fix = Message(f"The levels of {label!r} have no order. Give both one ordered Categorical type, or use 'auto'.")
     else:

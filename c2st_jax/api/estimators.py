@@ -63,8 +63,7 @@ class EstimatorTest:
         (x_train, x_test), (y_train, y_test) = (self._split(rows, group, rng) for rows in (x, y))
         training = np.concatenate([x_train, y_train])
         finite = np.isfinite(x).all() and np.isfinite(y).all()
-        scaling: Callable[[np.ndarray], np.ndarray]
-        scaling = HostScaler.fit(training) if self.standardize and finite else np.asarray
+        scaling = HostScaler.fit(training) if self.standardize and finite else _unscaled
         fitted = _fit(self.estimator, scaling(training), len(x_train), rng) if finite else None
         witness = functools.partial(_log_odds, fitted, scaling)
         scores = np.tanh(witness(np.concatenate([x_test, y_test])) / 2).astype(np.float32)[:, None]
@@ -74,6 +73,10 @@ class EstimatorTest:
     def _split(self, rows: np.ndarray, group: int, rng: np.random.Generator) -> list[np.ndarray]:
         shuffled = rng.permutation(rows.reshape(len(rows) // group, -1)).reshape(rows.shape)
         return np.split(shuffled.astype(np.float64), [train_rows(len(rows), self.train_fraction, group)])
+
+
+def _unscaled(rows: np.ndarray) -> np.ndarray:
+    return rows
 
 
 def _fit(estimator: Any, rows: np.ndarray, n: int, rng: np.random.Generator) -> Any:

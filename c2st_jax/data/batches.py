@@ -1,6 +1,9 @@
 """Many pairs of samples of one size, as two arrays."""
 
+import itertools
+
 import numpy as np
+import pandas as pd
 
 from c2st_jax.core.alignment import coarsest_float, in_order_of, rounded_to
 from c2st_jax.core.errors import Argument, Message
@@ -24,8 +27,29 @@ def as_batches(xs: object, ys: object, nan_policy: str) -> tuple[np.ndarray, np.
             f"xs and ys must have the same pairs and features; got shapes {x.shape} and {y.shape}. For one pair of "
             "samples use two_sample_test, and for one test a column, feature_tests."
         )
-    precision = coarsest_float(getattr(values, "dtype", rows.dtype) for values, rows in ((xs, x), (ys, y)))
-    return rounded_to(x, precision), rounded_to(y, precision)
+    if not any(isinstance(values, list) for values in given.values()):
+        precision = coarsest_float(getattr(values, "dtype", rows.dtype) for values, rows in ((xs, x), (ys, y)))
+        return rounded_to(x, precision), rounded_to(y, precision)
+    # Stacking has widened whichever samples and columns were narrower than the rest.
+    dtypes = (_dtypes(values, rows) for values, rows in zip(given.values(), (x, y), strict=True))
+    mixed = [(pair, samples) for pair, samples in enumerate(zip(*dtypes, strict=True)) if samples[0] != samples[1]]
+    if any(coarsest_float(kinds) for _, samples in mixed for kinds in zip(*samples, strict=True)):
+        x, y = (rows.astype(np.result_type(rows, np.float32)) for rows in (x, y))
+        for (pair, samples), rows in itertools.product(mixed, (x, y)):
+            for column, kinds in enumerate(zip(*samples, strict=True)):
+                rows[pair, :, column] = rounded_to(rows[pair, :, column], coarsest_float(kinds))
+    return x, y
+
+
+def _dtypes(values: object, stacked: np.ndarray) -> list[list[object]]:
+    """Of each column of each sample."""
+    items = values if isinstance(values, list) else [values] * len(stacked)
+    return [
+        list(item.dtypes)
+        if isinstance(item, pd.DataFrame) and item is not values
+        else [getattr(item, "dtype", stacked.dtype)] * stacked.shape[2]
+        for item in items
+    ]
 
 
 def _aligned(given: dict[str, object]) -> dict[str, object]:

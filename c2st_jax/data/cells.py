@@ -32,8 +32,7 @@ def digits_pattern(decimal: str) -> str:
 
 def _dressed(digits: str) -> str:
     amount = f"(?:{CURRENCY} ?)?[+-]?{digits}{UNIT}?"
-    # Ledgers put the minus last, as in 12.50-. Without a mark it is a grade, such as 2-.
-    return rf"(?:[+-]?{amount}|\({amount}\)|[0-9][0-9.,' ]*[.,][0-9]+-)"
+    return rf"(?:[+-]?{amount}|\({amount}\)|{digits}-)"
 
 
 NUMBER = _dressed(f"(?:{digits_pattern('.')}|{digits_pattern(',')})")

@@ -1,5 +1,6 @@
 """Text and categories as indicators, or as their place in a declared order."""
 
+import datetime
 import hashlib
 import itertools
 import unicodedata
@@ -41,7 +42,7 @@ def _name(value: object, precision: type | None) -> str:
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value)
     if not is_number(value):
-        return str(value)
+        return str(pd.Timestamp(value) if isinstance(value, datetime.date | np.datetime64) else value)
     number = value if precision is None else rounded_to(np.array(float(value)), precision).item()
     return str(int(number)) if float(number).is_integer() else str(float(number))
 

@@ -66,6 +66,7 @@ def _respelt(names: np.ndarray, x: np.ndarray, y: np.ndarray) -> tuple[str, str]
 
 def _skeleton(name: str) -> str:
     plain = name.casefold().strip().rstrip(".")
+    plain = {"true": "1", "false": "0"}.get(plain, plain)  # the names of booleans
     latin = re.sub(r"[^ -~]", "", plain)
     return latin if len(latin) > max(len(plain) / 2, 2) else plain
 

@@ -11,7 +11,16 @@ from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.data.encoder import Encoder
 from c2st_jax.data.lookalikes import lookalike_warnings, row_warnings
 from c2st_jax.data.missing import require_finite, unusable
-from c2st_jax.data.tables import Columns, as_frames, as_table, chosen_labels, common_width, is_table, select_columns
+from c2st_jax.data.tables import (
+    Columns,
+    as_frames,
+    as_table,
+    chosen_labels,
+    common_width,
+    is_table,
+    refuse_reordered_rows,
+    select_columns,
+)
 
 
 class Prepared(NamedTuple):
@@ -56,6 +65,7 @@ def _doubts(x: Prepared, y: Prepared) -> list[Message]:
 
 
 def _from_arrays(given: Mapping[str, object], nan_policy: str, columns: Columns, exclude: Columns) -> list[Prepared]:
+    refuse_reordered_rows(given.values())
     arrays = {name: as_table(values, name) for name, values in given.items()}
     precision = coarsest_float(getattr(given[name], "dtype", rows.dtype) for name, rows in arrays.items())
     chosen = chosen_labels(range(common_width(arrays)), columns, exclude)

@@ -19,10 +19,10 @@ def is_table(values: object) -> bool:
         return values.dtype.kind not in "biufc" and not pd.api.types.is_numeric_dtype(values)
     if isinstance(values, np.ndarray):
         return values.dtype.names is not None
+    if isinstance(values, Mapping):
+        return all(map(pd.api.types.is_list_like, values.values()))
     return (
-        isinstance(values, pd.Categorical | pd.CategoricalIndex | Mapping)
-        or hasattr(values, "to_pandas")
-        or _has_columns(values)
+        isinstance(values, pd.Categorical | pd.CategoricalIndex) or hasattr(values, "to_pandas") or _has_columns(values)
     )
 
 
@@ -57,10 +57,26 @@ def as_frames(given: Mapping[str, object]) -> dict[str, pd.DataFrame]:
     """Columns without names take those of the first frame, by position."""
     given = {name: in_pandas(values) for name, values in given.items()}
     named = [name for name, values in given.items() if isinstance(values, pd.DataFrame)]
-    frames = {name: pd.DataFrame(v if isinstance(v, pd.Series) else as_table(v, name)) for name, v in given.items()}
+    frames = {name: pd.DataFrame(v if _keeps_its_type(v) else as_table(v, name)) for name, v in given.items()}
     model = (named or list(given))[0]
     common_width({name: frame for name, frame in frames.items() if name == model or name not in named})
     return {name: f if name in named else f.set_axis(frames[model].columns, axis=1) for name, f in frames.items()}
+
+
+def _keeps_its_type(values: object) -> bool:
+    return isinstance(values, pd.Series) or (isinstance(values, np.ndarray) and values.dtype.kind in "mM")
+
+
+def refuse_reordered_rows(samples: Iterable[object]) -> None:
+    """A list of Series or named tuples is an array, and so is matched by position."""
+    lists = (rows for rows in samples if isinstance(rows, list | tuple) and rows and _field_names(rows[0]))
+    orders = {_field_names(row) for rows in lists for row in rows}
+    if len(set(map(frozenset, orders))) < len(orders):
+        raise ValueError("The rows name their values in different orders. Pass pandas.DataFrame(rows) to align them.")
+
+
+def _field_names(row: object) -> tuple[Hashable, ...]:
+    return tuple(row.index) if isinstance(row, pd.Series) else getattr(row, "_fields", ())
 
 
 def common_width(tables: Mapping[str, pd.DataFrame | np.ndarray]) -> int:

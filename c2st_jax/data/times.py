@@ -12,7 +12,9 @@ from c2st_jax.data.codes import Code, pooled_median
 
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
-_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(?P<zone> ?(Z|[+-]\d\d(:?\d\d)?))?)?)?")
+_ISO_DATE = re.compile(
+    r"((19|20)\d\d-\d\d$|\d{4}-\d\d(?=-))(-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(?P<zone> ?(Z|[+-]\d\d(:?\d\d)?))?)?)?"
+)
 
 
 def is_iso_text(cells: pd.Series) -> bool:

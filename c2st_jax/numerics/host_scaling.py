@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from c2st_jax.numerics.scaling import WILD
+from c2st_jax.numerics.scaling import MOST_WILD, WILD
 
 
 class HostScaler(NamedTuple):
@@ -19,10 +19,12 @@ class HostScaler(NamedTuple):
         """The moments of the values that are not wild. A constant feature has no spread and no reach."""
         middle = np.partition(rows, len(rows) // 2, axis=0)[len(rows) // 2].astype(np.float64)
         offsets = rows - middle
-        moved = offsets != 0
-        logs = np.log(np.abs(offsets), where=moved, out=np.zeros(offsets.shape))
+        sizes, moved = np.abs(offsets), offsets != 0
+        logs = np.log(sizes, where=moved, out=np.zeros(offsets.shape))
         typical = np.exp(logs.sum(0) / np.maximum(moved.sum(0), 1))
-        tame = np.abs(offsets) / WILD <= typical
+        crowded = ((sizes / WILD > typical) & (sizes < sizes.max(0))).mean(0) > MOST_WILD
+        typical = np.where(crowded, sizes.max(0), typical)
+        tame = sizes / WILD <= typical
         units = np.where(tame, offsets, 0) / typical
         mean, spread, extent = units.mean(0, where=tame), units.std(0, where=tame), np.abs(units).max(0)
         return cls(middle + mean * typical, spread * typical, 2 * extent * typical)

@@ -12,6 +12,8 @@ from c2st_jax.core.words import random_words
 PROBE_ROWS = 27
 # A value is wild when it is this many typical deviations from the middle: 17 standard deviations for a Gaussian.
 WILD = 32.0
+# Wild values are few, or all the same, as a sentinel is. A larger share than this is data of another scale.
+MOST_WILD = 0.2
 
 
 class Scaler(NamedTuple):
@@ -24,7 +26,8 @@ class Scaler(NamedTuple):
     def __call__(self, rows: Array) -> Array:
         # The clip keeps squares finite. It also stops XLA from fusing this product with a later
         # subtraction, whose unrounded result would put equal rows a little apart.
-        scaled = jnp.clip((rows - self.centre[None]) * self.gain[None], -1e15, 1e15)
+        farthest = 1e15 if self.limit is None else 1e38
+        scaled = jnp.clip((rows - self.centre[None]) * self.gain[None], -farthest, farthest)
         if self.limit is None:
             return scaled
         excess = jnp.abs(scaled) - self.limit[None]
@@ -61,11 +64,14 @@ def fit_resistant_scaler(rows: Array, count: Count, probe: Array, *, per_feature
     offsets = zero_padding(rows - middle[None], count)
     sizes = jnp.abs(offsets)
     # A float's bits are nearly its logarithm.
-    logs, moved = _column_sums(as_float(lax.bitcast_convert_type(sizes, jnp.int32)), as_float(sizes > 0))
+    logs, moved = as_float(lax.bitcast_convert_type(sizes, jnp.int32)).sum(0), as_float(sizes > 0).sum(0)
     typical = _or_one(lax.bitcast_convert_type((logs / jnp.maximum(moved, 1)).astype(jnp.int32), jnp.float32))
+    largest = sizes.max(0)
+    crowd = as_float((sizes > WILD * typical[None]) & (sizes < largest[None])).sum(0)
+    typical = jnp.where(crowd > MOST_WILD * as_float(count), largest, typical)
     tame = (sizes <= WILD * typical[None]) & (indices(len(rows)) < count)[:, None]
     units = jnp.where(tame, offsets / typical[None], 0)
-    kept, sums, squares = _column_sums(as_float(tame), units, units**2)
+    kept, sums, squares = (each.sum(0) for each in (as_float(tame), units, units**2))
     mean = sums / kept
     spread = jnp.sqrt(jnp.maximum(squares / kept - mean**2, 0)) * typical
     extent = jnp.abs(units).max(0) * typical
@@ -83,10 +89,6 @@ def _remedian(values: Array) -> Array:
         a, b, c = jnp.split(values, 3)
         values = jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
     return values[0]
-
-
-def _column_sums(*values: Array) -> list[Array]:
-    return [each.sum(0) for each in values]
 
 
 def _or_one(size: Array) -> Array:

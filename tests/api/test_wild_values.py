@@ -26,6 +26,7 @@ def test_a_blatant_shift_is_found(name, rng):
     cases = [wild_pairs(rng, *case) for case in WILD]
     cases += [rng.standard_cauchy((2, 20, 200, 2)) + np.array([0, 4])[:, None, None, None]]
     cases += [np.exp(3 * np.array(wild_pairs(rng, 0, 0, 0)))]
+    cases += [np.where(rng.random((2, 20, 200, 2)) < 0.6, 1e-17, 1) * (np.array(wild_pairs(rng, 0, 0, 0, 4)) + 5)]
     for xs, ys in cases:
         assert (cj.batch_test(xs, ys, name, rng=0).pvalue <= 0.05).sum() >= fewest_rejections(20, 0.98, len(cases))
 

@@ -116,6 +116,8 @@ def test_dashes_beside_a_label_are_missing_and_alone_are_units(read):
     assert read("name,a,b\nbob,-,-\nann,1,2\njo,3,4\n").isna().sum().tolist() == [0, 1, 1]
     with pytest.warns(UserWarning, match="units"):
         assert read("arm,a,b,c\n,-,-,-\n0,1,2,3\n1,4,5,6\n").shape == (2, 4)
+    with pytest.warns(UserWarning, match="units"):
+        assert read("name,a,b\nunit,mV,mV\nu,1,2\nv,3,4\n").shape == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +139,11 @@ def test_dashes_beside_a_label_are_missing_and_alone_are_units(read):
         ("city\nNew York\nSan Jose\nRome\n", {"city": ["New York", "San Jose", "Rome"]}),
         ("home city\nNew York\nSan Jose\nSan Diego\n", {"home city": ["New York", "San Jose", "San Diego"]}),
         ('"a" "b"\n"u" "v"\n"w" "x"\n', {"a": ["u", "w"], "b": ["v", "x"]}),
+        ("sex  smoker\nM    yes\nF    no\n", {"sex": ["M", "F"], "smoker": ["yes", "no"]}),
+        ('a,b\n1,"u\n# v"\n2,"w\n```\n"\n3,"x"\n', {"a": [1, 2, 3], "b": ["u\n# v", "w\n```", "x"]}),
+        ('a,b\nu,1\n# v,"2"\nw,3\n', {"a": ["u", "# v", "w"], "b": [1, 2, 3]}),
+        ("a,b\n£££££,1\nééééé,2\n", {"a": ["£££££", "ééééé"], "b": [1, 2]}),
+        ("a,b\n137-,1\n5-,2\n20,3\n", {"a": [-137, -5, 20], "b": [1, 2, 3]}),
         ("Title\na,b\nu,v\nw,x\n", {"a": ["u", "w"], "b": ["v", "x"]}),
         ('a,b\n"u\n\nv",1\n"w,x",2\n', {"a": ["u\n\nv", "w,x"], "b": [1, 2]}),
         ("# a b\n1.5 2\n3 4\n", {"a": [1.5, 3], "b": [2, 4]}),

@@ -142,3 +142,24 @@ def test_a_setting_of_each_run_warns(steps, rng):
     if x.step.dtype == float:
         with pytest.warns(UserWarning, match="column 1 holds a different constant"):
             as_samples(x.to_numpy(), y.to_numpy())
+
+
+def test_each_pair_and_column_of_a_batch_has_its_own_precision():
+    wide = np.array([0.1, 0.2, 0.3])
+    assert_array_equal(*as_batches([np.float32(wide), wide], [wide, wide], "raise"))
+    xs, ys = as_batches([pd.DataFrame({"a": np.float32(wide), "b": wide})], np.c_[wide, wide][None], "raise")
+    assert_array_equal(xs, ys)
+    assert_array_equal(ys[0, :, 1], wide)
+
+
+def test_rows_with_their_names_in_another_order_are_refused():
+    with pytest.raises(ValueError, match="different orders"):
+        as_samples(list(FRAME.itertuples(index=False)), [row for _, row in FRAME[["b", "a"]].iterrows()])
+
+
+def test_dates_and_booleans_in_two_forms():
+    days = pd.to_datetime(["2024-01-01", "2024-01-02"])
+    assert_alike(column(pd.Categorical(days.date)), column(days))
+    assert_alike(days.to_numpy(), pd.Series(days))
+    with pytest.warns(UserWarning, match="different levels"):
+        as_samples(column([True, "unknown"]), column(["True", "unknown"]))

@@ -222,7 +222,7 @@ def test_no_number_of_threads_overcommits_an_accelerator(monkeypatch):
 )
 def test_a_containers_limits_count(files, cores, memory, tmp_path, monkeypatch):
     monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    monkeypatch.setattr(resources.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(64), raising=False)
     physical = resources.device_memory(jax.devices("cpu")[0])
     host._container_limit.cache_clear()
     for name, text in files.items():

@@ -18,7 +18,7 @@ Convention = str | bool | None  # a decimal mark, or whether the day comes first
 _PATTERNS = {"numbers": patterns.NUMBER, "dates": patterns.DATE, "durations": patterns.DURATION}
 _KIND_OF_DTYPE = {"b": "booleans", **dict.fromkeys("iuf", "numbers"), "M": "dates", "m": "durations"}
 _MEASUREMENT, _MANY_LEVELS = r"[^0-9]{0,12}[0-9]+[.,][0-9]+[^0-9]{0,12}", 10
-_MOST_HEADER_ROWS = 5
+_MOST_HEADER_ROWS, _GRADE = 5, "[0-9]{1,2}(?:[.,][0-9])?-?"
 
 
 class Column:
@@ -90,6 +90,14 @@ class Column:
             if np.argmax(self._codes == strays.index[0]) < _MOST_HEADER_ROWS:
                 fix += " or --skip-rows if the table has several rows of names"
             self._refuse(strays, f"holds mostly {self.kind} but has {{}}", fix)
+        if (
+            self.typed is None
+            and not self._options.decimal_mark
+            and self.kind == "numbers"
+            and matching(self.levels, _GRADE).all()
+        ):
+            cause = "has {}, which may be a grade or a ledger's negative number"
+            self._refuse(self.levels[matching(self.levels, ".*-")], cause, "pass --decimal . if it is a number")
         if self.kind == "text" and len(self.levels) > _MANY_LEVELS and matching(self.levels, _MEASUREMENT).mean() > 0.5:
             self._refuse(self.levels, "mixes numbers with text, as {}", "remove the text")
 

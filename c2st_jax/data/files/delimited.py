@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _COMMENT = re.compile(r"#+( |$)|```")
 def read_delimited(path: str, data: bytes, options: ReadOptions) -> RawTable:
     skipped = options.skip_rows or 0
     lines = io.StringIO(decode(data, options.encoding), newline=None).readlines()[skipped:]
-    head = ["\n" if _COMMENT.match(line) else line for line in lines[:HEAD_ROWS]]
+    head = lines[:HEAD_ROWS]
     if hint := re.fullmatch(r'"?sep=([ -~\t])"?\s*', "".join(head[:1]), re.IGNORECASE):
         head[0] = "\n"
     try:
@@ -42,23 +42,28 @@ def read_delimited(path: str, data: bytes, options: ReadOptions) -> RawTable:
     return trim(path, cells, layout)._replace(points_may_group=delimiter == ";")
 
 
-def _records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, Row]]:
-    """Each row, after the number of lines above it."""
-    if delimiter == WHITESPACE:
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    reader, above = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+def _records(lines: list[str], delimiter: str, width: int = 0) -> Iterator[tuple[int, Row]]:
+    """Each row, after the number of lines above it. A comment is an empty row, unless it has this `width` of fields."""
+
+    def uncommented() -> Iterator[str]:
+        for number, line in enumerate(lines):
+            is_comment = number == above and _COMMENT.match(line)  # else it is within quotes
+            if is_comment and (
+                delimiter == WHITESPACE or not 1 < len(next(csv.reader([line], delimiter=delimiter))) == width
+            ):
+                line = "\n"
+            yield line.replace("\t", " ").strip() + "\n" if delimiter == WHITESPACE else line
+
+    reader, above = csv.reader(uncommented(), delimiter=delimiter, skipinitialspace=True), 0
     for row in reader:
         yield above, row
         above = reader.line_num
 
 
 def _cells(lines: list[str], delimiter: str, width: int, lines_above: int) -> np.ndarray:
-    def is_comment(line: str) -> bool:
-        return bool(_COMMENT.match(line)) and (delimiter == WHITESPACE or not 0 < line.count(delimiter) == width - 1)
-
     cells, above = [], 0
     # The blank line at the end is a row of its own, unless an open quote swallows it.
-    for above, row in _records([*("\n" if is_comment(line) else line for line in lines), "\n"], delimiter):
+    for above, row in _records([*lines, "\n"], delimiter, width):
         if len(row) != width and not is_blank(row[width:] if len(row) > width else row):
             raise ValueError(
                 f"line {lines_above + above + 1} has {len(row)} field{'s' * (len(row) != 1)} but the table "
@@ -79,8 +84,9 @@ def _commented_header(line: str, delimiter: str) -> Row:
 
 def _detect_delimiter(lines: list[str], options: ReadOptions) -> str:
     """The delimiter that gives rows of one length, and cells that read as numbers or dates."""
-    lines = [line for line in lines if line.strip()]
+    lines = [line for line in lines if line.strip() and (not _COMMENT.match(line) or line.count('"') % 2)]
     lines = lines[: max(40, sample_size(len(lines[-1]) // 4))] if lines else []
+    set_apart = 2 * sum(bool(re.search(r'" "|\S  +\S', line)) for line in lines) > len(lines)
     scores, splits_a_header = {}, False
     for delimiter in _DELIMITERS:
         try:
@@ -94,7 +100,7 @@ def _detect_delimiter(lines: list[str], options: ReadOptions) -> str:
         values = kinds.count(Cell.VALUE) / max(1, len(kinds) - kinds.count(Cell.MISSING))
         if not {
             _ONE_COLUMN: values < 0.5 or splits_a_header,
-            WHITESPACE: values < 0.1 and (len(regular) < len(rows) or (width < 4 and '" "' not in lines[-1])),  # prose
+            WHITESPACE: values < 0.1 and (len(regular) < len(rows) or (width < 4 and not set_apart)),  # prose
             ",": width == 2 and _has_decimal_commas(lines, options),
         }.get(delimiter):
             scores[delimiter] = len(regular) / len(rows) + values

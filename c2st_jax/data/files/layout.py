@@ -5,13 +5,14 @@ import unicodedata
 from collections import Counter
 from typing import NamedTuple
 
-from c2st_jax.data.cells import INTEGER, UNIT, Cell, classify
+from c2st_jax.data.cells import CURRENCY, INTEGER, Cell, classify
 from c2st_jax.data.files.options import ReadOptions
 
 Row = list[str]
 
 HEAD_ROWS, _MAX_TITLE_ROWS = 250, 30
 _SAMPLE_CELLS = 20_000
+_MARKER = f"(?!(?:{CURRENCY}|min|sec|deg|ppm|rpm|mol|bar|days|years|hours)$)(?:[A-Za-z][a-z]{{2,}}|[A-Z]{{3,}})"
 _SAY_WHICH = "pass --header or --no-header, or --skip-rows if the table starts lower"
 
 
@@ -164,4 +165,4 @@ def _is_units_row(row: Row, kinds: list[Cell], typed: list[int]) -> bool:
     words = {cells[column] for column in typed if kinds[column] is Cell.WORD}
     # Beside a label, one word in every column is more likely a marker of missing values, as in bob,tbd,tbd.
     is_labelled = any(kind is Cell.WORD for column, kind in enumerate(kinds) if column not in typed)
-    return len(words) > 1 or any(not is_labelled or re.fullmatch(rf"[(\[].*|{UNIT}", word) for word in words)
+    return len(words) > 1 or any(not is_labelled or not re.fullmatch(_MARKER, word) for word in words)

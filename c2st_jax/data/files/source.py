@@ -18,8 +18,7 @@ UNPACKING_ERRORS = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, z
 
 # In order of preference. The library's own ranking mistakes short texts, even valid UTF-8, for other code pages.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-# Control characters, or another script read as Windows-1252.
-_GARBLED = re.compile("[\x02-\x08\x0e-\x19].{0,50}[\x02-\x08\x0e-\x19]|[\xa1-\xff]{5}")
+_BINARY, _OTHER_SCRIPT = "[\x02-\x08\x0e-\x19].{0,50}[\x02-\x08\x0e-\x19]", "[\xb0-\xff]{5}"
 _DECOMPRESSORS = {
     rb"\x1f\x8b": gzip.decompress,
     rb"BZh[1-9](1AY|\x17rE)": bz2.decompress,
@@ -70,8 +69,9 @@ def damaged(what: str, error: Exception) -> ValueError:
 def decode(data: bytes, encoding: str | None = None) -> str:
     if encoding is None:
         readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-        text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=""))
-        if (data and not text) or _GARBLED.search(text[: 2**20]):
+        best = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
+        text, is_guess = str(best), best is not None and best.encoding == "cp1252"
+        if best is None or re.search(_BINARY, text[: 2**16]) or (is_guess and re.search(_OTHER_SCRIPT, text)):
             raise ValueError(f"this is binary, or neither Unicode nor Windows-1252; set --encoding, or {SAVE_AS}")
     else:
         try:

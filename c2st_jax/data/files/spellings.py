@@ -71,7 +71,7 @@ def parse_dates(cells: pd.Series, dayfirst: bool) -> pd.Series:
     others = dates.isna() & (~matching(text, YEAR_FIRST_DATE) | matching(text, "[0-9]{4}.(?:0?[1-9]|1[0-2])[-/.].*"))
     if others.any():
         rest = pd.to_datetime(text[others], format="mixed", errors="coerce", utc=True)
-        dates = pd.concat([dates[~others], rest]).reindex(cells.index)
+        dates = pd.concat([dates[~others].dt.as_unit("us"), rest.dt.as_unit("us")]).reindex(cells.index)
     return dates if has_zone(cells).any() else dates.dt.tz_localize(None)
 
 
