@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -63,8 +63,9 @@ class EstimatorTest:
         (x_train, x_test), (y_train, y_test) = (self._split(rows, group, rng) for rows in (x, y))
         training = np.concatenate([x_train, y_train])
         finite = np.isfinite(x).all() and np.isfinite(y).all()
-        scaling = HostScaler.fit(training) if self.standardize and finite else _unscaled
-        fitted = _fit(self.estimator, scaling(training), len(x_train), rng) if finite else None
+        scaling = HostScaler.fit(training) if self.standardize and finite else None
+        training = training if scaling is None else scaling(training)
+        fitted = _fit(self.estimator, training, len(x_train), rng) if finite else None
         witness = functools.partial(_log_odds, fitted, scaling)
         scores = np.tanh(witness(np.concatenate([x_test, y_test])) / 2).astype(np.float32)[:, None]
         results = run_one(judge, scores[: len(x_test)], scores[len(x_test) :], seed, group)
@@ -73,10 +74,6 @@ class EstimatorTest:
     def _split(self, rows: np.ndarray, group: int, rng: np.random.Generator) -> list[np.ndarray]:
         shuffled = rng.permutation(rows.reshape(len(rows) // group, -1)).reshape(rows.shape)
         return np.split(shuffled.astype(np.float64), [train_rows(len(rows), self.train_fraction, group)])
-
-
-def _unscaled(rows: np.ndarray) -> np.ndarray:
-    return rows
 
 
 def _fit(estimator: Any, rows: np.ndarray, n: int, rng: np.random.Generator) -> Any:
@@ -114,10 +111,10 @@ def _seed(node: object, seed: int) -> None:
         _seed(part, seed)
 
 
-def _log_odds(estimator: Any, scaling: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+def _log_odds(estimator: Any, scaling: HostScaler | None, rows: np.ndarray) -> np.ndarray:
     if estimator is None:
         return np.full(len(rows), np.nan)
-    rows = scaling(rows)
+    rows = rows if scaling is None else scaling(rows)
     if hasattr(estimator, "decision_function") and not hasattr(estimator, "predict_proba"):
         return np.ravel(estimator.decision_function(rows))
     chance = estimator.predict_proba(rows)[:, 1] if hasattr(estimator, "predict_proba") else estimator.predict(rows)
