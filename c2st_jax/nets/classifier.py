@@ -14,6 +14,9 @@ from jax import Array
 from c2st_jax.core import Batch
 from c2st_jax.core.words import random_normal, subkeys
 
+Kernel = Array | tuple[Array, Array]
+_MOST_FOLDED_INPUTS = 16
+
 
 class Network(NamedTuple):
     """`init(key, columns)` gives parameters, and `logits(params, columns)` the log odds of y.
@@ -26,7 +29,7 @@ class Network(NamedTuple):
 
 
 class ReluNetwork(nn.Module):
-    """Fully connected ReLU layers and one output. Each kernel's last column is its bias.
+    """Fully connected ReLU layers and one output. A narrow kernel's last column is its bias.
 
     Under Adam, a constant factor on a layer sets how fast that layer learns. With few features, random
     kinks already make a good basis, so the output learns fast and the kinks slowly. With many, the
@@ -48,21 +51,22 @@ class ReluNetwork(nn.Module):
         return (gain * output[:-1]) @ hidden + output[-1]
 
 
-def _affine(kernel: Array, inputs: Array, scale: float) -> Array:
-    # A row of ones folds the bias and its gradient into the products, but copies the inputs.
-    if len(inputs) <= 16:
-        return kernel @ jnp.concatenate([scale * inputs, jnp.ones_like(inputs[:1])])
-    return scale * (kernel[:, :-1] @ inputs) + kernel[:, -1:]
+def _affine(kernel: Kernel, inputs: Array, scale: float) -> Array:
+    if isinstance(kernel, tuple):
+        return scale * (kernel[0] @ inputs) + kernel[1]
+    return kernel @ jnp.concatenate([scale * inputs, jnp.ones_like(inputs[:1])])
 
 
-def _kinks_on_rows(fallback: Array, inputs: Array, width: int, scale: float, key: Array | None) -> Array:
+def _kinks_on_rows(fallback: Array, inputs: Array, width: int, scale: float, key: Array | None) -> Kernel:
     """Random weights, with biases that put each unit's kink on a training row, where it can be of use."""
     fan_in, rows = inputs.shape
     # Cubing leaves a few features in charge of each unit, which finds fine structure along one of them.
     weights = random_normal(fallback if key is None else key, width, fan_in) ** 3
     weights *= min(fan_in, 2) ** 0.5 / (jnp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30)
     anchors = scale * inputs[:, np.arange(width, dtype=np.int32) * rows // width].T
-    return jnp.concatenate([weights, -(weights * anchors).sum(1, keepdims=True)], axis=1)
+    parts = weights, -(weights * anchors).sum(1, keepdims=True)
+    # A row of ones folds the bias and its gradient into the products, but copies the inputs.
+    return jnp.concatenate(parts, axis=1) if fan_in <= _MOST_FOLDED_INPUTS else parts
 
 
 def relu_network(widths: tuple[int, ...]) -> Network:
@@ -74,7 +78,8 @@ def discriminative_feature(params: Any, batch: Batch) -> Array:
     """The first-layer weights of the unit most active on y rather than x, less those of its opposite."""
     kernel, scale = params["params"]["hidden_0"], batch.d**-0.5
     on_x, on_y = batch.means(nn.relu(_affine(kernel, batch.rows.T, scale)).T)
-    return scale * (kernel[jnp.argmax(on_y - on_x)] - kernel[jnp.argmin(on_y - on_x)])[:-1]
+    weights = kernel[0] if isinstance(kernel, tuple) else kernel[:, :-1]
+    return scale * (weights[jnp.argmax(on_y - on_x)] - weights[jnp.argmin(on_y - on_x)])
 
 
 class ScikitNetwork(nn.Module):

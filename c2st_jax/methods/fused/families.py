@@ -99,7 +99,9 @@ def weigh(data: Standardised, rows: Features) -> Members:
     counts.append(np.full(len(data.neighbours), np.inf))
     components = jnp.tile((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2, len(KERNEL_WIDTHS))
     terms = jnp.concatenate([np.concatenate(counts, dtype=np.float32), components])[:, None]
-    evidence = jnp.concatenate([*map(of_single, deviates), of_sum(lax.optimization_barrier(sums), terms)])
+    # The barriers stop XLA from fusing the parts into one loop that branches on every element.
+    deviates, sums = lax.optimization_barrier((deviates, sums))
+    evidence = jnp.concatenate(lax.optimization_barrier([*map(of_single, deviates), of_sum(sums, terms)]))
 
     places = {name: np.arange(members.size) // (members.size // len(members)) for name, members in singles.items()}
     places |= {name: np.arange(len(members)) for name, members in (totals | squares).items()}
