@@ -17,9 +17,10 @@ from jax.experimental import topologies
 import c2st_jax as cj
 from bench.timing import print_table, timed
 from bench.work import UNIVARIATE
-from c2st_jax.apps.figure1 import PROBLEMS, paper_points
+from c2st_jax.apps.figure1 import figure1_design, paper_points
 from c2st_jax.core.host import core_count
 from c2st_jax.core.sizes import ceil_div, round_up
+from c2st_jax.engine.execution import Execution
 from c2st_jax.engine.resources import Machine, choose_chunking, trial_memory
 from c2st_jax.studies.grid import Setting, expand, job_groups, recipe_for
 
@@ -83,15 +84,8 @@ def measure(settings: list[Setting], trials: int, device: jax.Device) -> dict[st
 
 
 def figure1_jobs() -> list[list[Setting]]:
-    jobs = []
-    for _, points in paper_points().groupby("panel"):
-        varied, methods = points.varied.iloc[0], {name: cj.methods.by_name(name) for name in points.test.unique()}
-        sweep = {} if varied == "n" else {varied: points[varied].unique()}
-        settings = expand(
-            PROBLEMS[points.problem.iloc[0]], methods, [(int(n), int(n)) for n in points.n.unique()], sweep
-        )
-        jobs += [[settings[i] for i in group] for group in job_groups(settings, cpu=False)]
-    return jobs
+    settings = figure1_design(paper_points(), Execution()).settings
+    return [[settings[i] for i in group] for group in job_groups(settings, cpu=False)]
 
 
 def main() -> int:

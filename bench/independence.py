@@ -3,16 +3,15 @@
 import argparse
 import warnings
 from collections.abc import Callable, Iterator
-from importlib import resources
 from typing import Any
 
 import joblib
 import numpy as np
-import pandas as pd
 from hyppo.independence import Hsic
 
 import c2st_jax as cj
 from bench.timing import hardware, print_table, timed
+from c2st_jax.suites.suite import read_published
 
 Pair = tuple[np.ndarray, np.ndarray]
 PERMUTATIONS = 199
@@ -51,8 +50,7 @@ def our_power(pairs: Iterator[Pair], method: str) -> float:
 
 
 def figure1(trials: int, seed: int) -> list[dict[str, Any]]:
-    with resources.files("c2st_jax.apps").joinpath("figure1_paper.csv").open() as file:
-        points = pd.read_csv(file, comment="#").query("problem == 'sinusoid'")
+    points = read_published("figure1").query("problem == 'sinusoid'")
     rows = []
     for (panel, *setting), tests in points.groupby(["panel", "n", "frequency", "noise"]):
         power = our_power(draws(sinusoid, trials, seed, *setting), "auto")

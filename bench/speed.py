@@ -8,18 +8,18 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from importlib import resources
 from typing import Any
 
 import jax
 import joblib
 import numpy as np
-import pandas as pd
 
 import c2st_jax as cj
 from bench import peers
 from bench.timing import hardware, print_table, timed
 from bench.work import WORK, Work, sweep
+from c2st_jax.apps.figure1 import paper_points
+from c2st_jax.suites.catalogue import figure1_problem
 
 CORES = joblib.cpu_count()
 
@@ -136,15 +136,8 @@ def _time_cell(test: str, x: np.ndarray, y: np.ndarray) -> float:
 
 def figure1() -> list[dict[str, Any]]:
     """Ours is the whole command. The peers' time is projected from a trial of each cell before it, and one after."""
-    with resources.files("c2st_jax.apps").joinpath("figure1_paper.csv").open() as file:
-        cells = pd.read_csv(file, comment="#")
-    problems = {
-        "gaussian_null": lambda cell: cj.problems.GaussianNull(),
-        "student_t": lambda cell: cj.problems.StudentT(cell.df),
-        "sinusoid": lambda cell: cj.problems.Sinusoid(cell.frequency, cell.noise),
-    }
     draw = jax.jit(lambda problem, n: problem.sample(jax.random.key(0), n, n), static_argnums=1)
-    tasks = [(c.test, *map(np.array, draw(problems[c.problem](c), c.n))) for c in cells.itertuples()]
+    tasks = [(c.test, *map(np.array, draw(figure1_problem(c), c.n))) for _, c in paper_points().iterrows()]
 
     def projected() -> float:
         return 100 * sum(joblib.Parallel(CORES)(joblib.delayed(_time_cell)(*task) for task in tasks)) / CORES

@@ -1,6 +1,6 @@
 """Classifier and kernel two-sample tests in JAX, with power studies in seconds."""
 
-from c2st_jax import methods, problems
+from c2st_jax import methods, problems, suites
 from c2st_jax.api.batch import batch_test
 from c2st_jax.api.explanation import Explanation
 from c2st_jax.api.per_feature import feature_tests
@@ -29,6 +29,8 @@ from c2st_jax.core import (
 from c2st_jax.studies.planning import SampleSize, sample_size
 from c2st_jax.studies.power import power
 from c2st_jax.studies.study import Study
+from c2st_jax.suites.result import Benchmark
+from c2st_jax.suites.running import benchmark
 
 __version__ = "0.1.0"
 
@@ -38,6 +40,7 @@ __all__ = [
     "AbstractProblem",
     "Batch",
     "BatchResult",
+    "Benchmark",
     "C2STResult",
     "CauseEffectBatch",
     "CauseEffectResult",
@@ -54,6 +57,7 @@ __all__ = [
     "Shape",
     "Study",
     "batch_test",
+    "benchmark",
     "c2st",
     "c2st_power",
     "cause_effect",
@@ -67,6 +71,7 @@ __all__ = [
     "sample_size",
     "sbibm_c2st",
     "static",
+    "suites",
     "traced",
     "two_sample_test",
 ]

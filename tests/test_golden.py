@@ -13,6 +13,8 @@ import pytest
 from support import features_for, short
 
 import c2st_jax as cj
+from c2st_jax.core.problem import HostProblem
+from c2st_jax.suites.suite import read_published
 
 RECORD = Path(__file__).parent / "fixtures" / "golden.json"
 # Sizes and step counts follow rules that change with the rows, so each method also meets a larger pair.
@@ -25,8 +27,12 @@ SAMPLERS = {
 PROBLEMS = {name: SAMPLERS.get(name) or getattr(cj.problems, name)() for name in cj.problems.__all__}
 PROBLEMS |= {f"{name}, iid": getattr(cj.problems, name)(iid=True) for name in ("StudentT", "Sinusoid")}
 PROBLEMS |= {f"{name}, pooled": PROBLEMS[name].null() for name in ("MeanShift", *SAMPLERS)}
+PROBLEMS |= {kind: cj.problems.OneFeature(kind) for kind in read_published("one_feature").problem}
+PROBLEMS |= {kind: cj.problems.AwkwardNull(kind, 2) for kind in ("rare", "cauchy", "skewed", "collinear")}
+PROBLEMS |= {tails: cj.problems.Elliptical(3, 2, 1, 0.5, 0.5, tails) for tails in ("t", "laplace")}
 METHODS = {name: short(name) for name in cj.methods.NAMES}
 METHODS["selected"] = cj.methods.SelectedC2ST([cj.methods.KnnC2ST(k=3), cj.methods.KnnC2ST(k=15)])
+METHODS["permutation test"] = cj.methods.PermutationTest(lambda x, y: abs(x.mean(0) - y.mean(0)).max())
 CASES = {f"{name}, {size}": (method, size) for name, method in METHODS.items() for size in SIZES}
 CASES |= {name: (problem, None) for name, problem in PROBLEMS.items()}
 
@@ -34,13 +40,14 @@ CASES |= {name: (problem, None) for name, problem in PROBLEMS.items()}
 def computed(case):
     node, size = CASES[case]
     if size is None:
-        if isinstance(node, cj.problems.NumpySampler):
+        if isinstance(node, HostProblem):
             x, y = node.sample_on_host(np.random.default_rng(3), 20, 30)
         else:
             x, y = jax.jit(lambda key: node.sample(key, 20, 30))(jax.random.key(3))
         return [float(np.cos(np.arange(rows.size)) @ np.ravel(rows)) for rows in (x, y)]
     values, rng, d = [], np.random.default_rng(3), features_for(case.split(",")[0])
     for n, m, decimals in SIZES[size]:
+        decimals = None if case.startswith("selected") else decimals  # among three neighbours, rounding breaks ties
         x, y = rng.normal(size=(n, d)), rng.normal(2 / n**0.5, 1.1, size=(m, d))
         result = cj.two_sample_test(
             *(rows if decimals is None else rows.round(decimals) for rows in (x, y)), node, rng=3

@@ -8,10 +8,11 @@ from typing import Any
 from c2st_jax.api.estimators import EstimatorTest
 from c2st_jax.core import AbstractMethod, field_values, with_fields
 from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.host_method import HostMethod
 from c2st_jax.core.rules import one_of
 from c2st_jax.data.samples import Samples
 from c2st_jax.data.tables import is_table
-from c2st_jax.methods import KnnC2ST, NeuralC2ST, SelectedC2ST
+from c2st_jax.methods import Energy, KnnC2ST, NeuralC2ST, PermutationTest, SelectedC2ST
 from c2st_jax.methods.classifier.base import ClassifierTest
 from c2st_jax.methods.kernel.base import KernelMethod
 from c2st_jax.methods.names import NAMES, by_name, name_of
@@ -19,7 +20,7 @@ from c2st_jax.methods.names import NAMES, by_name, name_of
 DEFAULT_METHOD = "auto"
 _THIRD_SAMPLE = (
     "Data were given where the method goes, and this test takes two samples. For more, call two_sample_test on each "
-    "pair, batch_test on many pairs of one size, or rank_models to compare several with one reference."
+    "pair, batch_test on many pairs, or rank_models to compare several with one reference."
 )
 
 
@@ -31,7 +32,7 @@ def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
     elif _is_sample(method):
         raise TypeError(_THIRD_SAMPLE)
     elif hasattr(method, "fit") and not callable(method):
-        raise TypeError(f"{type(method).__name__} is a classifier, not a test. Call c2st(x, y, classifier) with it.")
+        method = EstimatorTest.of(method)
     elif not callable(method):
         raise TypeError(f"method must be a method object or one of {', '.join(NAMES)}; got {method!r}.")
     return with_fields(method, fields or {})
@@ -54,7 +55,7 @@ def as_classifier_test(classifier: Any) -> Any:
     if isinstance(classifier, ClassifierTest):
         return classifier
     if hasattr(classifier, "fit") and not isinstance(classifier, type):
-        return EstimatorTest(classifier)
+        return EstimatorTest.of(classifier)
     from c2st_jax.nets.classifier import is_module  # Flax is slow to import
 
     if is_module(classifier):
@@ -92,7 +93,8 @@ def _why_not_ranked(samples: Samples) -> Message:
 
 def standardised_if_undecided(method: Any) -> Any:
     # A bandwidth given as a number stays a length in the data's units.
-    undecided = isinstance(method, KernelMethod) and method.standardize is None and isinstance(method.bandwidth, str)
+    undecided = isinstance(method, KernelMethod | Energy) and method.standardize is None
+    undecided = undecided and isinstance(getattr(method, "bandwidth", ""), str)
     return with_fields(method, {"standardize": True}) if undecided else method
 
 
@@ -106,7 +108,8 @@ def as_labelled(methods: Any) -> dict[str, Any]:
         names = [method if isinstance(method, str) else name_of(method) for method in given]
         counts = Counter(names)
         labels = [
-            name if counts[name] == 1 else _spelled_out(name, obj) for name, obj in zip(names, objects, strict=True)
+            name if counts[name] == 1 else _spelled_out(name, obj, objects[names.index(name)])
+            for name, obj in zip(names, objects, strict=True)
         ]
         if len(set(labels)) < len(labels):
             raise ValueError(f"Two methods have the same label in {labels}. Name them with a dict {{label: method}}.")
@@ -116,7 +119,9 @@ def as_labelled(methods: Any) -> dict[str, Any]:
     return labelled
 
 
-def _spelled_out(name: str, method: Any) -> str:
-    defaults = field_values(by_name(name)) if name in NAMES else {}
+def _spelled_out(name: str, method: Any, first: Any) -> str:
+    # The fields of a wrapped function or estimator are set against those of the first of its name.
+    is_wrapped = isinstance(method, HostMethod | PermutationTest)
+    defaults = field_values(first if is_wrapped else by_name(name) if name in NAMES else None)
     changed = [f"{k}={v!r}" for k, v in field_values(method).items() if repr(v) != repr(defaults.get(k))]
     return f"{name}({', '.join(changed)})" if changed else name

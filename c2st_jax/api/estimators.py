@@ -3,14 +3,15 @@
 import copy
 import dataclasses
 import functools
+import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from c2st_jax.api.runners import Run
-from c2st_jax.core import Shape
-from c2st_jax.core.method import check_rows
+from c2st_jax.core import Shape, static
+from c2st_jax.core.host_method import HostMethod, HostOutcome
 from c2st_jax.core.rules import BOOLEAN, FRACTION
 from c2st_jax.core.seeds import Stream
 from c2st_jax.core.sizes import train_rows
@@ -21,17 +22,27 @@ from c2st_jax.numerics.host_scaling import HostScaler
 
 
 @dataclasses.dataclass(frozen=True)
-class EstimatorTest:
-    """The fields mean what those of `NeuralC2ST` do. The estimator itself is cloned, never fitted."""
+class EstimatorTest(HostMethod):
+    """The fields mean what those of `NeuralC2ST` do. The estimator itself is cloned, never fitted.
+
+    `params` are the estimator's own, which a sweep or a keyword may set by name.
+    """
+
+    min_rows = ClassifierTest.min_rows
 
     estimator: Any
     statistic: str = "accuracy"
     null: str = "exact"
     permutations: int = 999
-    train_fraction: float = 0.5
-    standardize: bool = True
+    train_fraction: float = static(default=0.5, rule=FRACTION)
+    standardize: bool = static(default=True, rule=BOOLEAN)
+    params: dict[str, object] = dataclasses.field(default_factory=dict)
 
-    gives_log_odds = True
+    @classmethod
+    def of(cls, estimator: Any) -> Self:
+        given = estimator.get_params() if hasattr(estimator, "get_params") else {}
+        plain = {name: value for name, value in given.items() if isinstance(value, str | numbers.Real | tuple | None)}
+        return cls(estimator, params={name: plain[name] for name in plain if name not in cls.__dataclass_fields__})
 
     @property
     def label(self) -> str:
@@ -41,34 +52,44 @@ class EstimatorTest:
     def title(self) -> str:
         return f"C2ST with {self.label}"
 
-    def smallest_pvalue(self, n: int, m: int) -> float:
-        return HeldOutScores().smallest_pvalue(n, m)
-
-    def for_explaining(self, shape: Shape) -> "EstimatorTest":
-        return dataclasses.replace(self, train_fraction=0.9, null="exact", permutations=1)
-
-    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
-        fields: dict[str, Any] = {
-            "statistic": self.statistic,
-            "null": self.null,
-            "permutations": self.permutations,
+    @property
+    def blank_details(self) -> dict[str, np.ndarray]:
+        return {
+            "accuracy": np.full((), np.nan, np.float32),
+            "recall": np.full(2, np.nan, np.float32),
+            "rows_tested": np.zeros(2, np.int32),
         }
-        judge, shape = HeldOutScores(**fields), Shape(len(x), len(y), x.shape[1], group)
-        FRACTION.check("train_fraction", self.train_fraction)
-        BOOLEAN.check("standardize", self.standardize)
-        judge.validate(shape)
-        check_rows(self.title, shape, ClassifierTest.min_rows)
+
+    @property
+    def _judge(self) -> HeldOutScores:
+        return HeldOutScores(statistic=self.statistic, null=self.null, permutations=self.permutations)
+
+    def smallest_pvalue(self, n: int, m: int) -> float:
+        return self._judge.smallest_pvalue(n, m)
+
+    def validate(self, shape: Shape) -> None:
+        self._judge.validate(shape)
+        super().validate(shape)
         check_split(shape, self.train_fraction, train=1, test=1)
+        if not any(hasattr(self.estimator, name) for name in ("predict_proba", "decision_function", "predict")):
+            raise TypeError(f"{self.label} has no predict, so it cannot be a test. Give a classifier.")
+
+    def test_on_host(self, rng: np.random.Generator, x: np.ndarray, y: np.ndarray, group: int) -> HostOutcome:
+        results = self.fit_and_judge(x, y, group, int(rng.integers(2**53))).results
+        details = {name: results.details[name] for name in self.blank_details}
+        return HostOutcome(float(results.statistic), float(results.pvalue), details, int(results.resamples))
+
+    def fit_and_judge(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
         rng = Stream.ESTIMATOR.generator(seed)
         (x_train, x_test), (y_train, y_test) = (self._split(rows, group, rng) for rows in (x, y))
         training = np.concatenate([x_train, y_train])
         finite = np.isfinite(x).all() and np.isfinite(y).all()
         scaling = HostScaler.fit(training) if self.standardize and finite else None
         training = training if scaling is None else scaling(training)
-        fitted = _fit(self.estimator, training, len(x_train), rng) if finite else None
+        fitted = _fit(self.estimator, self.params, training, len(x_train), rng) if finite else None
         witness = functools.partial(_log_odds, fitted, scaling)
         scores = np.tanh(witness(np.concatenate([x_test, y_test])) / 2).astype(np.float32)[:, None]
-        results = run_one(judge, scores[: len(x_test)], scores[len(x_test) :], seed, group)
+        results = run_one(self._judge, scores[: len(x_test)], scores[len(x_test) :], seed, group)
         return Run(results._replace(details=results.details | {"estimator": fitted}), witness)
 
     def _split(self, rows: np.ndarray, group: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -76,12 +97,42 @@ class EstimatorTest:
         return np.split(shuffled.astype(np.float64), [train_rows(len(rows), self.train_fraction, group)])
 
 
-def _fit(estimator: Any, rows: np.ndarray, n: int, rng: np.random.Generator) -> Any:
+@dataclasses.dataclass(frozen=True)
+class EstimatorRunner:
+    """One test, which keeps the fitted estimator and lets its exceptions through."""
+
+    method: EstimatorTest
+
+    gives_log_odds = True
+
+    @property
+    def label(self) -> str:
+        return self.method.label
+
+    @property
+    def title(self) -> str:
+        return self.method.title
+
+    def smallest_pvalue(self, n: int, m: int) -> float:
+        return self.method.smallest_pvalue(n, m)
+
+    def for_explaining(self, shape: Shape) -> "EstimatorRunner":
+        return EstimatorRunner(dataclasses.replace(self.method, train_fraction=0.9, null="exact", permutations=1))
+
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
+        self.method.validate(Shape(len(x), len(y), x.shape[1], group))
+        return self.method.fit_and_judge(x, y, group, seed)
+
+
+def _fit(estimator: Any, params: dict[str, object], rows: np.ndarray, n: int, rng: np.random.Generator) -> Any:
     """Fit a clone with the classes equal: by weights if it takes them, else by cutting the larger."""
     from sklearn.base import clone
     from sklearn.utils.validation import has_fit_parameter
 
+    own = estimator.get_params() if params else {}
     estimator = copy.deepcopy(clone(estimator, safe=False))  # a clone shares whatever is frozen in it
+    if changed := {name: value for name, value in params.items() if value != own[name]}:
+        estimator.set_params(**changed)
     _seed(estimator, int(rng.integers(2**31)))
     parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
     labels = (np.arange(len(rows)) >= n).astype(int)

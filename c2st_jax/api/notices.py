@@ -1,6 +1,6 @@
 """The warnings that follow a run, in the same words whichever function made it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,25 +8,29 @@ from c2st_jax.core.errors import Field, Message, warn
 from c2st_jax.data.dependence import dependence_warnings
 from c2st_jax.engine.reports import Results
 
+Samples = np.ndarray | Sequence[np.ndarray]
 FAILURE_CAUSES = "Training may have diverged (lower learning_rate), or the data may hold NaN or overflow float32."
 
 
-def warn_of_failures(label: str, failed: int, total: int = 1, unit: str = "", consequence: str = "") -> None:
-    """`total` counts things of the kind `unit`. A single test has none."""
+def warn_of_failures(
+    label: str, failed: int, total: int = 1, unit: str = "", consequence: str = "", error: str = ""
+) -> None:
+    """`total` counts things of the kind `unit`. A single test has none. `error` is the first exception, if any."""
     if failed:
         what = f" on {failed:,} of {total:,} {unit}{consequence}" if unit else ", and its p-value is NaN"
-        warn(f"{label} failed{what}. {FAILURE_CAUSES}", RuntimeWarning)
+        cause = f"The {'first ' if failed > 1 else ''}error was {error}" if error else FAILURE_CAUSES
+        warn(f"{label} failed{what}. {cause}", RuntimeWarning)
 
 
 def warn_of_results(
-    label: str, results: Results, xs: np.ndarray, ys: np.ndarray, unit: str = "", alpha: float = 0.05
+    label: str, results: Results, xs: Samples, ys: Samples, unit: str = "", alpha: float = 0.05
 ) -> None:
     """Of one pair, or with a `unit` of a stack of them. A pair that holds NaN was asked to fail, and is no news."""
     if not unit:
-        xs, ys = xs[None], ys[None]
-    failed = np.flatnonzero(np.isnan(results.pvalue))
+        xs, ys = [np.asarray(xs)], [np.asarray(ys)]
+    failed = np.flatnonzero(np.isnan(results.pvalue)).tolist()
     unexplained = sum(bool(np.isfinite(xs[i]).all() and np.isfinite(ys[i]).all()) for i in failed)
-    warn_of_failures(label, unexplained, len(xs), unit)
+    warn_of_failures(label, unexplained, len(xs), unit, error=(results.first_error() or (0, ""))[1])
     warn_of_few_permutations(label, int(results.resamples.max()), alpha)
 
 

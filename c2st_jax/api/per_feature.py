@@ -20,7 +20,7 @@ from c2st_jax.data.per_column import Feature, Pair, as_features
 from c2st_jax.data.samples import with_group_labels
 from c2st_jax.data.tables import listing
 from c2st_jax.engine.adapters import adapted_method, as_given
-from c2st_jax.engine.execution import Execution
+from c2st_jax.engine.execution import Execution, Pairs
 from c2st_jax.methods import Fused, MannWhitney
 from c2st_jax.methods.base import BaseMethod
 from c2st_jax.methods.names import name_of
@@ -37,6 +37,7 @@ class _Found(NamedTuple):
     pvalue: float = np.nan
     log_pvalue: float = np.nan
     resamples: int = 0
+    error: str = ""
 
 
 class _Case(NamedTuple):
@@ -98,9 +99,14 @@ def feature_tests(
         found |= _on_device(again, execution, seed, labels is not None)
 
     label = name_of(as_given(chosen))
+    error = next((each.error for each in found.values() if each.error), "")
     failed = [cases[i] for i, each in found.items() if np.isnan(each.pvalue)]
     warn_of_failures(
-        label, sum(np.isfinite(c.x).all() and np.isfinite(c.y).all() for c in failed), len(features), "features"
+        label,
+        sum(np.isfinite(c.x).all() and np.isfinite(c.y).all() for c in failed),
+        len(features),
+        "features",
+        error=error,
     )
     floored = [each.resamples for each in found.values() if not may_add or _is_coarse(each, threshold)]
     warn_of_few_permutations(label, max(floored, default=0), threshold)
@@ -172,9 +178,11 @@ def _on_device(cases: dict[int, _Case], execution: Execution, seed: int, grouped
     for numbers in alike.values():
         method, x, y, group = cases[numbers[0]]
         xs, ys = np.stack([cases[i].x for i in numbers]), np.stack([cases[i].y for i in numbers])
-        results, label = run_pairs(execution, method, xs, ys, seed, group), name_of(as_given(method))
+        (results,), label = run_pairs(execution, [Pairs(method, xs, ys, group)], seed), name_of(as_given(method))
         warn_of_few_rows(label, results, method.smallest_pvalue, len(x), len(y), group if grouped else None)
         found |= {i: _Found(label, *each) for i, *each in zip(numbers, *results[:4], strict=True)}
+        if error := results.first_error():
+            found[numbers[error[0]]] = found[numbers[error[0]]]._replace(error=error[1])
     return found
 
 

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
+
+from c2st_jax.api.intervals import balanced_accuracy_interval
 
 if TYPE_CHECKING:
     from c2st_jax.api.explanation import Explanation
@@ -117,10 +120,29 @@ class BatchResult:
     log_pvalue: np.ndarray
     seed: int
     details: dict[str, np.ndarray]
+    n: np.ndarray | None = None
+    m: np.ndarray | None = None
 
     @property
     def ok(self) -> np.ndarray:
         return ~np.isnan(self.pvalue)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A line for each pair: `n`, `m`, `statistic` and `pvalue`.
+
+        A classifier test adds `accuracy`, and its 95% interval `accuracy_low` to `accuracy_high`.
+        """
+        table = pd.DataFrame({"n": self.n, "m": self.m, "statistic": self.statistic, "pvalue": self.pvalue})
+        if all(np.shape(self.details.get(name, ())) == (len(table), 2) for name in ("recall", "rows_tested")):
+            tested = np.where(self.ok[:, None], self.details["rows_tested"], np.nan)
+            recall = np.rint(self.details["recall"] * tested) / tested
+            ends = np.array([*map(balanced_accuracy_interval, recall, tested)])
+            table = table.assign(accuracy=recall.mean(1), accuracy_low=ends[:, 0], accuracy_high=ends[:, 1])
+        return table.rename_axis("pair")
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(repr(self))}</p>{self.table.to_html(max_rows=20, float_format='{:.4g}'.format)}"
 
     def __repr__(self) -> str:
         failed = int((~self.ok).sum())

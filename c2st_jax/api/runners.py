@@ -14,7 +14,7 @@ from c2st_jax.core.method import Finding
 from c2st_jax.core.task import Details
 from c2st_jax.engine.adapters import as_given
 from c2st_jax.engine.calls import Call, host_batch, to_capacity
-from c2st_jax.engine.execution import Execution, run_one
+from c2st_jax.engine.execution import Execution, Pairs, run_one
 from c2st_jax.engine.reports import Results
 from c2st_jax.engine.stacking import holds_user_code
 from c2st_jax.methods import MeanEmbedding
@@ -33,11 +33,13 @@ class Run(NamedTuple):
     findings: Callable[[Details, Sequence[Hashable]], list[Finding]] | None = None
 
 
-def run_pairs(
-    execution: Execution, method: AbstractMethod, xs: np.ndarray, ys: np.ndarray, seed: int, group: int = 1
-) -> Results:
-    on_device = without_idle_permutations(method, xs.shape[1], ys.shape[1], group)
-    return with_exact_tails(method, execution.test_pairs(on_device, xs, ys, seed, group), xs, ys, group)
+def run_pairs(execution: Execution, stacks: Sequence[Pairs], seed: int) -> list[Results]:
+    on_device = [
+        each._replace(method=without_idle_permutations(each.method, each.xs.shape[1], each.ys.shape[1], each.group))
+        for each in stacks
+    ]
+    found = zip(stacks, execution.test_pairs(on_device, seed), strict=True)
+    return [with_exact_tails(each.method, results, each.xs, each.ys, each.group) for each, results in found]
 
 
 class Runner(Protocol):

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_classifier_test, as_method, suited_to
-from c2st_jax.api.estimators import EstimatorTest
+from c2st_jax.api.estimators import EstimatorRunner, EstimatorTest
 from c2st_jax.api.explanation import explain
 from c2st_jax.api.intervals import balanced_accuracy_interval
 from c2st_jax.api.notices import warn_of_dependence, warn_of_few_rows, warn_of_results
 from c2st_jax.api.results import C2STResult, Result, plain
 from c2st_jax.api.runners import DeviceTest, Run, Runner
-from c2st_jax.core import with_fields
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.samples import Samples, as_samples
 from c2st_jax.engine.adapters import adapted_method
@@ -35,7 +34,7 @@ def two_sample_test(
 
     Args:
         x, y: (n, d) and (m, d) arrays, or two DataFrames. A 1-D array is one feature.
-        method: a name from `c2st_jax.methods.NAMES`, or a method object.
+        method: a name from `c2st_jax.methods.NAMES`, a method object, or a scikit-learn classifier.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
         nan_policy: "raise", "omit" (drop the rows) or "propagate" (a NaN p-value). In a DataFrame,
             missingness is a feature unless this is "omit".
@@ -48,11 +47,12 @@ def two_sample_test(
     >>> two_sample_test(x, y, "ks").pvalue < 1e-6
     True
     """
-    chosen = with_fields(method, fields) if isinstance(method, EstimatorTest) else as_method(method, fields)
+    chosen = as_method(method, fields)
     seed = as_seed(rng)
     samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed)
-    runner: Runner = chosen
-    if not isinstance(chosen, EstimatorTest):
+    if isinstance(chosen, EstimatorTest):
+        runner: Runner = EstimatorRunner(chosen)
+    else:
         runner = DeviceTest(adapted_method(suited_to(chosen, samples)), memory_limit)
     fit, label = runner.run(samples.x, samples.y, samples.group, seed), runner.label
     results = fit.results

@@ -1,39 +1,35 @@
 """Figure 1 of Lopez-Paz and Oquab, with every test at its defaults."""
 
-from importlib import resources
-from typing import Any
-
 import pandas as pd
 
-from c2st_jax.problems import GaussianNull, Sinusoid, StudentT
-from c2st_jax.studies.power import power
+from c2st_jax.engine.execution import Execution
+from c2st_jax.methods import by_name
+from c2st_jax.studies.design import Design
+from c2st_jax.studies.grid import Setting, expand
+from c2st_jax.studies.study import Study
+from c2st_jax.suites.catalogue import figure1_problem
+from c2st_jax.suites.suite import ALPHA, read_published
 
-ALPHA = 0.05
-PROBLEMS = {"gaussian_null": GaussianNull(), "student_t": StudentT(), "sinusoid": Sinusoid()}
+_SETTING = ["test", "problem", "n", "df", "frequency", "noise"]
 
 
 def paper_points() -> pd.DataFrame:
     """One row for each point of the paper's figure."""
-    with resources.files(__package__).joinpath("figure1_paper.csv").open() as file:
-        return pd.read_csv(file, comment="#").rename(columns={"rejection_rate": "paper_rejection_rate"})
+    return read_published("figure1").rename(columns={"rejection_rate": "paper_rejection_rate"})
 
 
-def run_figure1(trials: int, seed: int, **execution: Any) -> pd.DataFrame:
+def figure1_design(points: pd.DataFrame, execution: Execution) -> Design:
+    """All panels are one study, so that they share their chunks, and a point that several have runs once."""
+    distinct = points[_SETTING].drop_duplicates(ignore_index=True)
+    settings: list[Setting] = []
+    for _, point in distinct.iterrows():
+        settings += expand(figure1_problem(point), {point.test: by_name(point.test)}, [(int(point.n),) * 2], {})  # type: ignore[list-item]
+    return Design(settings, distinct.rename(columns={"test": "method"}), (), (), execution)
+
+
+def run_figure1(trials: int, seed: int, *, workers: int | None = None, progress: bool = True) -> pd.DataFrame:
     """The paper's points, with our rejection rate and its interval beside each."""
-    panels = []
-    for _, points in paper_points().groupby("panel"):
-        varied = points.varied.iloc[0]
-        study = power(
-            PROBLEMS[points.problem.iloc[0]],
-            list(points.test.unique()),
-            n=points.n.unique(),
-            sweep={} if varied == "n" else {varied: points[varied].unique()},
-            trials=trials,
-            alpha=ALPHA,
-            rng=seed,
-            **execution,
-        )
-        ours = study.table.rename(columns={"method": "test", "power": "rejection_rate"})
-        ours = ours[["test", varied, "rejection_rate", "ci_low", "ci_high", "trials", "failed"]]
-        panels.append(points.merge(ours, on=["test", varied], validate="one_to_one"))
-    return pd.concat(panels, ignore_index=True)
+    points = paper_points()
+    study = Study(**figure1_design(points, Execution(workers, progress=progress)).run(trials, ALPHA, seed, None, None))
+    ours = study.table.rename(columns={"method": "test", "power": "rejection_rate"})
+    return points.merge(ours[[*_SETTING, "rejection_rate", "ci_low", "ci_high", "trials", "failed"]], on=_SETTING)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from c2st_jax import __version__
-from c2st_jax.cli import cause, figure1, power, rank, test
+from c2st_jax.cli import bench, cause, figure1, power, rank, test
 from c2st_jax.cli.common import check_seed, in_flags
 from c2st_jax.engine import store
 
@@ -25,7 +25,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="c2st", description="Two-sample tests and power studies.")
     parser.add_argument("--version", action="version", version=f"c2st-jax {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("test", test), ("power", power), ("rank", rank), ("cause", cause), ("figure1", figure1)):
+    for module in (test, power, bench, rank, cause, figure1):
+        name = module.__name__.rpartition(".")[2]
         # An abbreviation that works today would stop working when a later flag shares its start.
         command = commands.add_parser(
             name, parents=[_shared_flags()], help=module.__doc__, description=module.__doc__, allow_abbrev=False

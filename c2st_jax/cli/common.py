@@ -25,6 +25,10 @@ def _as_flag(part: str | Argument) -> str:
     return flag if part.value is ... else f"{flag} {quoted(str(part.value))}"
 
 
+def names_in(texts: list[str]) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
 def check_seed(seed: int | None) -> None:
     if seed is not None and seed < 0:
         raise ValueError(f"--seed must be >= 0; got {seed}.")

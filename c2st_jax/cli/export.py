@@ -1,11 +1,29 @@
-"""Keep users' text from running as a formula when a spreadsheet opens our CSV."""
+"""Writes tables, so that a spreadsheet opens them right and runs no user's text as a formula."""
 
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+def check_writable(out: Path) -> None:
+    existing = next(folder for folder in (out, *out.parents) if folder.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise ValueError(
+            f"Cannot write into {out}: {error.strerror}. Give --out a folder that you can write."
+        ) from None
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    # Excel needs the mark to read labels as UTF-8, and other readers may not expect it.
+    text = spreadsheet_safe(table).to_csv(index=False, lineterminator="\n")
+    path.write_text(text, encoding="ascii" if text.isascii() else "utf-8-sig")
 
 
 def spreadsheet_safe(frame: pd.DataFrame) -> pd.DataFrame:

@@ -4,8 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from c2st_jax.apps.figure1 import ALPHA, run_figure1
+from c2st_jax.apps.figure1 import run_figure1
 from c2st_jax.cli.common import print_json
+from c2st_jax.suites.suite import ALPHA
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,6 +14,7 @@ _WORDS = {int: "a whole number", float: "a number", str: "text in quotes", bool:
 # A list among the kinds allows a list of the others.
 _STUDY_KEYS: dict[str, tuple[type, ...]] = {
     "problem": (dict, str),
+    "problems": (str, list, dict),
     "methods": (str, list, dict),
     "n": (int, list),
     "m": (int, list),
@@ -42,26 +43,52 @@ DATA_KEYS: dict[str, tuple[type, ...]] = {
 
 
 def read_study_file(path: Path) -> dict[str, Any]:
-    """The keys of the file. Its paths are made relative to its folder, and `problem` is always a table."""
+    """The keys of the file. Its paths are made relative to its folder, and `problems` holds a table for each label.
+
+    A lone [problem] has the label None.
+    """
     try:
         study = _parse(path)
         _check(study, _STUDY_KEYS, "")
-        if isinstance(study.get("problem"), str):
-            study["problem"] = {"name": study["problem"]}
-        problem = study.get("problem", {})
-        if "data" in problem:
-            _check(problem, DATA_KEYS, " in [problem], which has data")
-            problem["data"] = [_beside(path, name) for name in as_list(problem["data"])]
-        else:
-            named = {key: problem[key] for key in ("name", "null") if key in problem}
-            _check(named, {"name": (str,), "null": (bool,)}, " in [problem]")
+        if {"problem", "problems"} <= study.keys():
+            raise ValueError("it has both problem and problems. Keep one.")
+        tables = {"problem": study.pop("problem")} if "problem" in study else {}
+        labelled = study.get("problems", {})
+        labelled = (
+            labelled
+            if isinstance(labelled, dict)
+            else {name: name for name in as_list(labelled) if isinstance(name, str)}
+        )
+        if "problems" in study and len(labelled) < max(len(as_list(study["problems"])), 1):
+            raise ValueError(
+                'problems must list different names, as in ["blobs", "mixture"], or have [problems.LABEL].'
+            )
+        tables |= {f"problems.{label}": table for label, table in labelled.items()}
+        tables = {section: _problem_table(path, section, table) for section, table in tables.items()}
+        study["problems"] = {section.partition(".")[2] or None: table for section, table in tables.items()}
         study["sweep"] = _flattened(study.get("sweep", {}))
-        for name, table in (("problem", problem), ("sweep", study["sweep"])):
+        for name, table in (tables | {"sweep": study["sweep"]}).items():
             if stray := sorted(table.keys() & _STUDY_KEYS.keys()):
                 raise ValueError(f"{stray[0]!r} is under [{name}]. Move it above the first [section] of the file.")
         return study | {key: _beside(path, study[key]) for key in ("out", "checkpoint") if key in study}
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def _problem_table(path: Path, section: str, given: object) -> dict[str, Any]:
+    if not isinstance(given, dict | str):
+        raise ValueError(
+            f"{section} must be a problem's name or a table of its fields; got {given!r}. Keys of the whole study go "
+            "above the first [section] of the file."
+        )
+    table: dict[str, Any] = {"name": given} if isinstance(given, str) else given
+    if "data" in table:
+        _check(table, DATA_KEYS, f" in [{section}], which has data")
+        return table | {"data": [_beside(path, name) for name in as_list(table["data"])]}
+    named: dict[str, object] = {key: table[key] for key in ("name", "null") if key in table}
+    _check(named, {"name": (str,), "null": (bool,)}, f" in [{section}]")
+    label = section.partition(".")[2]
+    return ({"name": label} if label else {}) | table
 
 
 def as_list(value: Any) -> list[Any]:

@@ -7,18 +7,20 @@ from typing import Any
 
 from c2st_jax import problems
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method
+from c2st_jax.cli.common import names_in
 from c2st_jax.cli.fields import as_field_value, assignments, set_fields
 from c2st_jax.cli.power_data import resample_files
 from c2st_jax.cli.power_file import DATA_KEYS, as_list
 from c2st_jax.core import Method, Problem, suggest, with_fields
 from c2st_jax.data.files.names import fold
-from c2st_jax.studies.grid import target_of
+from c2st_jax.studies.grid import Target, target_of
 
 PROBLEMS = {
     re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower(): getattr(problems, name)
     for name in problems.__all__
     if name not in ("Resample", "JaxSampler", "NumpySampler")
 }
+Problems = dict[str | None, Problem]
 _PLAIN_KEYS = ("trials", "alpha", "seed", "out", "checkpoint", "workers", "chunk_size", "memory_limit")
 
 
@@ -29,59 +31,67 @@ def as_request(file: dict[str, Any], flags: argparse.Namespace) -> dict[str, Any
     }
     request |= {key: getattr(flags, key) for key in _PLAIN_KEYS if getattr(flags, key) is not None}
     request |= {key: _sizes(key, getattr(flags, key)) for key in ("n", "m") if getattr(flags, key)}
-    request |= {"keep": _names(flags.keep)} if flags.keep else {}
+    request |= {"keep": names_in(flags.keep)} if flags.keep else {}
     request["rng"] = request.pop("seed")
-    problem, described = _problem(file.get("problem", {}), flags), _described_methods(file.get("methods", []))
-    labels = _names(flags.methods) if flags.methods else list(described) or [DEFAULT_METHOD]
+    posed, described = _problems(file.get("problems", {}), flags), _described_methods(file.get("methods", []))
+    labels = names_in(flags.methods) if flags.methods else list(described) or [DEFAULT_METHOD]
     methods = {label: _method(label, described.get(label, {})) for label in labels}
     if "n" not in request:
         raise ValueError("Give the sample sizes: --n 100,200, or n = [100, 200] at the top of the study file.")
 
-    dropped = described.keys() - methods.keys()
+    dropped = (described.keys() - methods.keys()) | (file.get("problems", {}).keys() - posed.keys())
     sweep = {key: as_field_value(values) for key, values in file.get("sweep", {}).items()}
     sweep = {key: values for key, values in sweep.items() if key.rpartition(".")[0] not in dropped}
     fixed, varied = set_fields(flags.set, bare_tuples=False), assignments("--sweep", flags.sweep)
     if both := fixed.keys() & varied.keys():
         raise ValueError(f"{both.pop()!r} is given to both --set and --sweep. Keep one.")
     for key in (*fixed, *varied):
-        owners, field = _target(key, problem, methods)
-        sweep = _without(sweep, owners, field, problem, methods)
+        target = _target(key, posed, methods)
+        sweep = _without(sweep, target, posed, methods)
         if key in fixed:
-            problem = with_fields(problem, {field: fixed[key]} if None in owners else {})
-            methods |= {
-                label: with_fields(methods[label], {field: fixed[key]}) for label in owners if label is not None
-            }
-    return request | {"problem": problem, "methods": methods, "sweep": sweep | varied}
+            posed |= {name: with_fields(posed[name], {target.field: fixed[key]}) for name in target.problems}
+            methods |= {label: with_fields(methods[label], {target.field: fixed[key]}) for label in target.methods}
+    return request | {"problem": posed.get(None, posed), "methods": methods, "sweep": sweep | varied}
 
 
-def _target(key: str, problem: Problem, methods: dict[str, Method]) -> tuple[set[str | None], str]:
+def _target(key: str, posed: Problems, methods: dict[str, Method]) -> Target:
     if key in ("n", "m"):
         raise ValueError(f"Sizes are not fields. Give them as --{key} 100,200.")
-    return target_of(key, problem, methods, subject="")
+    return target_of(key, posed, methods, subject="")
 
 
-def _without(
-    sweep: dict[str, Any], owners: set[str | None], field: str, problem: Problem, methods: dict[str, Method]
-) -> dict[str, Any]:
-    """The file's sweep, less the field that a flag gives for these owners."""
+def _without(sweep: dict[str, Any], given: Target, posed: Problems, methods: dict[str, Method]) -> dict[str, Any]:
+    """The file's sweep, less the field that a flag gives."""
     rest = {}
     for key, values in sweep.items():
-        swept, swept_field = target_of(key, problem, methods)
-        if swept_field != field or not swept & owners:
+        swept = target_of(key, posed, methods)
+        if swept.field != given.field or not (swept.methods & given.methods or swept.problems & given.problems):
             rest[key] = values
         else:
-            rest |= {f"{label}.{field}": values for label in methods if label in swept - owners}
+            others = (swept.methods - given.methods) | (swept.problems - given.problems)
+            rest |= {f"{label}.{given.field}": values for label in (*methods, *posed) if label in others}
     return rest
 
 
-def _problem(table: dict[str, Any], flags: argparse.Namespace) -> Problem:
-    given = {key: getattr(flags, key) for key in DATA_KEYS if getattr(flags, key) is not None}
+def _problems(tables: dict[str | None, dict[str, Any]], flags: argparse.Namespace) -> Problems:
+    """--problem gives names, or labels in the file."""
     if flags.problem and flags.data:
         raise ValueError("Give --problem or --data, not both.")
-    renamed = flags.problem and fold(flags.problem) != fold(table.get("name", ""))
+    names = names_in([flags.problem or ""])
+    if len(names) < 2 and (not tables or None in tables or flags.data):
+        return {None: _problem(tables.get(None, {}), next(iter(names), None), flags)}
+    return {
+        label: _problem(tables[label], None, flags) if label in tables else _problem(tables.get(None, {}), label, flags)
+        for label in names or tables
+    }
+
+
+def _problem(table: dict[str, Any], flagged: str | None, flags: argparse.Namespace) -> Problem:
+    given = {key: getattr(flags, key) for key in DATA_KEYS if getattr(flags, key) is not None}
+    renamed = flagged and fold(flagged) != fold(table.get("name", ""))
     if renamed or (flags.data and "data" not in table):  # the file's fields are those of another problem
         table = {key: table[key] for key in table.keys() & {"null"}}
-    keys = table | given | ({"name": flags.problem} if flags.problem else {})
+    keys = table | given | ({"name": flagged} if flagged else {})
     is_null = keys.pop("null", False)
     if "data" in keys:
         problem = resample_files(keys)
@@ -121,12 +131,8 @@ def _method(label: str, fields: dict[str, Any]) -> Method:
     return as_method(fields.get("name", label), changes)
 
 
-def _names(texts: list[str]) -> list[str]:
-    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
-
-
 def _sizes(flag: str, texts: list[str]) -> list[int]:
-    sizes = _names(texts)
+    sizes = names_in(texts)
     if not all(re.fullmatch(r"[1-9][0-9]*(_[0-9]+)*", size) for size in sizes):
         raise ValueError(f"--{flag} takes whole numbers above 0, such as 100,2000; got {' '.join(texts)!r}.")
     return list(map(int, sizes))

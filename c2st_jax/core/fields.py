@@ -99,6 +99,12 @@ def register_fields(cls: type[T]) -> type[T]:
     return cls
 
 
+def function_name(function: object) -> str:
+    """A lambda's is "lambda", and a `functools.partial` has that of its function."""
+    named = getattr(function, "func", function)
+    return getattr(named, "__name__", type(named).__name__).strip("<>")
+
+
 def is_built_in(node: object) -> bool:
     """False for a user's subclass too."""
     return type(node).__module__.startswith("c2st_jax.")

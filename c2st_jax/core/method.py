@@ -4,12 +4,14 @@ import abc
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
+from types import EllipsisType
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from c2st_jax.core.alignment import coarsest_float, in_order_of
 from c2st_jax.core.batch import Batch
@@ -22,9 +24,9 @@ Groups = tuple[np.ndarray, np.ndarray]
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, init=False)
 class Outcome:
-    """What one trial of a method returns.
+    """What one trial of a method returns. Give `pvalue`, or `log_pvalue`, which keeps tails below 1e-38.
 
     `ok` is false when the trial failed, and the p-value then means nothing. `resamples` is B when the
     p-value is (1 + count) / (1 + B), else 0. It lets the host restore that fraction exactly, so that
@@ -38,6 +40,25 @@ class Outcome:
     details: Any = None
     resamples: Array | int = 0
     residue: Array | float = 0.0
+
+    def __init__(
+        self,
+        *,
+        statistic: Array,
+        log_pvalue: Array | EllipsisType = ...,
+        pvalue: ArrayLike | EllipsisType = ...,
+        ok: Array | bool = True,
+        details: Any = None,
+        resamples: Array | int = 0,
+        residue: Array | float = 0.0,
+    ) -> None:
+        if (log_pvalue is ...) == (pvalue is ...):
+            raise TypeError("An Outcome takes either pvalue or log_pvalue.")
+        if pvalue is not ...:
+            # Rounding goes downward, so that a p-value of exactly 0.05 still rejects at 0.05.
+            log_pvalue = jnp.log(jnp.asarray(pvalue, jnp.float32)) * np.float32(1 + 2**-21)
+        given = {"statistic": statistic, "log_pvalue": log_pvalue, "ok": ok, "details": details}
+        vars(self).update(given, resamples=resamples, residue=residue)
 
     def with_failures_marked(self, rows: Array) -> "Outcome":
         """Failed, with NaN for its numbers, if they or the data are not finite."""

@@ -86,8 +86,16 @@ class HostProblem(AbstractProblem):
     """A problem that NumPy draws, once a trial and from several threads."""
 
     @abc.abstractmethod
-    def sample_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+    def draw_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
         """Draw (n, d) rows of x and (m, d) rows of y, with no randomness but that of `rng`."""
+
+    def sample_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+        """`draw_on_host`, with the rows dealt out afresh if the problem is pooled."""
+        x, y = self.draw_on_host(rng, n, m)
+        if not self.pooled:
+            return x, y
+        rows = rng.permutation(np.concatenate([x, y]))
+        return rows[:n], rows[n:]
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         raise TypeError(
@@ -97,6 +105,15 @@ class HostProblem(AbstractProblem):
     def feature_count(self, n: int, m: int) -> int:
         check_room(f"One draw of {n:,} and {m:,} rows", 32 * (n + m), "Use fewer rows.")
         return as_matrices(self.sample_on_host(np.random.default_rng(0), n, m), n, m)[0].shape[1]
+
+
+@pytree
+class HeldRows(AbstractProblem):
+    """A problem that draws from rows which it holds."""
+
+    @abc.abstractmethod
+    def numbered(self) -> tuple[Self, np.ndarray]:
+        """The same draws from other rows, which each add up to their number, and the rows that those stand for."""
 
 
 Rows = TypeVar("Rows", Array, np.ndarray)

@@ -41,3 +41,4 @@ FRACTION = _number(lambda v: 0 < v < 1, "a number between 0 and 1, both excluded
 BOOLEAN = Rule(lambda v: isinstance(v, bool | np.bool_), "True or False")
 CALLABLE = Rule(callable, "a function")
 NONE = Rule(lambda v: v is None, "None")
+PARAMS = NONE | Rule(lambda v: isinstance(v, dict), "a dict of the function's keyword arguments")

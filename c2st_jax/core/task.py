@@ -63,6 +63,10 @@ class Task(abc.ABC, Generic[Output]):
         """Details with lengths and places converted back to the user's units."""
         return details
 
+    def restore_statistics(self, statistics: np.ndarray, units: Units) -> np.ndarray:
+        """Statistics in the user's units, if they have any. `units` has a row for each."""
+        return statistics
+
     def memory(self, shape: Shape) -> int:
         """A bound on the bytes that one trial needs besides its data. The shape fills the capacity."""
         return 4 * (shape.n + shape.m) * (6 * shape.d + 16) + 2**22

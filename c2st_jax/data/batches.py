@@ -1,77 +1,77 @@
-"""Many pairs of samples of one size, as two arrays."""
+"""Many pairs of samples: two arrays with the pairs first, or two lists of anything that a single test takes."""
 
-import itertools
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pandas as pd
 
-from c2st_jax.core.alignment import coarsest_float, in_order_of, rounded_to
-from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.alignment import coarsest_float, rounded_to
+from c2st_jax.core.errors import Argument, Message, message_of
 from c2st_jax.data.arrays import as_numeric
 from c2st_jax.data.missing import require_finite
-from c2st_jax.data.tables import in_pandas, is_table
+from c2st_jax.data.samples import Samples, as_samples
+from c2st_jax.data.tables import Columns
 
-_ONE_BY_ONE = "Call two_sample_test on each pair instead; sizes share their compiled programs, so that is quick."
+_FOR_ONE = "For one pair of samples use two_sample_test"
 
 
-def as_batches(xs: object, ys: object, nan_policy: str) -> tuple[np.ndarray, np.ndarray]:
+def is_uniform(samples: object) -> bool:
+    """Whether the samples can be stacked with no change to any of them."""
+    if not isinstance(samples, list | tuple):
+        return True
+    are_arrays = all(type(item) is np.ndarray and item.dtype.kind in "fiub" for item in samples)
+    return are_arrays and len({(item.shape, item.dtype) for item in samples}) <= 1
+
+
+def as_stacks(xs: object, ys: object, nan_policy: str) -> tuple[np.ndarray, np.ndarray]:
     """(pairs, n, d) and (pairs, m, d). A 2-D array has one feature."""
-    if nan_policy not in ("raise", "propagate"):
-        raise ValueError(
-            f"nan_policy must be 'raise' or 'propagate' in a batch, whose pairs have one size; got {nan_policy!r}."
-        )
-    given = _aligned({"xs": xs, "ys": ys})
-    x, y = (_stacked(values, name, nan_policy) for name, values in given.items())
+    x, y = _stacked(xs, "xs", nan_policy), _stacked(ys, "ys", nan_policy)
     if (len(x), x.shape[2]) != (len(y), y.shape[2]):
         raise ValueError(
-            f"xs and ys must have the same pairs and features; got shapes {x.shape} and {y.shape}. For one pair of "
-            "samples use two_sample_test, and for one test a column, feature_tests."
+            f"xs and ys must have the same pairs and features; got shapes {x.shape} and {y.shape}. {_FOR_ONE}, and "
+            "for one test a column, feature_tests."
         )
-    if not any(isinstance(values, list) for values in given.values()):
-        precision = coarsest_float(getattr(values, "dtype", rows.dtype) for values, rows in ((xs, x), (ys, y)))
-        return rounded_to(x, precision), rounded_to(y, precision)
-    # Stacking has widened whichever samples and columns were narrower than the rest.
-    dtypes = (_dtypes(values, rows) for values, rows in zip(given.values(), (x, y), strict=True))
-    mixed = [(pair, samples) for pair, samples in enumerate(zip(*dtypes, strict=True)) if samples[0] != samples[1]]
-    if any(coarsest_float(kinds) for _, samples in mixed for kinds in zip(*samples, strict=True)):
-        x, y = (rows.astype(np.result_type(rows, np.float32)) for rows in (x, y))
-        for (pair, samples), rows in itertools.product(mixed, (x, y)):
-            for column, kinds in enumerate(zip(*samples, strict=True)):
-                rows[pair, :, column] = rounded_to(rows[pair, :, column], coarsest_float(kinds))
-    return x, y
+    precision = coarsest_float(getattr(values, "dtype", rows.dtype) for values, rows in ((xs, x), (ys, y)))
+    return rounded_to(x, precision), rounded_to(y, precision)
 
 
-def _dtypes(values: object, stacked: np.ndarray) -> list[list[object]]:
-    """Of each column of each sample."""
-    items = values if isinstance(values, list) else [values] * len(stacked)
-    return [
-        list(item.dtypes)
-        if isinstance(item, pd.DataFrame) and item is not values
-        else [getattr(item, "dtype", stacked.dtype)] * stacked.shape[2]
-        for item in items
-    ]
+def each_pair(xs: object, ys: object, nan_policy: str, columns: Columns, exclude: Columns) -> Iterator[Samples]:
+    """Each pair is prepared and encoded on its own, so that none can change the result of another."""
+    sides = _listed(xs, "xs"), _listed(ys, "ys")
+    if len(sides[0]) != len(sides[1]):
+        raise ValueError(f"xs has {len(sides[0])} samples and ys has {len(sides[1])}. Give one y for each x.")
+    for number, (x, y) in enumerate(zip(*sides, strict=True)):
+        try:
+            samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude)
+        except (ValueError, TypeError) as error:
+            raise in_pair(number, error) from error
+        if nan_policy == "propagate" and samples.encoder is not None:
+            codes = samples.encoder.codes.values()
+            if any(code.fill is not None and not code.has_levels for code in codes):
+                holes = (np.full((len(rows), len(codes)), np.nan) for rows in (samples.x, samples.y))
+                samples = dataclasses.replace(samples, x=next(holes), y=next(holes), mixed=False)
+        yield samples
 
 
-def _aligned(given: dict[str, object]) -> dict[str, object]:
-    """Every table in a list takes the column order of the first."""
-    lists = {name: list(map(in_pandas, v)) for name, v in given.items() if isinstance(v, list | tuple)}
-    model = next((item for items in lists.values() for item in items if is_table(item)), None)
-    for name, items in lists.items():
-        lists[name] = [in_order_of(model, item, f"{name}[{i}]") for i, item in enumerate(items)]
-        if len(shapes := {np.shape(item) for item in items}) > 1:  # type: ignore[call-overload]
-            raise ValueError(f"The samples of {name} differ in shape, as {sorted(shapes)[:2]} do. {_ONE_BY_ONE}")
-    return given | lists
+def in_pair(number: int, error: Exception) -> Exception:
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    return kind(Message(f"In pair {number}: ", message_of(error)))
+
+
+def _listed(values: object, name: str) -> Sequence[object]:
+    if isinstance(values, list | tuple) and values and not np.isscalar(values[0]):
+        return values
+    return list(_stacked(values, name, "propagate"))
 
 
 def _stacked(values: object, name: str, nan_policy: str) -> np.ndarray:
     try:
         array = as_numeric(values, name)
     except TypeError as error:
-        raise TypeError(f"batch_test takes real numbers only, and {name} holds more. {_ONE_BY_ONE}") from error
+        raise TypeError(f"{name} must be an array of real numbers, or a list of samples. {_FOR_ONE}.") from error
     if array.ndim not in (2, 3) or array.size == 0:
         raise ValueError(
-            f"{name} must be (pairs, rows, features) or (pairs, rows), and not empty; got {array.shape}. For one "
-            "pair of samples use two_sample_test."
+            f"{name} must be (pairs, rows, features) or (pairs, rows), and not empty; got {array.shape}. {_FOR_ONE}."
         )
     array = array.reshape(*array.shape[:2], -1)
     if nan_policy == "raise":

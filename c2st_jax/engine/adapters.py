@@ -1,6 +1,8 @@
 """A user's bare function or object as a method or a problem. It is called on arrays of the exact shapes."""
 
 import dataclasses
+import inspect
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from c2st_jax.core.method import Groups
 from c2st_jax.core.problem import as_matrices
 from c2st_jax.core.task import Details
 from c2st_jax.engine import stacking
+from c2st_jax.engine.reports import OTHER_FUNCTIONS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +22,15 @@ class AdaptedMethod(AbstractMethod):
     given: Method
 
     def __call__(self, key: Array, x: Array, y: Array, *, groups: Groups | None = None) -> Outcome:
-        return self.given(key, x, y) if groups is None else self.given(key, x, y, groups=groups)
+        try:
+            return self.given(key, x, y) if groups is None else self.given(key, x, y, groups=groups)
+        except Exception as error:
+            if takes_a_key(self.given) and not isinstance(error, jax.errors.JAXTypeError):
+                raise
+            raise TypeError(
+                f"{self.title} was called as a JAX function of (key, x, y), and raised {type(error).__name__}. "
+                f"{OTHER_FUNCTIONS}"
+            ) from error
 
     test = AbstractMethod.run
 
@@ -61,6 +72,18 @@ for _adapter in (AdaptedMethod, AdaptedProblem):
         lambda node: stacking.flatten(as_given(node)),
         lambda structure, leaves, adapter=_adapter: adapter(stacking.unflatten(structure, leaves)),  # type: ignore[misc]
     )
+
+
+def takes_a_key(function: Callable[..., object]) -> bool:
+    """Whether it needs three arguments, as (key, x, y) does. (x, y, rng) and SciPy's (x, y, alternative=...) do not."""
+    try:
+        signature = inspect.signature(function)
+        signature.bind("x", "y", **dict.fromkeys({"rng", "random_state"}.intersection(list(signature.parameters)[2:])))
+    except TypeError:
+        return True
+    except ValueError:  # a compiled function may have no signature
+        pass
+    return False
 
 
 def adapted_method(method: Method) -> AbstractMethod:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from c2st_jax.engine import lanes
-from c2st_jax.engine.jobs import Recipe
+from c2st_jax.engine.recipes import Recipe
 from c2st_jax.engine.reports import Results
 from c2st_jax.engine.resources import Machine
 from c2st_jax.engine.shipping import pack

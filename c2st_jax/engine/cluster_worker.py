@@ -9,7 +9,8 @@ from distributed import WorkerPlugin, get_worker
 
 from c2st_jax.core.platform import local_devices
 from c2st_jax.engine.context import JaxContext
-from c2st_jax.engine.jobs import Job, Recipe
+from c2st_jax.engine.jobs import Job
+from c2st_jax.engine.recipes import Recipe
 from c2st_jax.engine.reports import Results
 from c2st_jax.engine.resources import versions
 from c2st_jax.engine.shipping import unpack

@@ -3,25 +3,38 @@
 import contextlib
 import dataclasses
 from collections.abc import Generator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from c2st_jax.core import Outcome, Shape, Task
+from c2st_jax.core import AbstractMethod, Outcome, Shape, Task
+from c2st_jax.core.host_method import HostMethod
 from c2st_jax.core.limits import MOST_CHUNK_TRIALS, MOST_WORKERS
 from c2st_jax.core.platform import local_devices
 from c2st_jax.core.rules import NONE, POSITIVE, at_least
 from c2st_jax.engine.blas import one_blas_thread
+from c2st_jax.engine.host_jobs import HostJob
 from c2st_jax.engine.jobs import Job, join
 from c2st_jax.engine.local import Finished, run_locally
+from c2st_jax.engine.processes import Processes
 from c2st_jax.engine.reports import EVERY_DETAIL, Outcomes, Report, Results
 from c2st_jax.engine.resources import Chunking, Machine, check_chunk_fits, check_fits, choose_chunking, this_machine
 from c2st_jax.engine.sources import Cells, pairs_source
 from c2st_jax.engine.stacking import invariance
 
 T = TypeVar("T")
+
+
+class Pairs(NamedTuple):
+    """xs[i] against ys[i], as trial `numbers[i]`, or by default i."""
+
+    method: AbstractMethod
+    xs: np.ndarray
+    ys: np.ndarray
+    group: int = 1
+    numbers: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +66,14 @@ class Execution:
         return run_locally(jobs, self.workers, self.memory_limit or this_machine().memory)
 
     def pairs_job(
-        self, tasks: Sequence[Task], xs: np.ndarray, ys: np.ndarray, seed: int, group: int, report: Report
+        self,
+        tasks: Sequence[Task],
+        xs: np.ndarray,
+        ys: np.ndarray,
+        seed: int,
+        group: int,
+        report: Report,
+        processes: Processes | None = None,
     ) -> Job:
         """Trial i of every task has xs[i] and ys[i]."""
         shape, machine = Shape(xs.shape[1], ys.shape[1], xs.shape[2], int(group)), this_machine()
@@ -61,27 +81,34 @@ class Execution:
         todo = np.ones((len(xs), len(tasks)), bool)
         chunking = self.chunking(tasks[0], shape, todo.size, machine)
         source = pairs_source(xs, ys, shape.capacity(machine.is_cpu), invariance(tasks[0]))
-        return Job(tasks, [shape] * len(tasks), source, seed, todo, chunking, report, machine.is_cpu, alone=self.alone)
+        parts = tasks, [shape] * len(tasks), source, seed, todo, chunking, report, machine.is_cpu
+        return (
+            HostJob(*parts, processes=processes) if isinstance(tasks[0], HostMethod) else Job(*parts, alone=self.alone)
+        )
 
-    def _gather(self, job: Job) -> Any:
-        parts = []
-        with self.bar(job.todo.size) as bar, contextlib.closing(self.run([job])) as chunks:
-            for _, cells, results in chunks:
-                parts.append((cells.trials[0], cells.settings[0], results))
+    def _gather(self, *jobs: Job) -> list[Any]:
+        parts: dict[Job, list[tuple[int, int, Any]]] = {job: [] for job in jobs}
+        with self.bar(sum(job.todo.size for job in jobs)) as bar, contextlib.closing(self.run(jobs)) as chunks:
+            for job, cells, results in chunks:
+                parts[job].append((cells.trials[0], cells.settings[0], results))
                 bar.update(len(cells.trials))
-        return join([results for *_, results in sorted(parts, key=lambda part: part[:2])])
+        return [join([results for *_, results in sorted(own, key=lambda part: part[:2])]) for own in parts.values()]
 
-    def test_pairs(self, test: Task[Outcome], xs: np.ndarray, ys: np.ndarray, seed: int, group: int = 1) -> Results:
-        """Test xs[i] against ys[i], as trial i."""
-        return self._gather(self.pairs_job([test], xs, ys, seed, group, Outcomes(EVERY_DETAIL)))
+    def test_pairs(self, stacks: Sequence[Pairs], seed: int) -> list[Results]:
+        """The stacks may differ in size, and run side by side."""
+        jobs, processes = [], Processes(self.workers)
+        for test, xs, ys, group, numbers in stacks:
+            jobs.append(self.pairs_job([test], xs, ys, seed, group, Outcomes(EVERY_DETAIL), processes))
+            jobs[-1].numbers = numbers
+        return self._gather(*jobs)
 
     def map(self, task: Task[T], xs: np.ndarray, ys: np.ndarray, seed: int) -> T:
         """The task's outputs on each pair, stacked."""
-        return self._gather(self.pairs_job([task], xs, ys, seed, 1, Report()))
+        return self._gather(self.pairs_job([task], xs, ys, seed, 1, Report()))[0]
 
     def map_settings(self, tasks: Sequence[Task[T]], x: np.ndarray, y: np.ndarray, seed: int) -> T:
         """The outputs of tasks of one structure on one pair and with one key, stacked."""
-        return self._gather(self.pairs_job(tasks, x[None], y[None], seed, 1, Report()))
+        return self._gather(self.pairs_job(tasks, x[None], y[None], seed, 1, Report()))[0]
 
 
 def run_one(

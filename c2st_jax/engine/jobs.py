@@ -1,22 +1,24 @@
 """A job is the trials that share one program. Its chunks are independent."""
 
 import dataclasses
-import functools
+import time
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from c2st_jax.core import AbstractMethod, AbstractProblem, Shape, Task
+from c2st_jax.core import Shape, Task
 from c2st_jax.core.seeds import trial_keys
 from c2st_jax.core.units import Units
 from c2st_jax.engine import lanes, stacking
 from c2st_jax.engine.chunks import ChunkFunction
+from c2st_jax.engine.clock import CompileClock
 from c2st_jax.engine.programs import Program
-from c2st_jax.engine.reports import Outcomes, Report
+from c2st_jax.engine.reports import Report, Results
 from c2st_jax.engine.resources import Chunking, gate, is_out_of_memory
-from c2st_jax.engine.sources import Cells, Source, Stocks, padded, problem_source
+from c2st_jax.engine.sources import Cells, Source, padded
 
 T = TypeVar("T")
 
@@ -25,7 +27,8 @@ T = TypeVar("T")
 class Job:
     """`tasks` and `shapes` have an entry for each setting. `todo[trial, setting]` marks the cells to run.
 
-    The tasks have one structure and the shapes one capacity. On a CPU the shapes are equal.
+    The tasks have one structure and the shapes one capacity. On a CPU the shapes are equal. `numbers` are the
+    trials' numbers in the seed's stream, if not 0, 1, 2 and so on. A `timed` job reports `Results` with their times.
     """
 
     tasks: Sequence[Task]
@@ -38,11 +41,14 @@ class Job:
     cpu: bool
     first_lanes: np.ndarray | None = None
     alone: bool = False
+    numbers: np.ndarray | None = None
+    timed: bool = False
 
     def __post_init__(self) -> None:
         self._leaves = stacking.stack(self.tasks)
         self._counts = np.array([shape[:2] for shape in self.shapes], np.int32)
         self._programs: dict[Hashable, Program] = {}
+        self._clock = CompileClock()
 
     @property
     def kind(self) -> Hashable:
@@ -75,10 +81,20 @@ class Job:
         while True:
             chunking = self.chunking
             try:
-                self.program(chunking, device).compile()
-                return self.source.compile(chunking.size, device)
+                with self._clock.charged():
+                    self._compile(chunking, device)
+                    return self.source.compile(chunking.size, device)
             except Exception as error:
                 self._halve(chunking, error)
+
+    def _compile(self, chunking: Chunking, device: jax.Device) -> None:
+        self.program(chunking, device).compile()
+
+    def _gate(self, device: jax.Device) -> AbstractContextManager[object]:
+        return gate(device)
+
+    def abandon(self) -> None:
+        """Stop the chunks in hand, if they can be."""
 
     def _halve(self, failed: Chunking, error: Exception) -> None:
         if not is_out_of_memory(error):
@@ -100,16 +116,20 @@ class Job:
             back = np.argsort(np.argsort(chunk_of, kind="stable"))
             return jax.tree.map(lambda a: a[back], parts)
         try:
-            self.program(chunking, device).compile()  # outside the gate, where it holds up no other chunk
-            with gate(device):
-                return self._run(cells, chunking, device)
+            with self._clock.charged():
+                self._compile(chunking, device)  # outside the gate, where it holds up no other chunk
+                with self._gate(device):
+                    return self._run(cells, chunking, device)
         except Exception as error:
             self._halve(chunking, error)
         return self.run(cells, device)
 
+    def _keys(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+        return trial_keys(self.seed, cells.trials if self.numbers is None else self.numbers[cells.trials])
+
     def _run(self, cells: Cells, chunking: Chunking, device: jax.Device) -> Any:
         count, size = len(cells.trials), chunking.size
-        problem_keys, task_keys = trial_keys(self.seed, cells.trials)
+        problem_keys, task_keys = self._keys(cells)
         rows, units = self.source.draw(cells, problem_keys, size, device)
         tasks = [self.tasks[setting] for setting in cells.settings]
         if units is not None and self._leaves and type(tasks[0]).in_units is not Task.in_units:
@@ -124,34 +144,19 @@ class Job:
             occupants = np.zeros(size, np.int64)
             occupants[places] = np.arange(count)
             arguments = jax.tree.map(lambda a: np.asarray(a)[occupants], arguments)
-        outputs = self.program(chunking, device)(*arguments, np.int32(places.max() + 1))
-        return self.report.on_host(jax.tree.map(lambda a: np.asarray(a)[places], outputs), tasks, units)
+        program = self.program(chunking, device)
+        if self.timed:  # neither the draws nor a program that was dropped meanwhile count
+            jax.block_until_ready(rows)
+            program.compile()
+        start = time.perf_counter()
+        outputs = jax.tree.map(lambda a: np.asarray(a)[places], program(*arguments, np.int32(places.max() + 1)))
+        seconds = np.full(count, (time.perf_counter() - start) / count)
+        results = self.report.on_host(outputs, tasks, units)
+        return self._with_times(results, seconds) if self.timed else results
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Recipe:
-    """What a study's job is made from. Unlike a job, it holds nothing that is tied to a process or a device."""
-
-    methods: Sequence[AbstractMethod]
-    problems: Sequence[AbstractProblem]
-    shapes: Sequence[Shape]
-    seed: int
-    chunking: Chunking
-    keep: tuple[str, ...]
-    cpu: bool
-
-    @functools.cached_property
-    def first_lanes(self) -> np.ndarray | None:
-        # An accelerator's chunk is often wider than a setting has trials, so fixed lanes would leave much of it idle.
-        return np.array(list(map(lanes.first_lane, self.methods, self.problems))) if self.cpu else None
-
-    def job(self, stocks: Stocks, todo: np.ndarray | None = None) -> Job:
-        source = problem_source(self.problems, self.shapes, self.cpu, stacking.invariance(self.methods[0]), stocks)
-        todo = np.zeros((0, len(self.methods)), bool) if todo is None else todo
-        report = Outcomes(self.keep)
-        return Job(
-            self.methods, self.shapes, source, self.seed, todo, self.chunking, report, self.cpu, self.first_lanes
-        )
+    def _with_times(self, results: Results, seconds: np.ndarray) -> Results:
+        compiling = np.full(len(seconds), self._clock.take() / len(seconds), np.float32)
+        return results._replace(seconds=seconds.astype(np.float32), compile_seconds=compiling)
 
 
 def join(parts: Sequence[T]) -> T:

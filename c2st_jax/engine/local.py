@@ -89,5 +89,9 @@ def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Gene
                     yield from finished()
             while pending:
                 yield from finished()
+        except BaseException:
+            for job in jobs:
+                job.abandon()
+            raise
         finally:
             pool.shutdown(cancel_futures=True)

@@ -17,6 +17,7 @@ from jax.stages import Compiled, Lowered, Traced
 
 from c2st_jax.core.platform import tracing_for
 from c2st_jax.engine import store
+from c2st_jax.engine.clock import compiling
 from c2st_jax.engine.context import effective_options
 
 Options = dict[str, str | int | bool]
@@ -30,6 +31,8 @@ OPTIONS: dict[str, Options] = {
 }
 # Chunks already fill the cores, so splitting one operation between threads only adds hand-overs.
 _THREADING_PASS = "cpu-parallel-task-assigner"
+# This removes `optimization_barrier` before operations are fused, and ours are there to stop slow fusions.
+_BARRIER_PASS = "cse_barrier_expander"
 # Adding up in a tree takes three kernels for one, and only long sums need its accuracy.
 _TREE_PASS, _MOST_ROWS_ADDED_IN_TURN = "tree_reduction_rewriter", 4096
 # A CPU program holds hundreds of memory mappings, and Linux allows a process 65,530. Each device has its own share.
@@ -76,7 +79,8 @@ class Program:
     ) -> None:
         self._function, self._arguments, self._device, self._key = function, arguments, device, key
         leaves, structure = jax.tree.flatten(arguments)
-        skipped = {_THREADING_PASS: not alone, _TREE_PASS: key is not None and capacity <= _MOST_ROWS_ADDED_IN_TURN}
+        skipped = {_THREADING_PASS: not alone, _BARRIER_PASS: key is not None}
+        skipped[_TREE_PASS] = key is not None and capacity <= _MOST_ROWS_ADDED_IN_TURN
         self._options = OPTIONS.get(device.platform, {})
         if device.platform == "cpu" and any(skipped.values()):
             self._options = self._options | {"xla_disable_hlo_passes": ",".join(filter(skipped.get, skipped))}
@@ -89,12 +93,14 @@ class Program:
         lowered = None
         with self._lock:
             if self._identity is None:
-                traced, lowered = self.lower()
+                with compiling():
+                    traced, lowered = self.lower()
                 self._identity = trace_digest(traced, lowered) or object(), lowered.out_tree
         slot = _slot((self._identity, self._signature, self._device), self._device)
         with slot.lock:
             if slot.compiled is None:
-                slot.compiled = self._from_store() if self._key else self.build(lowered or self.lower()[1])
+                with compiling():
+                    slot.compiled = self._from_store() if self._key else self.build(lowered or self.lower()[1])
             return slot.compiled
 
     def _from_store(self) -> Compiled:
@@ -128,9 +134,9 @@ class Program:
         try:
             return lowered.compile(self._options or None)  # type: ignore[arg-type]
         except jax.errors.JaxRuntimeError as error:
-            if "compile option" not in str(error):
+            if "compile option" not in str(error) and "barrier" not in str(error):
                 raise
-            return lowered.compile()  # an XLA that has dropped an option
+            return lowered.compile()  # an XLA that has dropped an option, or cannot do without a pass
 
     def __call__(self, *arguments: Any) -> Any:
         with jax.disable_jit(False):

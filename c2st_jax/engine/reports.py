@@ -1,7 +1,7 @@
 """What a job keeps of each trial's output, and the form that it takes on the host."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +15,17 @@ from c2st_jax.core.units import Units
 
 # As `keep`: every detail but the fitted model. None keeps that too.
 EVERY_DETAIL = ("*",)
+OTHER_FUNCTIONS = (
+    "Wrap a NumPy or SciPy function of (x, y) that gives a p-value in c2st_jax.methods.NumpyMethod, and a JAX "
+    "statistic of (x, y) in c2st_jax.methods.PermutationTest."
+)
 
 
 class Results(NamedTuple):
-    """The outcomes of some trials, on the host and in the user's units. A failed trial holds NaN."""
+    """The outcomes of some trials, on the host and in the user's units. A failed trial holds NaN.
+
+    `errors` has the text of any exception that a trial raised. A study's trials have their times.
+    """
 
     statistic: np.ndarray
     pvalue: np.ndarray
@@ -26,6 +33,14 @@ class Results(NamedTuple):
     resamples: np.ndarray
     details: Details
     units: Units | None = None
+    errors: np.ndarray | None = None
+    seconds: np.ndarray | None = None
+    compile_seconds: np.ndarray | None = None
+
+    def first_error(self) -> tuple[int, str] | None:
+        """Its place, and its text."""
+        errors = np.ravel([] if self.errors is None else self.errors)
+        return next(((place, str(text)) for place, text in enumerate(errors) if text), None)
 
 
 class _Packed(NamedTuple):
@@ -53,18 +68,20 @@ class Outcomes(Report):
 
     keep: tuple[str, ...] | None = ()
 
+    def kept(self, names: Iterable[str]) -> list[str]:
+        if self.keep == EVERY_DETAIL:
+            return [name for name in names if name != "model"]
+        return [name for name in names if self.keep is None or name in self.keep]
+
     def on_device(self, output: Outcome) -> _Packed:
         if not isinstance(output, Outcome) or jnp.ndim(output.statistic) or jnp.ndim(output.log_pvalue):
-            raise TypeError(f"A method must return a c2st_jax.Outcome of scalars; got {output!r}.")
+            raise TypeError(f"A method must return a c2st_jax.Outcome of scalars; got {output!r}. {OTHER_FUNCTIONS}")
         details = output.details if isinstance(output.details, dict) else {"details": output.details}
-        if self.keep is not None:
-            wanted = details.keys() - {"model"} if self.keep == EVERY_DETAIL else self.keep
-            details = {name: value for name, value in details.items() if name in wanted}
         given = output.statistic, output.log_pvalue, output.resamples, output.residue
         numbers = jnp.where(
             jnp.asarray(output.ok, bool) | (np.arange(4) == 2), jnp.stack([*map(jnp.float32, given)]), jnp.nan
         )
-        return _Packed(numbers, {name: value for name, value in details.items() if value is not None})
+        return _Packed(numbers, {name: details[name] for name in self.kept(details) if details[name] is not None})
 
     def on_host(self, outputs: _Packed, tasks: Sequence[Task], units: Units | None) -> Results:
         details = outputs.details
@@ -81,6 +98,7 @@ class Outcomes(Report):
         pvalue = np.where(counted, np.rint(pvalue * steps) / steps, pvalue)
         np.log(pvalue, out=log_pvalue, where=counted)
         statistic = np.where(np.isnan(pvalue), np.nan, statistic + residue)
+        statistic = statistic if units is None else tasks[0].restore_statistics(statistic, units)
         return Results(statistic, pvalue, log_pvalue, resamples, details, units if self.keep is None else None)
 
 
@@ -89,5 +107,5 @@ def _check_logarithms(values: np.ndarray, task: Task) -> None:
     if (wrong := (values > 1e-5) | ((values > 0) & (values < 1e-9))).any():
         raise ValueError(
             f"{getattr(task, 'title', 'The method')} returned log_pvalue={values[wrong][0]:.3g}. That field holds the "
-            "natural logarithm of the p-value, which is at most 0. Return jnp.log(jnp.minimum(pvalue, 1))."
+            "natural logarithm of the p-value, which is at most 0. Give pvalue=jnp.minimum(pvalue, 1) instead."
         )

@@ -19,7 +19,7 @@ _CPU_CHUNK_FLOATS, _CPU_CHUNK_TRIALS = 2**17, 32
 # are few, and the data of a chunk are bounded so that its idle lanes never cost much.
 CHUNKS_A_DEVICE, _ACCELERATOR_SHARE, _ACCELERATOR_CHUNK_FLOATS = 2, 0.25, 2**24
 # (the most trials, the width that runs them)
-_ACCELERATOR_WIDTHS = ((1, 1), (16, 16), (16384, 512), (math.inf, 4096))
+_ACCELERATOR_WIDTHS = ((1, 1), (16, 16), (1024, 512), (math.inf, 2048))
 
 
 class Chunking(NamedTuple):

@@ -6,18 +6,17 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+import cloudpickle
 import jax
 
 from c2st_jax.core.fields import made_by_pytree, register_fields
 from c2st_jax.engine import stacking
 from c2st_jax.engine.adapters import as_given
-from c2st_jax.engine.jobs import Recipe
+from c2st_jax.engine.recipes import Recipe
 
 
 def pack(recipes: Sequence[Recipe]) -> bytes:
     """An array that many recipes share is packed once."""
-    import cloudpickle  # comes with Dask
-
     nodes = [node for recipe in recipes for node in (as_given(recipe.methods[0]), as_given(recipe.problems[0]))]
     try:
         return cloudpickle.dumps((recipes, _pytree_classes(nodes), _leaf_counts(nodes)))

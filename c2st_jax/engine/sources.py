@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core import AbstractProblem, Shape
+from c2st_jax.core.fields import is_built_in
 from c2st_jax.core.loops import pad_rows
-from c2st_jax.core.problem import HostProblem, as_matrices
+from c2st_jax.core.problem import HeldRows, HostProblem, as_matrices
 from c2st_jax.core.units import Invariance, Units, to_float32
 from c2st_jax.core.words import as_key
 from c2st_jax.engine import stacking
@@ -38,6 +39,10 @@ class Source(Protocol):
 
     def draw(self, cells: Cells, keys: np.ndarray, size: int, device: jax.Device) -> Draws:
         """The data of these cells, padded to `size`."""
+        ...
+
+    def pairs(self, cells: Cells, keys: np.ndarray, size: int, device: jax.Device) -> Sequence[np.ndarray]:
+        """The same data as (cells, n, d) and (cells, m, d), with no padding and no cast."""
         ...
 
 
@@ -127,13 +132,21 @@ class DeviceSource:
     def compile(self, size: int, device: jax.Device) -> None:
         self._program(size, device).compile()
 
-    def draw(self, cells: Cells, keys: np.ndarray, size: int, device: jax.Device) -> Draws:
-        arrays, units, placed = self._stock
+    def _sample(self, cells: Cells, keys: np.ndarray, size: int, device: jax.Device) -> Array | tuple[Array, ...]:
+        arrays, _, placed = self._stock
         if device not in placed:
             placed[device] = jax.device_put(arrays, device)
         settings = padded(cells.settings, size)
         scalars = {i: column[settings] for i, column in self._scalars.items()}
-        drawn = self._program(size, device)(scalars, padded(keys, size), self._counts[settings], placed[device])
+        return self._program(size, device)(scalars, padded(keys, size), self._counts[settings], placed[device])
+
+    def pairs(self, cells: Cells, keys: np.ndarray, size: int, device: jax.Device) -> Sequence[np.ndarray]:
+        drawn, (n, m) = self._sample(cells, keys, size, device), self._counts[0]
+        sides = drawn if isinstance(drawn, tuple) else np.split(np.asarray(drawn)[:, : n + m], [n], axis=1)
+        return [np.asarray(rows)[: len(keys)] for rows in sides]
+
+    def draw(self, cells: Cells, keys: np.ndarray, size: int, device: jax.Device) -> Draws:
+        drawn, units = self._sample(cells, keys, size, device), self._stock.units
         if isinstance(drawn, tuple):
             x, y = (np.asarray(rows)[: len(keys)] for rows in drawn)
             return _cast_on_host(x, y, self._invariance, size, self._sampler.capacity)
@@ -157,6 +170,25 @@ class HostSource(NamedTuple):
         x, y = self.fetch(cells, keys)
         return _cast_on_host(x, y, self.invariance, size, self.capacity)
 
+    def pairs(self, cells: Cells, keys: np.ndarray, size: int, device: jax.Device) -> Sequence[np.ndarray]:
+        return self.fetch(cells, keys)
+
+
+class _NumberedSource(DeviceSource):
+    """Draws the numbers of the rows that a problem holds, so that `pairs` gives them with all their digits."""
+
+    def __init__(self, problem: HeldRows, shapes: Sequence[Shape], cpu: bool, stocks: Stocks) -> None:
+        leaves, structure = stacking.flatten(problem)
+        name = "numbered", *map(stacking.Opaque, leaves)
+        if name not in stocks:
+            numbered, rows = problem.numbered()
+            stocks[name] = Stock(dict(enumerate([rows, *stacking.flatten(numbered)[0]])), None, {})
+        self._rows, *numbers = stocks[name].arrays.values()
+        super().__init__([stacking.unflatten(structure, numbers)], shapes, cpu, None, stocks)
+
+    def pairs(self, cells: Cells, keys: np.ndarray, size: int, device: jax.Device) -> Sequence[np.ndarray]:
+        return [self._rows[parts.astype(np.int64).sum(-1)] for parts in super().pairs(cells, keys, size, device)]
+
 
 def problem_source(
     problems: Sequence[AbstractProblem], shapes: Sequence[Shape], cpu: bool, invariance: Invariance, stocks: Stocks
@@ -173,6 +205,13 @@ def problem_source(
         return [np.stack(side) for side in zip(*pairs, strict=True)]
 
     return HostSource(fetch, shapes[0].capacity(cpu), invariance)
+
+
+def exact_source(problems: Sequence[AbstractProblem], shapes: Sequence[Shape], cpu: bool, stocks: Stocks) -> Source:
+    """For a method in plain Python, which is not held to float32."""
+    if len(problems) == 1 and isinstance(problems[0], HeldRows) and is_built_in(problems[0]):
+        return _NumberedSource(problems[0], shapes, cpu, stocks)
+    return problem_source(problems, shapes, cpu, None, stocks)
 
 
 def pairs_source(xs: np.ndarray, ys: np.ndarray, capacity: int, invariance: Invariance) -> Source:

@@ -3,14 +3,17 @@
 from typing import Any
 
 from c2st_jax.core import Method, suggest, with_fields
+from c2st_jax.core.host_method import HostMethod
 from c2st_jax.methods.classifier.knn import KnnC2ST
 from c2st_jax.methods.classifier.neural import NeuralC2ST
 from c2st_jax.methods.fused import Fused
 from c2st_jax.methods.hotelling import Hotelling
+from c2st_jax.methods.kernel.energy import Energy
 from c2st_jax.methods.kernel.linear_mmd import LinearMMD
 from c2st_jax.methods.kernel.mean_embedding import MeanEmbedding
 from c2st_jax.methods.kernel.quadratic_mmd import QuadraticMMD
 from c2st_jax.methods.kernel.smooth_cf import SmoothCF
+from c2st_jax.methods.permutation_test import PermutationTest
 from c2st_jax.methods.univariate.ecdf import KolmogorovSmirnov, Kuiper
 from c2st_jax.methods.univariate.mann_whitney import MannWhitney
 
@@ -29,6 +32,7 @@ _METHODS: dict[str, Method] = {
     "kuiper": Kuiper(),
     "mann_whitney": MannWhitney(),
     "hotelling": Hotelling(),
+    "energy": Energy(),
 }
 NAMES = tuple(_METHODS)
 
@@ -42,6 +46,8 @@ def by_name(name: str, **fields: Any) -> Method:
 
 def name_of(method: Any) -> str:
     """The name that comes closest to a method object, or its class's or function's own name."""
+    if isinstance(method, HostMethod | PermutationTest):
+        return method.label
     variants = [name for name, default in _METHODS.items() if type(default) is type(method)]
     if not variants:
         return getattr(method, "__name__", type(method).__name__)

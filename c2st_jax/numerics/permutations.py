@@ -76,11 +76,11 @@ def fold_relabellings(
     return fold_blocks(add_block, (labeller.start, state), total, size, capacity)[1]
 
 
-def relabellings(key: Array, batch: Batch, permutations: int, size: int) -> Array:
-    """(blocks, size, 1 + permutations) booleans: the units that count as x."""
+def relabellings(key: Array, batch: Batch, permutations: int, size: int, order: Array | None = None) -> Array:
+    """(blocks, size, 1 + permutations) booleans: the units, in `order`, that count as x."""
     start = jnp.zeros((ceil_div(batch.capacity // batch.group, size), size, permutations + 1), bool)
     return fold_relabellings(
-        key, batch, lambda block, labels: labels.at[block.number].set(block.is_x), start, permutations, size
+        key, batch, lambda block, labels: labels.at[block.number].set(block.is_x), start, permutations, size, order
     )
 
 

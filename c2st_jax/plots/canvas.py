@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 
 def new_panels(count: int, columns: int = 3, **options: Any) -> tuple[Any, list[Any]]:
@@ -16,6 +18,11 @@ def new_panels(count: int, columns: int = 3, **options: Any) -> tuple[Any, list[
     if "inline" in plt.get_backend():
         plt.close(figure)  # a notebook shows the figure returned, and would otherwise show it twice
     return figure, list(grid.flat[:count])
+
+
+def figure_of(ax: Axes) -> Figure:
+    assert ax.figure is not None
+    return ax.figure.figure  # that of a subfigure too
 
 
 def axes_or_new(ax: Any) -> Any:

@@ -7,6 +7,7 @@ from matplotlib.lines import Line2D
 
 from c2st_jax.plots.canvas import new_panels
 from c2st_jax.plots.curves import draw_curve, finish_axes
+from c2st_jax.plots.legends import legend_below
 
 _TESTS = {
     "c2st_nn": ("C2ST-NN", "C3", "o"),
@@ -42,7 +43,7 @@ def plot_figure1(table: pd.DataFrame, alpha: float) -> Any:
         ax.set(title=f"({panel}) {_PROBLEMS[problem]}", ylabel="type-I error" if panel == "a" else "power")
     axes[0].set_ylim(-0.005, max(0.2, 1.2 * table.rejection_rate[table.panel == "a"].max()))
     handles = [Line2D([], [], color=c, marker=m, fillstyle="none", label=name) for name, c, m in _TESTS.values()]
-    figure.legend(handles=handles, loc="outside lower center", ncols=7, frameon=False)
+    legend_below(figure, handles)
     figure.suptitle(
         f"Lines: c2st_jax, {table.trials.iloc[0]} trials, with 95% intervals.  "
         "Open markers: Lopez-Paz and Oquab (2017), 100 trials."

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from c2st_jax.core.captions import as_text, captions
 from c2st_jax.plots.canvas import literal, new_panels
-from c2st_jax.plots.settings import as_text, captions, check_setting, is_numeric, varying, with_text_settings
+from c2st_jax.plots.settings import check_setting, is_numeric, varying, with_text_settings
 
 _MOST_PANELS, _MOST_TICKS, _MOST_NUMBERED_CELLS = 24, 10, 10
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from c2st_jax.core import suggest
+from c2st_jax.core.captions import as_texts
 
 
 def is_numeric(values: pd.Series) -> bool:
@@ -12,16 +14,15 @@ def is_numeric(values: pd.Series) -> bool:
 
 
 def with_text_settings(table: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:
-    """Settings that are not numbers become text. NaN, for a method without the field, stays."""
-    texts = {column: [_text(value) for value in table[column]] for column in settings if not is_numeric(table[column])}
-    return table.assign(**texts)
-
-
-def _text(value: object) -> object:
-    if isinstance(value, float) and value != value:
-        return value
-    name = getattr(value, "__name__", "<")
-    return str(value) if name.startswith("<") else name
+    """Settings become floats, or else text. NaN marks a method or a problem without the field."""
+    return table.assign(
+        **{
+            column: table[column].to_numpy(float, na_value=np.nan)
+            if is_numeric(table[column])
+            else as_texts(table[column])
+            for column in settings
+        }
+    )
 
 
 def check_setting(argument: str, name: str, settings: Sequence[str]) -> None:
@@ -36,11 +37,3 @@ def varying(table: pd.DataFrame, settings: Sequence[str], besides: Sequence[str]
     if follower in found and len(table[["n", "m"]].drop_duplicates()) == table[leader].nunique():
         found.remove(follower)
     return found
-
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else format(value, "g")
-
-
-def captions(row: pd.Series, columns: Sequence[str]) -> list[str]:
-    return [f"{column.rpartition('.')[2]}={as_text(row[column])}" for column in columns if pd.notna(row[column])]

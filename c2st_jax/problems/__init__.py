@@ -1,5 +1,11 @@
-"""Pairs of distributions to draw from. Each is a frozen pytree with `sample(key, n, m)` and `null()`."""
+"""Pairs of distributions to draw from. Each is a frozen pytree with `null()`.
 
+JAX draws from most, with `sample(key, n, m)`, and NumPy from the rest, with `sample_on_host(rng, n, m)`.
+"""
+
+from c2st_jax.problems.awkward import AwkwardNull
+from c2st_jax.problems.multivariate import Elliptical, HeavyNoise, SparseChange, SparseTails, TiltedBlobs
+from c2st_jax.problems.one_feature import OneFeature
 from c2st_jax.problems.resample import Resample
 from c2st_jax.problems.samplers import JaxSampler, NumpySampler
 from c2st_jax.problems.synthetic import (
@@ -14,15 +20,22 @@ from c2st_jax.problems.synthetic import (
 )
 
 __all__ = [
+    "AwkwardNull",
     "Blobs",
+    "Elliptical",
     "GaussianNull",
+    "HeavyNoise",
     "JaxSampler",
     "MeanShift",
     "Mixture",
     "NumpySampler",
+    "OneFeature",
     "PerturbedUniform",
     "Resample",
     "Sinusoid",
+    "SparseChange",
+    "SparseTails",
     "StudentT",
+    "TiltedBlobs",
     "VarianceShift",
 ]

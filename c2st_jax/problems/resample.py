@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from c2st_jax.core import AbstractProblem, Count, pytree, traced
+from c2st_jax.core import Count, pytree, traced
 from c2st_jax.core.fields import is_built_in
 from c2st_jax.core.loops import at
+from c2st_jax.core.problem import HeldRows
 from c2st_jax.core.shuffles import choose, choose_from_each
 from c2st_jax.core.units import Invariance, Units, to_float32
 
 
 @pytree
-class Resample(AbstractProblem):
+class Resample(HeldRows):
     """Draws rows of x and of y without replacement. With no y, both samples are disjoint draws from x.
 
     It never draws more rows than it holds: repeated rows would let a test tell two equal laws apart.
@@ -63,6 +64,14 @@ class Resample(AbstractProblem):
 
     def deal(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         return self.draw(key, n, m, capacity)  # one pool is in random order already
+
+    def numbered(self) -> tuple[Self, np.ndarray]:
+        rows = np.concatenate([np.reshape(pool, (len(pool), -1)) for pool in (self.x, self.y) if pool is not None])
+        number = np.arange(len(rows))
+        parts = np.stack([number % 2**16, number - number % 2**16], 1).astype(np.float32)  # float32 holds both exactly
+        return dataclasses.replace(
+            self, x=parts[: len(self.x)], y=None if self.y is None else parts[len(self.x) :]
+        ), rows
 
     def in_float32(self, invariance: Invariance) -> tuple[Self, Units]:
         rows, units = to_float32(self.x, self.x[:0] if self.y is None else self.y, invariance)

@@ -7,13 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from c2st_jax.core import AbstractProblem, Count, Rule, pytree, static, traced
+from c2st_jax.core import AbstractProblem, Count, pytree, static, traced
 from c2st_jax.core.alignment import in_order_of
 from c2st_jax.core.loops import pad_rows
 from c2st_jax.core.problem import HostProblem
-from c2st_jax.core.rules import CALLABLE, NONE
-
-_PARAMS = NONE | Rule(lambda v: isinstance(v, dict), "a dict of the function's keyword arguments")
+from c2st_jax.core.rules import CALLABLE, PARAMS
 
 
 @pytree
@@ -24,7 +22,7 @@ class JaxSampler(AbstractProblem):
     """
 
     function: Callable[..., tuple[Array, Array]] = static(rule=CALLABLE)
-    params: dict[str, Any] | None = traced(default=None, rule=_PARAMS)
+    params: dict[str, Any] | None = traced(default=None, rule=PARAMS)
 
     @property
     def revision(self) -> int:  # type: ignore[override]
@@ -51,14 +49,11 @@ class NumpySampler(HostProblem):
     """
 
     function: Callable[..., tuple[Any, Any]] = static(rule=CALLABLE)
-    params: dict[str, Any] | None = traced(default=None, rule=_PARAMS)
+    params: dict[str, Any] | None = traced(default=None, rule=PARAMS)
 
-    def sample_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+    def draw_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
         x, y = map(np.asarray, _pair(self.function(rng, n, m, **(self.params or {})), n, m))
-        if not self.pooled:
-            return x, y
-        rows = rng.permutation(np.concatenate([x, y]))
-        return rows[:n], rows[n:]
+        return x, y
 
 
 def _pair(drawn: Any, n: int, m: int) -> tuple[Any, Any]:

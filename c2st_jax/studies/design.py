@@ -54,8 +54,12 @@ class Design:
             self.settings, int(trials), seed, self.keep, self.execution, checkpoint=store, executor=executor
         )
         for label in self.table.method.unique():
-            failed = np.isnan(results.pvalues)[(self.table.method == label).to_numpy()]
-            warn_of_failures(label, int(failed.sum()), failed.size, "trials", ", which are left out of its power")
+            rows = np.flatnonzero(self.table.method == label).tolist()
+            failed, raised = np.isnan(results.pvalues[rows]), (results.first_errors.get(row) for row in rows)
+            error = next(filter(None, raised), (0, ""))[1]
+            warn_of_failures(
+                label, int(failed.sum()), failed.size, "trials", ", which are left out of its power", error
+            )
         warn_of_unreachable_level(self.table, results.resamples, alpha)
         fields = {"settings": self.table, "alpha": alpha, "seed": seed, "_problem_keys": self.problem_keys}
         return fields | fields_of_trials(results) | {"_design": self}

@@ -1,22 +1,25 @@
 """Expands sizes, methods and a sweep into settings, and groups those that can share a compilation."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from c2st_jax.core import AbstractMethod, AbstractProblem, Method, Problem, Shape, field_values, suggest, with_fields
+from c2st_jax.core.errors import Message, message_of
+from c2st_jax.core.host_method import HostMethod
 from c2st_jax.core.limits import MOST_CELLS, MOST_SETTINGS, check_limit, check_room
 from c2st_jax.core.problem import HostProblem
 from c2st_jax.core.rules import at_least
 from c2st_jax.engine import stacking
 from c2st_jax.engine.adapters import adapted_method, adapted_problem
-from c2st_jax.engine.jobs import Recipe
+from c2st_jax.engine.recipes import Recipe
 from c2st_jax.engine.resources import Chunking
 
 PROBLEM = "problem"
@@ -25,50 +28,85 @@ _BYTES_A_CELL = 32
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """One row of a study's table. `swept` holds the sweep's values that apply to it."""
+    """One row of a study's table. `swept` holds the sweep's values that apply to it.
+
+    `problem_label` is None when the study has just one problem.
+    """
 
     label: str
     method: AbstractMethod
     problem: AbstractProblem
     shape: Shape
     swept: dict[str, Any]
+    problem_label: str | None = None
+
+
+class Posed(NamedTuple):
+    """A problem, and the methods by label, set to suit its data."""
+
+    problem: Problem
+    methods: Mapping[str, Method]
+
+
+class Target(NamedTuple):
+    """The labels of the methods, or else of the problems, in which a key of the sweep sets a field."""
+
+    methods: set[str]
+    problems: set[str | None]
+    field: str
 
 
 def expand(
-    problem: Problem,
-    methods: Mapping[str, Method],
-    sizes: Sequence[tuple[int, int]],
-    sweep: Mapping[str, Any],
-    trials: int = 1,
+    problem: Problem, methods: Mapping[str, Method], sizes: Sequence[tuple[int, int]], sweep: Mapping[str, Any]
 ) -> list[Setting]:
-    """Every setting, validated. A method is not repeated for a field that it lacks."""
+    """`expand_all` for one problem."""
+    return expand_all({None: Posed(problem, methods)}, sizes, sweep)
+
+
+def expand_all(
+    posed: Mapping[str | None, Posed], sizes: Sequence[tuple[int, int]], sweep: Mapping[str, Any], trials: int = 1
+) -> list[Setting]:
+    """Every setting, validated. Neither a method nor a problem is repeated for a field that it lacks."""
     values = {key: _as_list(key, given) for key, given in sweep.items()}
-    targets = {key: target_of(key, problem, methods) for key in sweep}
-    keys_of = {label: [key for key in sweep if targets[key][0] & {label, None}] for label in methods}
+    problems, methods = {name: each.problem for name, each in posed.items()}, next(iter(posed.values())).methods
+    targets = {key: target_of(key, problems, methods) for key in sweep}
+    keys_of = {
+        (label, name): [key for key, target in targets.items() if label in target.methods or name in target.problems]
+        for label, name in itertools.product(methods, problems)
+    }
     count = len(sizes) * sum(math.prod(len(values[key]) for key in keys) for keys in keys_of.values())
     check_limit("This study", count, "settings", MOST_SETTINGS, "Sweep fewer values, or split the study.")
     check_trials(count, trials)
     feature_counts: dict[Hashable, int] = {}
     settings = []
-    for label, method in methods.items():
-        keys = keys_of[label]
-        if len({(None in targets[key][0], targets[key][1]) for key in keys}) < len(keys):
+    for (label, name), keys in keys_of.items():
+        if len({(bool(targets[key].problems), targets[key].field) for key in keys}) < len(keys):
             raise ValueError(f"Two keys of the sweep set the same field for {label!r}: {keys}. Keep one.")
         for (n, m), *point in itertools.product(sizes, *(values[key] for key in keys)):
             swept = dict(zip(keys, point, strict=True))
-            of_problem, of_method = (
-                {targets[key][1]: swept[key] for key in keys if owner in targets[key][0]} for owner in (None, label)
-            )
-            new_problem = adapted_problem(with_fields(problem, of_problem))
-            new_method = adapted_method(with_fields(method, of_method))
-            new_problem.validate(n, m)
-            kind = _problem_kind(new_problem), n, m
-            if kind not in feature_counts:
-                feature_counts[kind] = new_problem.feature_count(n, m)
-            shape = Shape(n, m, feature_counts[kind])
-            new_method.validate(shape)
-            settings.append(Setting(label, new_method, new_problem, shape, swept))
+            of_problem = {targets[key].field: swept[key] for key in keys if targets[key].problems}
+            of_method = {targets[key].field: swept[key] for key in keys if targets[key].methods}
+            with _naming(name):
+                problem = adapted_problem(with_fields(problems[name], of_problem))
+                method = adapted_method(with_fields(posed[name].methods[label], of_method))
+                problem.validate(n, m)
+                kind = _problem_kind(problem), n, m
+                if kind not in feature_counts:
+                    feature_counts[kind] = problem.feature_count(n, m)
+                shape = Shape(n, m, feature_counts[kind])
+                method.validate(shape)
+            settings.append(Setting(label, method, problem, shape, swept, name))
     return settings
+
+
+@contextlib.contextmanager
+def _naming(problem_label: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if problem_label is None:
+            raise
+        raise ValueError(Message(f"On the problem {problem_label!r}: ", message_of(error))) from error
 
 
 def check_trials(settings: int, trials: int) -> None:
@@ -88,25 +126,22 @@ def _as_list(key: str, given: Any) -> list[Any]:
 
 
 def target_of(
-    key: str, problem: Problem, methods: Mapping[str, Method], subject: str = "The sweep's "
-) -> tuple[set[str | None], str]:
-    """The labels whose methods a key sets (None for the problem), and the field. `subject` starts an error."""
+    key: str, problems: Mapping[str | None, Problem], methods: Mapping[str, Method], subject: str = "The sweep's "
+) -> Target:
+    """`subject` starts an error."""
     owner, _, field = str(key).rpartition(".")
-    labels: set[str | None] = {
-        label for label, method in methods.items() if owner in ("", label) and field in field_values(method)
-    }
-    if owner in ("", PROBLEM) and field in field_values(problem):
-        if labels:
-            raise ValueError(
-                f"{subject}{key!r} is a field of both the problem and a method. "
-                f"Write '{PROBLEM}.{field}' or '{next(iter(labels))}.{field}'."
-            )
-        return {None}, field
-    if labels:
-        return labels, field
+    labels = {label for label, method in methods.items() if owner in ("", label) and field in field_values(method)}
+    names = {name for name, each in problems.items() if owner in ("", PROBLEM, name) and field in field_values(each)}
+    if labels and names:
+        raise ValueError(
+            f"{subject}{key!r} is a field of both the problem and a method. "
+            f"Write '{PROBLEM}.{field}' or '{min(labels)}.{field}'."
+        )
+    if labels or names:
+        return Target(labels, names, field)
     if key in ("n", "m"):
         raise ValueError(f"Sizes are not swept. Give a list as {key}= instead.")
-    valid = [*field_values(problem)]
+    valid = [*dict.fromkeys(name for problem in problems.values() for name in field_values(problem))]
     valid += [f"{label}.{name}" for label, method in methods.items() for name in field_values(method)]
     raise ValueError(f"{subject}{key!r} is no field of the problem or the methods. {suggest(str(key), valid)}")
 
@@ -130,7 +165,7 @@ def job_groups(settings: Sequence[Setting], cpu: bool) -> list[list[int]]:
         one_size = cpu or method.exact_sizes or problem.exact_sizes or isinstance(problem, HostProblem)
         leaves, structure = stacking.flatten(method)
         key = structure, tuple(map(np.shape, leaves)), shape if one_size else shape.filled(cpu), _problem_kind(problem)
-        groups.setdefault(key, []).append(index)
+        groups.setdefault(index if isinstance(method, HostMethod) else key, []).append(index)
     return list(groups.values())
 
 
@@ -141,6 +176,8 @@ def recipe_for(settings: Sequence[Setting], seed: int, chunking: Chunking, keep:
 
 def reported_details(setting: Setting) -> set[str]:
     """The details of a setting's method that are arrays, and so can be kept."""
+    if isinstance(setting.method, HostMethod):
+        return set(setting.method.blank_details)
     n, m, d, _ = setting.shape
     data = (jax.ShapeDtypeStruct((rows, d), np.float32) for rows in (n, m))
     with jax.disable_jit(False):

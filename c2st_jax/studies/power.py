@@ -13,10 +13,11 @@ from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled, suited_to
 from c2st_jax.core.limits import MOST_ROWS, MOST_SETTINGS, check_limit
 from c2st_jax.core.rules import FRACTION, at_least
 from c2st_jax.data.samples import as_samples
+from c2st_jax.engine.adapters import adapted_problem
 from c2st_jax.engine.execution import Execution
 from c2st_jax.problems import Resample
 from c2st_jax.studies.design import Design
-from c2st_jax.studies.grid import Setting, check_kept, expand, target_of
+from c2st_jax.studies.grid import PROBLEM, Posed, Setting, check_kept, expand_all, target_of
 from c2st_jax.studies.study import Study
 
 _TABLE_COLUMNS = {"method", "n", "m", "trials", "failed", "rejections", "power", "ci_low", "ci_high"}
@@ -43,11 +44,12 @@ def power(
     """Estimate how often each method rejects on a problem: its power, or its level on a null problem.
 
     Args:
-        problem: one of `c2st_jax.problems`, or any object with `sample(key, n, m)`.
-        methods: a name, a method object, a list of them, or {label: method}.
+        problem: one of `c2st_jax.problems`, or any object with `sample(key, n, m)`. A list of them, or
+            {label: problem}, adds the column "problem".
+        methods: a name, a method object, a scikit-learn classifier, a list of them, or {label: method}.
         n, m: rows of x and of y before any split. Lists are paired; m defaults to n.
-        sweep: {field: values}, crossed with each other and with the sizes. "df" is a field of the problem
-            or of every method that has it; "c2st_nn.learning_rate" is a field of the method with that label.
+        sweep: {field: values}, crossed with each other and with the sizes. "df" is a field of every problem
+            or method that has it; "c2st_nn.learning_rate" is a field of the one with that label.
         trials: draws at each setting. A trial's draws depend on the seed and its number alone.
         alpha: the level. A trial rejects when its p-value is at most this.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the study. With
@@ -68,12 +70,32 @@ def power(
     FRACTION.check("alpha", alpha)
     sweep, keep = dict(sweep or {}), (keep,) if isinstance(keep, str) else tuple(keep)
     execution = Execution(workers, chunk_size, memory_limit, progress)
-    problem, labelled, encoded = with_checked_data(problem, as_labelled(methods))
-    settings = expand(problem, labelled, _sizes(n, m), sweep, trials)
+    labelled, problems = as_labelled(methods), _labelled_problems(problem)
+    checked = {name: with_checked_data(each, labelled) for name, each in problems.items()}
+    posed = {name: Posed(each, suited) for name, (each, suited, _) in checked.items()}
+    settings = expand_all(posed, _sizes(n, m), sweep, trials)
     check_kept(settings, keep)
-    problem_keys = tuple(key for key in sweep if None in target_of(key, problem, labelled)[0])
-    design = Design(settings, _describe(settings, sweep), problem_keys, keep, execution, encoded)
+    named = () if None in problems else (PROBLEM,)
+    problem_keys = (*named, *(key for key in sweep if target_of(key, problems, labelled).problems))
+    encoded = None in checked and checked[None][2]
+    design = Design(settings, _describe(settings, named, sweep), problem_keys, keep, execution, encoded)
     return Study(**design.run(trials, float(alpha), rng, checkpoint, executor))
+
+
+def _labelled_problems(given: Any) -> dict[str | None, Any]:
+    if not isinstance(given, Mapping | list | tuple) or hasattr(given, "sample"):
+        return {None: given}
+    if not given:
+        raise ValueError("problem is empty. Give at least one.")
+    if isinstance(given, Mapping):
+        labels, given = [str(label) for label in given], list(given.values())
+    else:
+        labels = [type(problem).__name__ for problem in given]
+    for problem in given:
+        adapted_problem(problem)
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"Two problems have the same label in {labels}. Name them with a dict {{label: problem}}.")
+    return dict(zip(labels, given, strict=True))
 
 
 def _sizes(n: Any, m: Any) -> list[tuple[int, int]]:
@@ -107,16 +129,18 @@ def with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict[
     return checked, suited, samples.mixed or len(kinds) > 1
 
 
-def _describe(settings: list[Setting], sweep: Mapping[str, Any]) -> pd.DataFrame:
-    if clashes := _TABLE_COLUMNS & sweep.keys():
+def _describe(settings: list[Setting], named: tuple[str, ...], sweep: Mapping[str, Any]) -> pd.DataFrame:
+    if clashes := _TABLE_COLUMNS.union(named) & sweep.keys():
         name = clashes.pop()
         raise ValueError(
             f"The sweep's {name!r} is also a column of the table. Write 'problem.{name}' or 'LABEL.{name}'."
         )
-    rows = [{"method": s.label, "n": s.shape.n, "m": s.shape.m} | s.swept for s in settings]
-    table = pd.DataFrame(rows, columns=["method", "n", "m", *sweep])
+    rows = [{"method": s.label, PROBLEM: s.problem_label, "n": s.shape.n, "m": s.shape.m} | s.swept for s in settings]
+    table = pd.DataFrame(rows, columns=["method", *named, "n", "m", *sweep])
     for key in sweep:
         values = [row.get(key, np.nan) for row in rows]
         if any(value is None for value in values):  # pandas would make it NaN, which means "does not apply"
             table[key] = pd.Series(values, dtype=object)
+        elif table[key].dtype.kind == "f" and all(type(row.get(key, 0)) is int for row in rows):
+            table[key] = pd.array(np.array(values, object), dtype="Int64")
     return table

@@ -8,7 +8,8 @@ import numpy as np
 
 from c2st_jax.engine import cluster
 from c2st_jax.engine.execution import Execution
-from c2st_jax.engine.jobs import Recipe
+from c2st_jax.engine.processes import Processes
+from c2st_jax.engine.recipes import Recipe
 from c2st_jax.engine.reports import Results
 from c2st_jax.engine.resources import Chunking, this_machine
 from c2st_jax.engine.sources import Cells, Stocks
@@ -72,7 +73,8 @@ def _run_recipes(
     recipes: Sequence[Recipe], todos: Sequence[np.ndarray], execution: Execution
 ) -> Generator[tuple[int, Cells, Results]]:
     stocks: Stocks = {}
-    jobs = {recipe.job(stocks, todo): i for i, (recipe, todo) in enumerate(zip(recipes, todos, strict=True))}
+    processes = Processes(execution.workers)
+    jobs = {recipe.job(stocks, todo, processes): i for i, (recipe, todo) in enumerate(zip(recipes, todos, strict=True))}
     with contextlib.closing(execution.run(list(jobs))) as chunks:
         for job, cells, results in chunks:
             yield jobs[job], cells, results

@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +10,7 @@ from scipy.special import bdtr
 
 from c2st_jax.api.intervals import paired_difference_interval
 from c2st_jax.core import suggest
+from c2st_jax.core.captions import applies
 from c2st_jax.studies.storage.encoding import encode
 
 
@@ -21,11 +21,7 @@ def rows_of(settings: pd.DataFrame, label: str) -> np.ndarray:
     return np.flatnonzero(settings.method == label)
 
 
-def _applies(value: Any) -> bool:
-    return not (isinstance(value, float) and np.isnan(value))
-
-
-def _grouped(settings: pd.DataFrame, rows: np.ndarray, columns: Sequence[str]) -> dict[str, list[int]]:
+def grouped(settings: pd.DataFrame, rows: np.ndarray, columns: Sequence[str]) -> dict[str, list[int]]:
     """Rows by their values in some columns. A value may be a list or an array, which pandas cannot group by."""
     groups = defaultdict(list)
     for row, *values in zip(rows, *(settings[column].iloc[rows] for column in columns), strict=True):
@@ -33,12 +29,16 @@ def _grouped(settings: pd.DataFrame, rows: np.ndarray, columns: Sequence[str]) -
     return groups
 
 
-def compare(settings: pd.DataFrame, pvalues: np.ndarray, alpha: float, a: str, b: str) -> pd.DataFrame:
+def compare(
+    settings: pd.DataFrame, pvalues: np.ndarray, alpha: float, a: str, b: str, paired_on: Sequence[str] | None = None
+) -> pd.DataFrame:
+    """Rows are paired when they agree on `paired_on`; by default, on all the columns that both methods have."""
     sides = rows_of(settings, a), rows_of(settings, b)
     if a == b:
         raise ValueError(f"Both methods are {a!r}. To compare two settings of one method, give each its own label.")
-    in_a, in_b = ([c for c in settings.columns[1:] if _applies(settings[c].iloc[rows[0]])] for rows in sides)
-    of_a, of_b = (_grouped(settings, rows, [column for column in in_a if column in in_b]) for rows in sides)
+    in_a, in_b = ([c for c in settings.columns[1:] if any(map(applies, settings[c].iloc[rows]))] for rows in sides)
+    shared = [column for column in in_a if column in in_b]
+    of_a, of_b = (grouped(settings, rows, shared if paired_on is None else paired_on) for rows in sides)
     pairs = [(i, j) for key in of_a for i in of_a[key] for j in of_b.get(key, ())]
     if not pairs:
         raise ValueError(f"{a!r} and {b!r} have no setting in common. Keep rows of both at the same sizes and problem.")
@@ -50,8 +50,14 @@ def compare(settings: pd.DataFrame, pvalues: np.ndarray, alpha: float, a: str, b
     counted = np.where(both.any(1), both.sum(1), np.nan)
     low, high = paired_difference_interval(only_a, only_b, counted)
     mcnemar = np.minimum(2 * bdtr(np.minimum(only_a, only_b), only_a + only_b, 0.5), 1)
-    shown = [column for column in settings.columns if column in in_a or column in in_b]
-    described = [settings[c].iloc[first if c in in_a else second].reset_index(drop=True) for c in shown]
+    described = []
+    for column in (column for column in settings.columns if column in in_a or column in in_b):
+        owners = {"": first if column in in_a else second}
+        if paired_on is not None and column in shared and column not in paired_on:
+            owners = {"_a": first, "_b": second}
+        described += [
+            settings[column].iloc[rows].set_axis(range(len(rows))).rename(column + end) for end, rows in owners.items()
+        ]
     found = {
         "pairs": both.sum(1),
         "power_a": by_a.sum(1) / counted,
@@ -78,4 +84,4 @@ def best_rows(table: pd.DataFrame, pvalues: np.ndarray, problem_keys: Sequence[s
             row
         ]
 
-    return np.array([min(group, key=rank) for group in _grouped(table, rows, ["n", "m", *problem_keys]).values()])
+    return np.array([min(group, key=rank) for group in grouped(table, rows, ["n", "m", *problem_keys]).values()])

@@ -3,17 +3,28 @@
 import dataclasses
 import functools
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import pandas as pd
 
 from c2st_jax.api.intervals import clopper_pearson
+from c2st_jax.core import Method
+from c2st_jax.core.captions import captions
 from c2st_jax.core.rules import FRACTION
 from c2st_jax.core.seeds import Stream, as_seed
-from c2st_jax.studies import selection
+from c2st_jax.engine.adapters import as_given
+from c2st_jax.studies import selection, summaries
 from c2st_jax.studies.design import Design, warn_of_unreachable_level
 from c2st_jax.studies.storage.archive import as_path, load_study, save_study
+from c2st_jax.studies.typeset import Typeset
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_ROW_ARRAYS = ("pvalues", "statistics", "finished", "_resamples", "_seconds_per_trial", "_compile_seconds")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -35,12 +46,20 @@ class Study:
     _resamples: np.ndarray = None  # type: ignore[assignment]
     _problem_keys: tuple[str, ...] = ()
     _design: Design | None = None
+    _seconds_per_trial: np.ndarray = None  # type: ignore[assignment]
+    _compile_seconds: np.ndarray = None  # type: ignore[assignment]
+    _colour_order: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.finished is None:
-            object.__setattr__(self, "finished", np.ones(self.pvalues.shape, bool))
-        if self._resamples is None:
-            object.__setattr__(self, "_resamples", np.zeros(len(self.pvalues), np.int64))
+        rows = len(self.pvalues)
+        defaults = {"finished": np.ones(self.pvalues.shape, bool), "_resamples": np.zeros(rows, np.int64)}
+        defaults |= {name: np.full(rows, np.nan) for name in ("_seconds_per_trial", "_compile_seconds")}
+        vars(self).update({name: value for name, value in defaults.items() if getattr(self, name) is None})
+        vars(self).update(_colour_order=self._colour_order or tuple(self.settings.method.unique()))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # an earlier release pickled fewer fields
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_design": None}  # a user's lambda would make the results unpicklable
@@ -61,6 +80,66 @@ class Study:
             ci_high=high,
         )
 
+    @property
+    def timing(self) -> pd.DataFrame:
+        """The settings, with `seconds_per_trial` on one core or device, and `compile_seconds`.
+
+        The first leaves out compiling and drawing the data. A program that many settings share counts for those
+        that first needed it, so the second column adds up to the study's total.
+        """
+        compiling = np.where(np.isnan(self._seconds_per_trial), np.nan, self._compile_seconds)
+        return self.settings.assign(seconds_per_trial=self._seconds_per_trial, compile_seconds=compiling)
+
+    @property
+    def _timed_table(self) -> pd.DataFrame:
+        return self.table.assign(**self.timing[["seconds_per_trial", "compile_seconds"]])
+
+    @property
+    def _case_keys(self) -> list[str]:
+        """The columns that set the data."""
+        return [column for column in self.settings.columns if column in ("n", "m", *self._problem_keys)]
+
+    @property
+    def _method_keys(self) -> list[str]:
+        return [column for column in self.settings.columns if column not in ("method", *self._case_keys)]
+
+    @property
+    def _rejected(self) -> np.ndarray:
+        return np.where(self.finished, self.pvalues <= self.alpha, np.nan)
+
+    def summary(self) -> pd.DataFrame:
+        """A line for each method, best first, over all the sizes and problems.
+
+        `mean_power` has the 95% interval `ci_low` to `ci_high`, and counts a failed trial as a miss. `mean_rank` is
+        1 for a method that is always best, and `worst_gap` is its largest shortfall from the best. A method with
+        swept fields stands at its best values, named under `fields`, which flatters it as in `best`.
+        """
+        found = summaries.leaderboard(self._timed_table, list(self._rejected), self._case_keys, self._method_keys)
+        return Typeset(found)
+
+    def pivot(self, values: str = "power") -> pd.DataFrame:
+        """A column of `table` or `timing`, with sizes and problems down and methods across.
+
+        A method has a column for each of its swept values. The result's `to_latex()` and `to_markdown()` need no
+        options.
+        """
+        return summaries.pivot(self._timed_table, self._case_keys, self._method_keys, values)
+
+    def best_method(self, method: str | None = None) -> Method:
+        """The method object with the highest mean power over the sizes and problems: of all, or of one label's.
+
+        It has the swept values that won, and is ready for `sample_size` or `two_sample_test`.
+        """
+        own = self if method is None else self.select(selection.rows_of(self.settings, method))
+        row = summaries.best_variant(own.table, self._method_keys)[0]
+        if own._design is None:
+            fields = ", ".join(captions(own.settings.iloc[row], ["method", *self._method_keys]))
+            raise ValueError(
+                f"A loaded study holds results, but not the methods. The best is {fields}. Build it, or repeat the "
+                "call of power with its checkpoint, which runs nothing again."
+            )
+        return cast(Method, as_given(own._design.settings[row].method))
+
     def at_alpha(self, alpha: float) -> "Study":
         """The same trials, counted at another level."""
         FRACTION.check("alpha", alpha)
@@ -69,6 +148,8 @@ class Study:
 
     def select(self, rows: Any) -> "Study":
         """The study of some rows of the table, given as positions or as a mask such as `study.table.n == 100`."""
+        if isinstance(getattr(rows, "dtype", None), pd.BooleanDtype):  # a mask from a field that some methods lack
+            rows = rows.to_numpy(bool, na_value=False)
         try:
             chosen = np.arange(len(self.settings))[np.ravel(rows)] if np.size(rows) else np.array([], int)
         except IndexError as error:
@@ -82,16 +163,21 @@ class Study:
             settings=self.settings.iloc[chosen].reset_index(drop=True),
             details=[self.details[i] for i in chosen],
             _design=self._design and self._design.select(chosen),
-            **{name: getattr(self, name)[chosen] for name in ("pvalues", "statistics", "finished", "_resamples")},
+            **{name: getattr(self, name)[chosen] for name in _ROW_ARRAYS},
         )
 
-    def compare(self, a: str, b: str) -> pd.DataFrame:
+    def compare(self, a: str, b: str, *, best: bool = False) -> pd.DataFrame:
         """The power of the method labelled `a` less that of `b`, from the same draws, at each shared setting.
 
         The columns are the settings, `pairs` (the trials in which neither failed), `power_a`, `power_b`,
         `difference`, its 95% interval `ci_low` to `ci_high`, and the `pvalue` of McNemar's exact test.
+        With `best`, each method has only its best row for each size and problem, which flatters both as in `best`.
         """
-        return selection.compare(self.settings, self.pvalues, self.alpha, a, b)
+        if not best:
+            return selection.compare(self.settings, self.pvalues, self.alpha, a, b)
+        rows = [selection.best_rows(self.table, self.pvalues, self._problem_keys, label) for label in (a, b)]
+        winners = self.select(np.concatenate(rows))
+        return selection.compare(winners.settings, winners.pvalues, self.alpha, a, b, self._case_keys)
 
     def best(self, method: str | None = None) -> "Study":
         """For each size and problem, the row that rejects most often: of all rows, or of one method's.
@@ -130,17 +216,41 @@ class Study:
         execution = dataclasses.replace(design.execution, progress=progress, workers=workers)
         trials = self.pvalues.shape[1] if trials is None else trials
         design = dataclasses.replace(design, execution=execution)
-        return Study(**design.run(trials, self.alpha, seed, checkpoint, executor))
+        return Study(**design.run(trials, self.alpha, seed, checkpoint, executor), _colour_order=self._colour_order)
 
-    def plot(self, x: str | None = None, *, ax: Any = None) -> Any:
-        """Draw each method's rejection rate, with its interval, against `x`, and return the Figure.
+    def plot(
+        self,
+        x: str | None = None,
+        *,
+        ax: "Axes | None" = None,
+        bands: bool | Literal["auto", "bars"] = "auto",
+        legend: bool = True,
+        panels: str | Sequence[str] | None = None,
+    ) -> "Figure":
+        """Draw each method's rejection rate, with its 95% interval, and return the Figure.
 
-        `x` is a column of `settings`; by default the one with the most values. Other columns that vary
-        get a panel for each value, or a line for each when `ax` is given or they are many.
+        Args:
+            x: a column of `settings`; by default, for each problem, the one with the most values.
+            ax: draw everything on these axes.
+            bands: True for bands, "bars" for error bars set side by side, or False. By default bars are for
+                type-I errors of several methods, and for settings that have no order.
+            legend: whether to draw the legend, which lies outside the panels.
+            panels: the columns, "method" among them, whose values get a panel each. Other columns that vary get
+                a line for each value. By default, the problem and the settings that all methods have.
         """
         from c2st_jax.plots.curves import plot_study  # matplotlib is slow to import
 
-        return plot_study(self.table, list(self.settings.columns[1:]), self.alpha, x, ax)
+        settings = list(self.settings.columns[1:])
+        return plot_study(self.table, settings, self.alpha, self._colour_order, x, ax, bands, legend, panels)
+
+    def plot_time(self, *, ax: "Axes | None" = None, legend: bool = True) -> "Figure":
+        """Draw power against the seconds of a trial, and return the Figure.
+
+        A method has a point for each size, which is a mean over the problems.
+        """
+        from c2st_jax.plots.speed import plot_time
+
+        return plot_time(self._timed_table, self._method_keys, ["n", "m"], self._colour_order, ax, legend)
 
     def plot_heatmap(self, x: str, y: str, *, ax: Any = None) -> Any:
         """Draw the rejection rate over two columns of `settings`, and return the Figure.
@@ -151,14 +261,15 @@ class Study:
 
         return plot_heatmap(self.table, list(self.settings.columns[1:]), x, y, ax)
 
-    def plot_calibration(self, *, ax: Any = None) -> Any:
+    def plot_calibration(self, *, ax: Any = None, legend: bool = True) -> Any:
         """Draw each row's rejection rate at every level, and return the Figure.
 
         On a null problem a valid test stays in or below the band, which holds 95% of uniform p-values' rates.
         """
         from c2st_jax.plots.calibration import plot_calibration
 
-        return plot_calibration(self.table, list(self.settings.columns[1:]), self.pvalues, self.alpha, ax)
+        settings = list(self.settings.columns[1:])
+        return plot_calibration(self.table, settings, self.pvalues, self.alpha, self._colour_order, ax, legend)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole study to one file, which replaces any file there only once it is complete."""

@@ -81,7 +81,7 @@ def test_a_constant_column_has_no_effect_until_it_differs(name, rng):
     plain = cj.two_sample_test(x, y, name, rng=0)
     x[:, 1] = y[:, 1] = 0.1
     assert cj.two_sample_test(x, y, name, rng=0).pvalue == plain.pvalue
-    y[:, 1] = 3.1 if hasattr(cj.methods.by_name(name), "bandwidth") else 0.2  # a kernel measures in the data's units
+    y[:, 1] = 3.1 if cj.methods.by_name(name).invariance == "similarity" else 0.2  # those measure in the data's units
     assert cj.two_sample_test(x, y, name, rng=0).pvalue < 0.01
 
 

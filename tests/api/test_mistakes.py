@@ -102,7 +102,7 @@ def test_a_third_sample_is_told_what_to_call(function, third):
         function(np.ones((9, 2)), np.ones((9, 2)), third)
 
 
-@pytest.mark.parametrize("xs", [[np.ones(9), np.ones(8)], [pd.DataFrame({"a": ["u"] * 9, "b": 1})] * 2, np.ones(9)])
+@pytest.mark.parametrize("xs", [pd.DataFrame({"a": ["u"] * 9, "b": 1}), np.ones(9), [1.0] * 9, []])
 def test_a_batch_that_is_none_is_told_what_to_call(xs):
     with pytest.raises((TypeError, ValueError), match="two_sample_test"):
         cj.batch_test(xs, xs)

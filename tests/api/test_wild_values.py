@@ -9,7 +9,7 @@ import c2st_jax as cj
 from c2st_jax.numerics.host_scaling import HostScaler
 from c2st_jax.numerics.scaling import PROBE_ROWS, fit_resistant_scaler
 
-LEARNED = [name for name in MULTIVARIATE if name not in ("hotelling", "mmd_linear")]
+LEARNED = [name for name in MULTIVARIATE if name not in ("hotelling", "energy", "mmd_linear")]
 # (rows of each sample, their value, its column). The samples differ in column 0.
 WILD = [(4, 999_999, 0), (4, 999_999, 1), (20, -3.4e38, 0), (1, 1e300, 0), (50, -999, 0)]
 

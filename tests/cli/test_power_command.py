@@ -9,7 +9,7 @@ import pytest
 from support import count_trials, study
 
 import c2st_jax as cj
-from c2st_jax.cli import main, power
+from c2st_jax.cli import long_runs, main, power
 
 FLAGS = "--problem mean_shift --set d=2 --methods hotelling --n 30 --trials 64"
 FILE = """# A study, café
@@ -38,6 +38,19 @@ def c2st(capsys, tmp_path, monkeypatch):
     return lambda flags: (main(["power", *flags.split(), "--no-cache"]), *capsys.readouterr())
 
 
+SEVERAL = """n = 30
+trials = 32
+methods = ["hotelling"]
+[problems]
+blobs = "tilted_blobs"
+shifted = { name = "mean_shift", d = 2 }
+[problems.elliptical]
+d = 2
+[sweep]
+shift = [0, 3]
+"""
+
+
 @pytest.fixture
 def asked(c2st, monkeypatch):
     """The arguments with which some flags call `power`."""
@@ -52,6 +65,38 @@ def asked(c2st, monkeypatch):
 
     monkeypatch.setattr(power, "power", stop)
     return run
+
+
+def test_several_problems(c2st, asked, monkeypatch):
+    Path("several.toml").write_text(SEVERAL)
+    posed = {"blobs": cj.problems.TiltedBlobs(), "shifted": cj.problems.MeanShift(2)}
+    posed["elliptical"] = cj.problems.Elliptical(2)
+    assert asked("several.toml")["problem"] == posed
+    chosen = asked("several.toml --problem shifted,blobs --null --set d=3")
+    assert chosen["problem"] == {"shifted": cj.problems.MeanShift(3).null(), "blobs": posed["blobs"].null()}
+    assert asked("several.toml --set shifted.shift=1")["sweep"] == {"elliptical.shift": (0, 3)}
+    assert list(asked("--problem blobs,mixture --n 30")["problem"]) == ["blobs", "mixture"]
+    monkeypatch.setattr(power, "power", cj.power)
+    table = pd.DataFrame(json.loads(c2st("several.toml --json")[1])["table"])
+    assert table.problem.tolist() == ["blobs", "shifted", "shifted", "elliptical", "elliptical"]
+    assert (table.power == 1).tolist() == [False, False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('problem = "blobs"\nproblems = ["mixture"]', "both problem and problems"),
+        ('problems = ["blobs", "blobs"]', "different names"),
+        ("problems = []", "different names"),
+        ("[problems]\ntrials = 5", "above the first [section]"),
+        ('[problems.a]\nname = "blobs"\ntrials = 5', "'trials' is under [problems.a]"),
+        ("[problems.blob]\nratio = 2", "Did you mean 'blobs'"),
+    ],
+)
+def test_mistakes_among_several_problems(text, message, c2st):
+    Path("bad.toml").write_text(f"n = 30\n{text}")
+    status, _, error = c2st("bad.toml")
+    assert (status, message in error) == (2, True), error
 
 
 def test_a_file_gives_the_librarys_study_a_safe_table_and_plots(c2st):
@@ -131,7 +176,7 @@ def refused(outcome, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("trials", "trails", "unknown key 'trails'. Did you mean 'trials'? Valid names: problem, methods, n,"),
+        ("trials", "trails", "unknown key 'trails'. Did you mean 'trials'? Valid names: problem, problems, methods,"),
         ("= 64", '= "64"', "trials must be a whole number, without quotes"),
         ("seed = 5", "seed = true", "seed must be a whole number"),
         ("seed = 5", "alpha = 0,05", "line 4"),
@@ -180,7 +225,7 @@ def test_a_bad_flag_is_one_line(flags, message, c2st):
 
 def test_a_scheduler_that_does_not_answer_and_a_missing_extra(c2st, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(power, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(long_runs, "_CONNECT_SECONDS", 0.2)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         flags = f"{FLAGS} --scheduler tcp://127.0.0.1:{silent.getsockname()[1]}"

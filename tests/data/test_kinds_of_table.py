@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from c2st_jax.core.units import to_float32
-from c2st_jax.data.batches import as_batches
+from c2st_jax.data.batches import as_stacks, each_pair
 from c2st_jax.data.levels import MOST_GROUPS, MOST_LEVELS
 from c2st_jax.data.paired import as_paired
 from c2st_jax.data.samples import as_samples
@@ -39,18 +39,22 @@ def assert_alike(x, y, **options):
     return samples
 
 
+def as_batches(xs, ys):
+    return np.array([(pair.x, pair.y) for pair in each_pair(xs, ys, "raise", None, None)]).swapaxes(0, 1)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_whatever_has_column_names_aligns_by_them(form):
     x, y = FORMS[form](FRAME), FORMS[form](FRAME[["b", "a"]])
     assert assert_alike(x, y).features == assert_alike(FRAME, y).features == ["a", "b"]
-    assert_array_equal(*as_batches([x, y], [y, x], "raise"))
+    assert_array_equal(*as_batches([x, y], [y, x]))
     assert as_paired(y, np.arange(4), "raise").x.features == ["b", "a"]
 
 
 def test_a_sampler_of_frames_aligns_them_and_unknown_tables_are_refused(rng):
     assert_array_equal(*NumpySampler(lambda *_: (FRAME, FRAME[["b", "a"]])).sample_on_host(rng, 4, 4))
-    with pytest.raises(ValueError, match=r"ys\[0\] has the columns \['a', 'c'\]"):
-        as_batches([FRAME], [FRAME.rename(columns={"b": "c"})], "raise")
+    with pytest.raises(ValueError, match=r"In pair 0: .*'c'"):
+        as_batches([FRAME], [FRAME.rename(columns={"b": "c"})])
     with pytest.raises(TypeError, match="Sheet has column names"):
         as_samples(FRAME, type("Sheet", (), {"columns": ["b", "a"]})())
 
@@ -60,7 +64,7 @@ def test_samples_are_compared_at_the_coarser_precision(narrow):
     wide = np.array([0.1, 0.2, 0.3, 0.3])
     assert_alike(wide.astype(narrow), wide)
     assert_alike(wide.tolist(), wide.astype(narrow))
-    assert_array_equal(*as_batches(wide.astype(narrow)[None], wide[None], "raise"))
+    assert_array_equal(*as_stacks(wide.astype(narrow)[None], wide[None], "raise"))
 
 
 def test_so_are_frames_categories_and_a_samplers_draws():
@@ -146,8 +150,8 @@ def test_a_setting_of_each_run_warns(steps, rng):
 
 def test_each_pair_and_column_of_a_batch_has_its_own_precision():
     wide = np.array([0.1, 0.2, 0.3])
-    assert_array_equal(*as_batches([np.float32(wide), wide], [wide, wide], "raise"))
-    xs, ys = as_batches([pd.DataFrame({"a": np.float32(wide), "b": wide})], np.c_[wide, wide][None], "raise")
+    assert_array_equal(*as_batches([np.float32(wide), wide], [wide, wide]))
+    xs, ys = as_batches([pd.DataFrame({"a": np.float32(wide), "b": wide})], np.c_[wide, wide][None])
     assert_array_equal(xs, ys)
     assert_array_equal(ys[0, :, 1], wide)
 

@@ -16,6 +16,7 @@ import c2st_jax as cj
 from c2st_jax.core import host
 from c2st_jax.engine import jobs, local, programs, resources
 from c2st_jax.engine.context import JaxContext
+from c2st_jax.engine.recipes import Recipe
 from c2st_jax.engine.resources import Chunking, Machine, choose_chunking
 from c2st_jax.studies.grid import expand, job_groups
 
@@ -43,7 +44,7 @@ def test_chunks_follow_the_memory_and_have_few_widths():
     method, shape = cj.methods.NeuralC2ST(), cj.Shape(2000, 2000, 2)
     small, large = (choose_chunking(method, shape, 10**6, gpu(memory), None) for memory in (4e9, 32e9))
     assert 128 <= small.size == small.width == large.size / 8
-    assert {choose_chunking(method, shape, n, gpu(64e9), None) for n in (100, 200, 1000, 2000)} == {Chunking(512, 512)}
+    assert {choose_chunking(method, shape, n, gpu(64e9), None) for n in (100, 200, 1000)} == {Chunking(512, 512)}
 
 
 def test_all_sizes_and_effects_of_a_method_share_a_job():
@@ -187,7 +188,7 @@ def test_every_core_compiles_a_program_of_its_own(monkeypatch):
 def test_no_number_of_threads_overcommits_an_accelerator(monkeypatch):
     """Dask's worker threads call `Job.run` just so."""
     setting = expand(PROBLEM, {"hotelling": cj.methods.Hotelling()}, [(30, 30)], {})[0]
-    job = jobs.Recipe([setting.method], [PROBLEM], [setting.shape], 0, Chunking(1, 1), (), False).job({})
+    job = Recipe([setting.method], [PROBLEM], [setting.shape], 0, Chunking(1, 1), (), False).job({})
     device, running, most = Device(id=0), [], []
 
     def on_device(*arguments):

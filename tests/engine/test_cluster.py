@@ -56,6 +56,18 @@ def same_on(client, problem, methods, **options):
     return found
 
 
+def test_python_methods_and_their_errors_cross_the_cluster(client):
+    def picky(x, y, rng, scale):
+        if x[0, 0] > 1:
+            raise ArithmeticError("too high")
+        return scale * x.sum(), rng.random()
+
+    methods = {"picky": cj.methods.NumpyMethod(picky, {"scale": 1})}
+    with pytest.warns(RuntimeWarning, match="first error was ArithmeticError: too high"):
+        found = same_on(client, {"a": PROBLEM}, methods, trials=64, sweep={"scale": [1, 2]})
+    assert (found.timing.seconds_per_trial > 0).all()
+
+
 def after_saving(monkeypatch, count, action):
     saved, append = [], journal.Journal.append
 

@@ -11,7 +11,7 @@ NAMES = cj.methods.NAMES
 SIZES = [(20, 20), (200, 200), (500, 30), (256, 256), (257, 256), (40, 473)]
 LARGE = [2000, 5000, 10_000]
 CHECKS = len(NAMES) * (3 * len(SIZES) + len(LARGE))
-COSTLY = ("auto", "c2st_knn", "mmd_quadratic")
+COSTLY = ("auto", "c2st_knn", "mmd_quadratic", "energy")
 
 
 def null_pvalues(method, d, n, m):

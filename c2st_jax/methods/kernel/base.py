@@ -100,6 +100,20 @@ class MeanKernels(NamedTuple):
     rows: Array
     weights: Array
 
+    @classmethod
+    def of(cls, shuffled: Batch, scaler: Scaler, bandwidth: Array) -> Self:
+        # The first few thousand rows give the witness in time linear in the rows that it scores.
+        kept = shuffled.leading(_WITNESS_ROWS)
+        weights = as_float(kept.is_y) / as_float(kept.m) - as_float(kept.is_x) / as_float(kept.n)
+        return cls(scaler, bandwidth, kept.with_rows(scaler(kept.rows)).rows, weights)
+
+    def score(self, kernel: Kernel, rows: Array, count: Count | None) -> Array:
+        def difference(block: Array) -> Array:
+            values = gram(kernel, block, self.rows, self.bandwidth)
+            return matmul(jnp.where(self.weights[None] == 0, 0, values), self.weights)
+
+        return map_blocks(difference, self.scaler(rows), _SCORING_ROWS, count)
+
 
 @pytree
 class MMD(KernelMethod):
@@ -107,18 +121,7 @@ class MMD(KernelMethod):
 
     def score(self, model: MeanKernels, rows: Array, count: Count | None = None) -> Array:
         """The mean kernel value between each row and y, less that with x."""
-
-        def difference(block: Array) -> Array:
-            values = gram(self.kernel, block, model.rows, model.bandwidth)
-            return matmul(jnp.where(model.weights[None] == 0, 0, values), model.weights)
-
-        return map_blocks(difference, model.scaler(rows), _SCORING_ROWS, count)
-
-    def _mean_kernels(self, shuffled: Batch, coordinates: Coordinates, bandwidth: Array) -> MeanKernels:
-        # The first few thousand rows give the witness in time linear in the rows that it scores.
-        kept = coordinates(shuffled.leading(_WITNESS_ROWS))
-        weights = as_float(kept.is_y) / as_float(kept.m) - as_float(kept.is_x) / as_float(kept.n)
-        return MeanKernels(coordinates.scaler, bandwidth, kept.rows, weights)
+        return model.score(self.kernel, rows, count)
 
 
 def rough_median_distance(shuffled: Batch) -> Array:

@@ -67,7 +67,7 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
         """The samples are of one size."""
         coordinates = self.coordinates(key, batch)
         bandwidth = self._bandwidth(coordinates(batch), coordinates)
-        model = self._mean_kernels(batch, coordinates, bandwidth)
+        model = MeanKernels.of(batch, coordinates.scaler, bandwidth)
         return Fit(model, True, self._bandwidth_details(bandwidth, coordinates))
 
     def _bandwidth(self, batch: Batch, coordinates: Coordinates) -> Array:
@@ -92,7 +92,7 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
         k = paired(self.kernel, jnp.concatenate([xa, ya, xa, xb]), jnp.concatenate([xb, yb, yb, ya]), bandwidth)
         h = group_means(zero_padding(signs * _h(k), half), group)
         details = self._bandwidth_details(bandwidth, coordinates) | {
-            "model": self._mean_kernels(batch, coordinates, bandwidth),
+            "model": MeanKernels.of(batch, coordinates.scaler, bandwidth),
             "rows_used": row_counts(training.n + 2 * half, training.n + 2 * half),
             "rows_tested": row_counts(2 * half, 2 * half),
         }

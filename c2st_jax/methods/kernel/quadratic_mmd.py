@@ -1,26 +1,21 @@
 """The quadratic-time maximum mean discrepancy test."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import jax.numpy as jnp
 from jax import Array, lax
 
-from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
-from c2st_jax.core.loops import at, block_rows, fold_blocks, in_blocks, matmul, repeat
+from c2st_jax.core import Batch, Outcome, Shape, pytree, static
+from c2st_jax.core.loops import at, fold_blocks, in_blocks, matmul
 from c2st_jax.core.rules import one_of
 from c2st_jax.core.shuffles import choose
-from c2st_jax.core.sizes import as_float, ceil_div, indices, least, mean_of, zero_padding
+from c2st_jax.core.sizes import as_float, indices, least, mean_of, zero_padding
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import MAX_QUADRATIC_ROWS, MAX_ROWS, check_quadratic_size, check_split, report, row_counts
-from c2st_jax.methods.kernel.base import MEDIAN_ROWS, MMD, bandwidth_grid, rough_median_distance
+from c2st_jax.methods.kernel.base import MEDIAN_ROWS, MMD, MeanKernels, bandwidth_grid, rough_median_distance
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.kernels import Kernel, gram, radial
 from c2st_jax.numerics.permutations import EPS, relabellings, resampled_pvalue
+from c2st_jax.numerics.tiles import fold_upper_tiles, tile_rows, tiled_memory
 
-T = TypeVar("T")
-
-_CPU_TILE, _ACCELERATOR_TILE = 256, 1024
 _TUNING_ROWS, _PROBE_ROWS = 2000, 32
 
 
@@ -47,9 +42,7 @@ class QuadraticMMD(MMD):
             check_split(shape, self.train_fraction, train=2, test=2)
 
     def memory(self, shape: Shape) -> int:
-        rows = shape.n + shape.m
-        tile = min(rows, max(_ACCELERATOR_TILE, shape.group))
-        return super().memory(shape) + (2 * rows + 16 * tile) * (self.permutations + 1) + 16 * tile**2
+        return super().memory(shape) + tiled_memory(shape, self.permutations)
 
     def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, median_key, null_key, probe_key = subkeys(key, 4)
@@ -63,18 +56,18 @@ class QuadraticMMD(MMD):
             # These rows are tested too, so they are chosen without regard to their labels.
             chosen = choose(median_key, tested.total, min(MEDIAN_ROWS, tested.capacity), tested.capacity)
             bandwidth = self.untuned_bandwidth(at(tested.rows, chosen), least(tested.total, MEDIAN_ROWS), coordinates)
-        units = max(_tile_rows(tested) // batch.group, 1)
+        units = max(tile_rows(tested) // batch.group, 1)
         labels = relabellings(null_key, tested, self.permutations, units)
         estimates, tolerance = unbiased_mmd(self.kernel, bandwidth, tested, labels)
         details = self._bandwidth_details(bandwidth, coordinates) | {
-            "model": self._mean_kernels(batch, coordinates, bandwidth),
+            "model": MeanKernels.of(batch, coordinates.scaler, bandwidth),
             "rows_used": row_counts(*batch.counts),
             "rows_tested": row_counts(*tested.counts),
         }
         return report(estimates[0], resampled_pvalue(estimates, tolerance), details)
 
     def _most_powerful(self, batch: Batch) -> Array:
-        n, m, total, group, size = *map(as_float, batch.counts), as_float(batch.total), batch.group, _tile_rows(batch)
+        n, m, total, group, size = *map(as_float, batch.counts), as_float(batch.total), batch.group, tile_rows(batch)
         index, sides = indices(batch.capacity), as_float(jnp.stack([batch.is_x, batch.is_y], axis=1))
         unit = jnp.where(batch.is_x, index // group, batch.n + (index - batch.n) // group)
         rows, weights = in_blocks(batch.rows, size), in_blocks(sides, size)
@@ -99,7 +92,7 @@ class QuadraticMMD(MMD):
             return sums[0].at[i].add(of_i).at[j].add(of_j), sums[1] + 2 * squares
 
         start = jnp.zeros((len(rows), len(grid), size, 2), jnp.float32), jnp.zeros(len(grid), jnp.float32)
-        sums, squares = _fold_upper_tiles(add_tile, start, batch.total, size, batch.capacity)
+        sums, squares = fold_upper_tiles(add_tile, start, batch.total, size, batch.capacity)
         to_x, to_y = sums.transpose(3, 0, 2, 1).reshape(2, -1, len(grid))[:, : batch.capacity]
         witness = to_x / jnp.maximum(n - group * sides[:, :1], 1) - to_y / jnp.maximum(m - group * sides[:, 1:], 1)
         means = (to_x + to_y) / (total - group)
@@ -111,24 +104,6 @@ class QuadraticMMD(MMD):
         variance = 4 * (spreads[0] / n + spreads[1] / m)
         variance += 2 * jnp.maximum(pair_variance - grand**2, 0) * (1 / n + 1 / m) ** 2
         return grid[jnp.argmax((centres[0] - centres[1]) * lax.rsqrt(variance + 1e-14))]
-
-
-def _tile_rows(batch: Batch) -> int:
-    size = block_rows(2 * batch.capacity, cpu=_CPU_TILE, accelerator=_ACCELERATOR_TILE)
-    return min(size // 8 * 8 or size, batch.capacity)
-
-
-def _fold_upper_tiles(add: Callable[[Array, Array, T], T], state: T, count: Count, size: int, capacity: int) -> T:
-    """`state = add(i, j, state)` for the tiles on and above the diagonal that hold real rows."""
-    if capacity <= size:
-        return add(jnp.int32(0), jnp.int32(0), state)
-
-    def advance(_: Array, carried: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
-        i, j, state = carried
-        return jnp.where(i == j, 0, i + 1), j + (i == j), add(i, j, state)
-
-    tiles = ceil_div(count, size)
-    return repeat(tiles * (tiles + 1) // 2, advance, (jnp.int32(0), jnp.int32(0), state))[2]
 
 
 def unbiased_mmd(kernel: Kernel, bandwidth: Array, batch: Batch, labels: Array) -> tuple[Array, Array]:
@@ -158,7 +133,7 @@ def unbiased_mmd(kernel: Kernel, bandwidth: Array, batch: Batch, labels: Array) 
         return forms, row_sums.at[i].add(k.sum(1)).at[j].add(k.sum(0)), squares + (k**2).sum()
 
     start = jnp.zeros(draws, jnp.float32), jnp.zeros((tiles, size), jnp.float32), jnp.float32(0)
-    forms, row_sums, squares = _fold_upper_tiles(add_tile, start, count, size, capacity)
+    forms, row_sums, squares = fold_upper_tiles(add_tile, start, count, size, capacity)
     effects = (row_sums - row_sums.sum() / (2 * (total - 1))) / (total - 2)
     effects = zero_padding(effects.ravel(), count).reshape(tiles, size)
     forms += fold_blocks(lambda i, sums: sums + matmul(effects[i], centred(i) ** 2), start[0], count, size, capacity)

@@ -20,6 +20,7 @@ from c2st_jax.studies.trials import Trials
 
 _FORMAT, _HEADER = "c2st-jax study", "study.json"
 _ARRAYS = {"pvalues": "pvalues", "statistics": "statistics", "finished": "finished", "resamples": "_resamples"}
+_TIMES = {"seconds_per_trial": "_seconds_per_trial", "compile_seconds": "_compile_seconds"}  # older files lack these
 
 
 def as_path(name: str, path: Any) -> Path:
@@ -29,7 +30,7 @@ def as_path(name: str, path: Any) -> Path:
 
 
 def fields_of_trials(results: Trials) -> dict[str, Any]:
-    return {field: getattr(results, name) for name, field in _ARRAYS.items()} | {"details": results.details}
+    return {field: getattr(results, name) for name, field in (_ARRAYS | _TIMES).items()} | {"details": results.details}
 
 
 def describe_study(settings: pd.DataFrame, problem_keys: Sequence[str], alpha: float) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def describe_study(settings: pd.DataFrame, problem_keys: Sequence[str], alpha: f
 
 def _dtype_name(column: pd.Series) -> str:
     """Text has a name of its own, because its dtype depends on the version of pandas."""
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+    if column.dtype == "Int64" or (isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf"):
         return column.dtype.name
     return "text" if column.dtype == pd.Series(["text"]).dtype and column.dtype != object else "object"
 
@@ -61,7 +62,7 @@ def _fields_of_description(described: dict[str, Any]) -> dict[str, Any]:
 def save_study(study: Any, path: Path) -> None:
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file, such as {path / 'study.npz'}.")
-    arrays = {name: getattr(study, field) for name, field in _ARRAYS.items()}
+    arrays = {name: getattr(study, field) for name, field in (_ARRAYS | _TIMES).items()}
     details = [[{"name": name, "dtype": kept[name].dtype.name} for name in kept] for kept in study.details]
     for row, kept in enumerate(study.details):
         for number, array in enumerate(kept.values()):
@@ -128,6 +129,7 @@ def _from_archive(archive: zipfile.ZipFile, path: Path) -> dict[str, Any]:
         for row, names in enumerate(header["details"])
     ]
     arrays = {field: read(name) for name, field in _ARRAYS.items()}
+    arrays |= {field: read(name) for name, field in _TIMES.items() if f"{name}.npy" in archive.namelist()}
     return _fields_of_description(header) | arrays | {"details": details, "seed": header["seed"]}
 
 

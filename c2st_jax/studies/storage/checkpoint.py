@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -60,6 +60,7 @@ class Checkpoint:
             "rows": [self._row(setting, seed, identities, descriptions) for setting in settings],
             "descriptions": descriptions,
         }
+        _number_twins(plan["rows"])
         try:
             matcher = Matcher(plan, rows_with_results(journal), identities)
             found = matcher.match(_replayer(settings, seed), self._encoded)
@@ -68,6 +69,11 @@ class Checkpoint:
                 f"The checkpoint {journal.folder} holds {other}. Nothing was changed. Undo the difference to resume "
                 "it, or give this study another folder."
             ) from None
+        for label in matcher.unrepeatable:
+            self._warn(
+                f"{label!r} gives other results at each call, so nothing can show that it is the code behind the "
+                f"trials in {journal.folder}. They are kept. Let it take all its randomness from an argument named rng."
+            )
         matches = [each.current for each in found]
         chunkings = _stored_chunkings(groups, matches, machine.platform, chunkings)
         for group in groups:
@@ -137,6 +143,7 @@ class Checkpoint:
             # Code that has no fingerprint is equal to no other until its trials have been seen to repeat.
             "id": secrets.token_hex(16) if None in row["code"].values() else digest([seed, row]),
             "label": setting.label,
+            **({} if setting.problem_label is None else {"problem_label": setting.problem_label}),
             "swept": swept,
             "sweeps_code": holds_user_code(list(setting.swept.values())),
         }
@@ -161,6 +168,15 @@ class Checkpoint:
                 f"The checkpoint {folder} was begun with chunks of {min(sizes)} trials, and goes on with them in "
                 f"place of {chunk_size}, because rounding depends on the chunk."
             )
+
+
+def _number_twins(rows: list[dict[str, Any]]) -> None:
+    """A sweep over code with no fingerprint makes rows that only their order tells apart."""
+    seen: Counter[str] = Counter()
+    for row in rows:
+        if row["sweeps_code"] and None in row["code"].values():
+            name = digest([row.get(key) for key in ("label", "problem_label", "n", "m", "problem", "method")])
+            row["twin"], seen[name] = seen[name], seen[name] + 1
 
 
 def _stored_chunkings(

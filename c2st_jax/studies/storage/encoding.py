@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 FORMAT_VERSION = 1
 
@@ -42,6 +43,8 @@ def is_numeric_array(value: Any) -> bool:
 
 def encode(value: Any) -> Any:
     """Anything that is not plain data, such as a function, is stored as its `repr`."""
+    if value is pd.NA:
+        value = math.nan
     if isinstance(value, np.bool_ | np.number):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):

@@ -16,12 +16,13 @@ import jax
 import numpy as np
 import pandas as pd
 
-from c2st_jax.core import AbstractMethod, AbstractProblem, Shape, Task, field_values
+from c2st_jax.core import AbstractMethod, AbstractProblem, Outcome, Shape, Task, field_values
+from c2st_jax.core.host_method import HostMethod
 from c2st_jax.core.platform import tracing_for
 from c2st_jax.core.problem import HostProblem
 from c2st_jax.core.words import as_key
 from c2st_jax.engine import stacking
-from c2st_jax.engine.adapters import as_given
+from c2st_jax.engine.adapters import adapted_method, as_given
 from c2st_jax.engine.programs import trace_digest
 from c2st_jax.studies.storage.encoding import encode, is_numeric_array
 
@@ -99,7 +100,7 @@ class Identities:
 
     def problem_fingerprint(self, problem: AbstractProblem, shape: Shape) -> str | None:
         n, m, *_ = shape
-        if isinstance(problem, HostProblem):
+        if isinstance(problem, HostProblem) and stacking.holds_user_code(problem):
             key = n, m, *map(stacking.Opaque, field_values(problem).values())
             generators = map(np.random.default_rng, range(_PROBE_DRAWS))
             draws = (rows for rng in generators for rows in problem.sample_on_host(rng, n, m))
@@ -118,8 +119,14 @@ class Identities:
         return [*map(_array_digest, columns), *(self.describe(value) for value in values if is_numeric_array(value))]
 
     def method_fingerprint(self, method: AbstractMethod, shape: Shape) -> str | None:
+        if isinstance(method, HostMethod):
+            return None
+
         def call(node: Any, key: Any, x: Any, y: Any) -> Any:
-            return [leaf for leaf in jax.tree.leaves(node(key, x, y)) if isinstance(leaf, jax.Array | numbers.Real)]
+            outcome = adapted_method(node)(key, x, y)
+            if isinstance(outcome, Outcome) and isinstance(outcome.residue, float):
+                outcome = dataclasses.replace(outcome, residue=None)  # type: ignore[arg-type]  # release 0.1 had none
+            return [leaf for leaf in jax.tree.leaves(outcome) if isinstance(leaf, jax.Array | numbers.Real)]
 
         data = (jax.ShapeDtypeStruct((rows, shape.d), np.float32) for rows in shape[:2])
         return self._traced(as_given(method), ("method", shape), call, *data)

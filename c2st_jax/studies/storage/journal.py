@@ -47,6 +47,34 @@ def _from_line(line: bytes) -> dict[str, Any] | None:
     return json.loads(text) if text and line[:9] == b"%08x " % zlib.crc32(text) else None
 
 
+def _as_record(chunk: Chunk) -> dict[str, Any]:
+    results = chunk.results
+    arrays = {"row": chunk.rows.astype(np.uint32), "trial": chunk.trials.astype(np.uint32)}
+    arrays |= {name: getattr(results, name) for name in ("statistic", "pvalue", "resamples", "seconds")}
+    record: dict[str, Any] = {name: encode_array(array) for name, array in arrays.items()}
+    record["details"] = {name: encode_array(array) for name, array in results.details.items()}
+    assert results.compile_seconds is not None
+    return record | {
+        "compile_seconds": float(results.compile_seconds.mean(dtype=float)),
+        "error": results.first_error(),
+    }
+
+
+def _as_chunk(record: dict[str, Any]) -> Chunk:
+    rows, trials, statistic, pvalue, resamples = (
+        decode_array(record[name]) for name in ("row", "trial", "statistic", "pvalue", "resamples")
+    )
+    details = {name: decode_array(array) for name, array in record["details"].items()}
+    results = Results(statistic, pvalue, np.full(len(rows), np.nan), resamples, details)
+    if "seconds" in record:
+        compiling = np.full(len(rows), record["compile_seconds"], np.float32)
+        results = results._replace(seconds=decode_array(record["seconds"]), compile_seconds=compiling)
+    if record.get("error"):
+        place, text = record["error"]
+        results = results._replace(errors=np.where(np.arange(len(rows)) == place, text, ""))
+    return Chunk(rows, trials, results)
+
+
 def _first_record(path: Path) -> dict[str, Any]:
     with contextlib.suppress(FileNotFoundError, IsADirectoryError), path.open("rb") as file:
         return _from_line(file.readline()) or {}
@@ -83,12 +111,7 @@ class Journal:
                 if record is None and line.endswith(b"\n"):  # a cut-off last line is the usual end of a killed run
                     self.damaged.add(run.log.name)
                 elif record is not None and "pvalue" in record:
-                    rows, trials, statistic, pvalue, resamples = (
-                        decode_array(record[name]) for name in ("row", "trial", "statistic", "pvalue", "resamples")
-                    )
-                    details = {name: decode_array(array) for name, array in record["details"].items()}
-                    no_logarithms = np.full(len(rows), np.nan)
-                    yield Chunk(rows, trials, Results(statistic, pvalue, no_logarithms, resamples, details))
+                    yield _as_chunk(record)
 
     def is_latest(self, plan: dict[str, Any]) -> bool:
         return bool(self.runs) and all(self.runs[-1].plan.get(name) == value for name, value in plan.items())
@@ -114,18 +137,8 @@ class Journal:
                 raise
 
     def append(self, chunk: Chunk) -> None:
-        results = chunk.results
-        arrays = {
-            "row": chunk.rows.astype(np.uint32),
-            "trial": chunk.trials.astype(np.uint32),
-            "statistic": results.statistic,
-            "pvalue": results.pvalue,
-            "resamples": results.resamples,
-        }
-        record = {name: encode_array(array) for name, array in arrays.items()}
-        record["details"] = {name: encode_array(array) for name, array in results.details.items()}
         with self._explaining():
-            self._write(_as_line(record))
+            self._write(_as_line(_as_record(chunk)))
             if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()

@@ -62,6 +62,7 @@ def rows_with_results(journal: Journal) -> list[StoredRow]:
 class Matcher:
     def __init__(self, plan: dict[str, Any], stored: Sequence[StoredRow], identities: Identities) -> None:
         self._plan, self._identities = plan, identities
+        self.unrepeatable: set[str] = set()
         self._stored = [old for old in stored if old.plan["seed"] == plan["seed"]]
         if stored and not self._stored:
             raise OtherStudy(f"a study with seed {stored[-1].plan['seed']}, and this one has seed {plan['seed']}")
@@ -71,9 +72,16 @@ class Matcher:
         rows = self._plan["rows"]
         if encoded and self._may_be_encoded_otherwise(rows[0]):
             return [Matches([], [], unverified=True)] * len(rows)
-        self._refuse_other_fields("problem", rows[0], self._stored)
-        for label, row in {row["label"]: row for row in rows}.items():
-            self._refuse_other_fields("method", row, [old for old in self._stored if old.row["label"] == label])
+        by_labels = defaultdict(list)
+        for old in self._stored:
+            for key in {
+                (method, problem) for method in (None, old.row["label"]) for problem in (None, _labels(old.row)[1])
+            }:
+                by_labels[key].append(old)
+        for name, row in {_labels(row)[1]: row for row in reversed(rows)}.items():
+            self._refuse_other_fields("problem", row, by_labels[None, name])
+        for labels, row in {_labels(row): row for row in rows}.items():
+            self._refuse_other_fields("method", row, by_labels[labels])
         by_fields = defaultdict(list)
         for old in self._stored:
             by_fields[self._key(old.plan, old.row)].append(old)
@@ -114,11 +122,11 @@ class Matcher:
             if not same and not current and not row["sweeps_code"]:
                 for old in rows:
                     changed = self._changed_code(row, old, [p for p in _doubted(row, old) if p in unrevised])
-                    if changed and old.row["label"] == row["label"]:
+                    if changed and _is_namesake(row, old):
                         raise OtherStudy(changed)
             # Trials of another revision cannot be replayed, so only equal fingerprints can vouch for their code.
             outdated += [same] if same else []
-            unverified |= not same and any(old.row["label"] == row["label"] for old in rows)
+            unverified |= not same and any(_is_namesake(row, old) for old in rows)
         return Matches(current, outdated, unverified)
 
     def _changed_code(self, row: dict[str, Any], old: StoredRow, doubted: list[str]) -> str | None:
@@ -146,10 +154,12 @@ class Matcher:
             doubted = _doubted(row, old)
             if not doubted:
                 same.append(old)
-            elif old.row["label"] == row["label"]:
+            elif _is_namesake(row, old):
                 found = self._objection(index, old, doubted, replay)
                 same += [] if found else [old]
-                objection = found or objection
+                # Python code that only ever raised has been mended, and just runs again.
+                mended = row["code"]["method"] is None and all(np.isnan(pvalue) for *_, pvalue in old.samples)
+                objection = objection if mended else found or objection
         # Where the sweep's values are themselves code, other code is just another value.
         if objection and not same and not row["sweeps_code"]:
             raise OtherStudy(objection)
@@ -162,7 +172,15 @@ class Matcher:
         comparable = old.plan["traced_with"] == self._plan["traced_with"]
         trials, statistics, pvalues = map(np.array, zip(*old.samples, strict=True))
         fresh = replay(index, trials, Chunking(*old.row["chunking"]))
-        if np.allclose([fresh.statistic, fresh.pvalue], [statistics, pvalues], rtol=1e-4, atol=1e-7, equal_nan=True):
+        if _repeats(fresh, statistics, pvalues):
+            return None
+        is_python = fresh.errors is not None
+        if (
+            is_python
+            and not row["sweeps_code"]
+            and not _repeats(replay(index, trials, Chunking(*old.row["chunking"])), *fresh[:2])
+        ):
+            self.unrepeatable.add(row["label"])
             return None
         then = ", ".join(f"{name} {version}" for name, version in old.plan["traced_with"].items())
         cause = "its code has changed" + ("" if comparable else f", or gives other results than it did with {then}")
@@ -171,9 +189,26 @@ class Matcher:
         )
 
 
+def _repeats(fresh: Results, statistics: np.ndarray, pvalues: np.ndarray) -> bool:
+    return np.allclose([fresh.statistic, fresh.pvalue], [statistics, pvalues], rtol=1e-4, atol=1e-7, equal_nan=True)
+
+
+def _labels(row: dict[str, Any]) -> tuple[str, str | None]:
+    """Of the method, and of the problem if the study has several."""
+    return row["label"], row.get("problem_label")
+
+
+def _is_namesake(row: dict[str, Any], old: StoredRow) -> bool:
+    """A problem with no label stands for any."""
+    (method, problem), (old_method, old_problem) = _labels(row), _labels(old.row)
+    is_twin = row.get("twin", 0) == old.row.get("twin", row.get("twin", 0))
+    return method == old_method and problem in (None, old_problem) and is_twin
+
+
 def _doubted(row: dict[str, Any], old: StoredRow) -> list[str]:
     return [part for part in _PARTS if row["code"][part] is None or row["code"][part] != old.row["code"][part]]
 
 
 def _subject(part: str, row: dict[str, Any]) -> str:
-    return "problem" if part == "problem" else f"method labelled {row['label']!r}"
+    label = _labels(row)[part == "problem"]
+    return part if label is None else f"{part} labelled {label!r}"

@@ -1,0 +1,101 @@
+"""The energy test."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
+from c2st_jax.core.loops import at, in_blocks, matmul
+from c2st_jax.core.rules import BOOLEAN, NONE, one_of
+from c2st_jax.core.shuffles import choose
+from c2st_jax.core.sizes import as_float, indices
+from c2st_jax.core.units import Invariance, Units
+from c2st_jax.core.words import subkeys
+from c2st_jax.methods.base import MAX_QUADRATIC_ROWS, MAX_ROWS, BaseMethod, check_quadratic_size, report
+from c2st_jax.methods.kernel.base import MeanKernels
+from c2st_jax.numerics.distances import squared_distances
+from c2st_jax.numerics.permutations import EPS, relabellings, resampled_pvalue
+from c2st_jax.numerics.scaling import draw_probe, fit_resistant_scaler
+from c2st_jax.numerics.tiles import fold_upper_tiles, tile_rows, tiled_memory
+
+
+@pytree
+class Energy(BaseMethod):
+    """The energy distance, calibrated by permutation (Székely and Rizzo, 2004).
+
+    The statistic is 2 |x - y| - |x - x'| - |y - y'|, each averaged over all pairs of rows. It is a length in the
+    data's units or, with `standardize=True`, in standard deviations. There is nothing to tune, and no split.
+
+    >>> import numpy as np, c2st_jax as cj
+    >>> round(cj.two_sample_test(np.zeros(20), np.ones(20), "energy", rng=0).statistic, 4)
+    2.0
+    """
+
+    title = "the energy test"
+
+    standardize: bool | None = static(default=None, rule=BOOLEAN | NONE, kw_only=True)
+    null: str = static(default="permutation", rule=one_of("permutation", "auto"), kw_only=True)
+    max_rows: int | None = static(default=MAX_QUADRATIC_ROWS, rule=MAX_ROWS, kw_only=True)
+
+    @property
+    def invariance(self) -> Invariance:
+        return "affine" if self.standardize else "similarity"
+
+    def restore_statistics(self, statistics: np.ndarray, units: Units) -> np.ndarray:
+        return statistics if self.standardize else statistics * units.scale[:, 0]
+
+    def validate(self, shape: Shape) -> None:
+        super().validate(shape)
+        check_quadratic_size(self.title, shape, self.max_rows)
+
+    def memory(self, shape: Shape) -> int:
+        return super().memory(shape) + tiled_memory(shape, self.permutations)
+
+    def test(self, key: Array, batch: Batch) -> Outcome:
+        order_key, null_key, probe_key, shuffle_key = subkeys(key, 4)
+        probe = draw_probe(probe_key, batch.rows, batch.total)
+        scaler = fit_resistant_scaler(batch.rows, batch.total, probe, per_feature=bool(self.standardize))
+        scaler = scaler if self.standardize else scaler._replace(limit=None)
+        # Rounding depends on a row's position in an array, so the position must not tell its sample.
+        order = choose(order_key, batch.total // batch.group, batch.capacity // batch.group)
+        mixed = at(scaler(batch.rows).reshape(len(order), -1), order).reshape(batch.rows.shape)
+        labels = relabellings(null_key, batch, self.permutations, max(tile_rows(batch) // batch.group, 1), order)
+        distances, tolerance = _energy_distances(batch.with_rows(mixed), labels)
+        statistic = jnp.maximum(distances[0], 0) / (1 if self.standardize else scaler.gain[0])
+        model = MeanKernels.of(batch.shuffled(shuffle_key), scaler, jnp.float32(1))
+        return report(statistic, resampled_pvalue(distances, tolerance), {"model": model})
+
+    def score(self, model: MeanKernels, rows: Array, count: Count | None = None) -> Array:
+        """The mean distance from each row to x, less that to y."""
+        return model.score(lambda a, b: -jnp.sqrt(squared_distances(a, b)), rows, count)
+
+
+def _root(squares: Array) -> Array:
+    return jnp.sqrt(squares + 1e-30)  # the offset keeps the gradient finite at zero
+
+
+def _kernel(a: Array, b: Array) -> Array:
+    """Its MMD is the energy distance. Unlike the distance itself, it stays small between a wild row and the rest."""
+    return _root((a**2).sum(1))[:, None] + _root((b**2).sum(1))[None] - _root(squared_distances(a, b))
+
+
+def _energy_distances(batch: Batch, labels: Array) -> tuple[Array, Array]:
+    """The distance under each of the `relabellings`, and how far rounding can move it."""
+    (_, size, draws), group = labels.shape, batch.group
+    count, rows = batch.total // group, in_blocks(batch.rows, size * group)
+    n, m = (as_float(side // group) for side in batch.counts)
+
+    def weights(i: Array) -> Array:
+        return jnp.where(labels[i], 1 / n, -1 / m)
+
+    def add_tile(i: Array, j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        k = _kernel(rows[i], rows[j])
+        if group > 1:
+            k = k.reshape(size, group, size, group).mean((1, 3))
+        real = (i * size + indices(size) < count)[:, None] & (j * size + indices(size) < count)[None]
+        k = jnp.where(real, k * jnp.where(i == j, jnp.float32(1), 2), 0)
+        return sums[0] + (weights(i) * matmul(k, weights(j))).sum(0), sums[1] + (k**2).sum()
+
+    start = jnp.zeros(draws, jnp.float32), jnp.float32(0)
+    distances, squares = fold_upper_tiles(add_tile, start, count, size, batch.capacity // group)
+    return distances, 16 * EPS * jnp.sqrt(squares * (n + m)) / (n * m)

@@ -1,0 +1,97 @@
+"""A test from SciPy, or any other plain Python function."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable
+
+import numpy as np
+
+from c2st_jax.core import Shape, static
+from c2st_jax.core.fields import function_name
+from c2st_jax.core.host_method import HostMethod, HostOutcome
+from c2st_jax.core.rules import CALLABLE, PARAMS
+
+_ROUNDING = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class NumpyMethod(HostMethod):
+    """`function(x, y, **params)` on the host, on the same draws as every other method.
+
+    It gets NumPy arrays, 1-D when there is one feature, and a generator if it takes `rng` (an integer for
+    `random_state`). It returns a p-value, (statistic, p-value), or an object with `pvalue`, as SciPy's tests do.
+    An exception makes a failed trial. Studies and batches run it in a process for each core, and `sweep=` can vary
+    the `params` by name.
+
+    >>> from scipy.stats import ks_2samp
+    >>> NumpyMethod(ks_2samp, params={"alternative": "less"}).label
+    'ks_2samp'
+    """
+
+    function: Callable[..., object] = static(rule=CALLABLE)
+    params: dict[str, object] | None = static(default=None, rule=PARAMS)
+
+    @property
+    def label(self) -> str:
+        return function_name(self.function)
+
+    def validate(self, shape: Shape) -> None:
+        super().validate(shape)
+        if shape.group > 1:
+            raise ValueError(
+                f"{self.label} would treat the rows of a group as independent. Give it one row for each group, or "
+                "use a built-in method or a PermutationTest."
+            )
+        if (signature := _signature(self.function)) is not None:
+            try:
+                signature.bind("x", "y", **self._keywords(np.random.default_rng(0)))
+            except TypeError as error:
+                raise TypeError(f"NumpyMethod calls {self.label}(x, y, **params), which fails: {error}.") from None
+
+    def _keywords(self, rng: np.random.Generator) -> dict[str, object]:
+        given, signature = self.params or {}, _signature(self.function)
+        parameters = signature.parameters.values() if signature else ()
+        unset = {p.name for p in parameters if p.default is None or p.default is p.empty}
+        if given.keys() & {"rng", "random_state"}:
+            return given
+        if "rng" in unset:
+            return given | {"rng": rng}
+        return given | {"random_state": int(rng.integers(2**31))} if "random_state" in unset else given
+
+    def test_on_host(self, rng: np.random.Generator, x: np.ndarray, y: np.ndarray, group: int) -> HostOutcome:
+        if x.shape[1] == 1:
+            x, y = x[:, 0], y[:, 0]
+        return _as_outcome(self.function(x, y, **self._keywords(rng)))
+
+
+def _signature(function: Callable[..., object]) -> inspect.Signature | None:
+    with contextlib.suppress(ValueError):  # a compiled function may have none
+        return inspect.signature(function)
+    return None
+
+
+def _as_outcome(returned: object) -> HostOutcome:
+    statistic: object = np.nan
+    if hasattr(returned, "pvalue"):
+        statistic, pvalue = getattr(returned, "statistic", getattr(returned, "stat", np.nan)), returned.pvalue
+    elif isinstance(returned, tuple | list) and len(returned) == 2:
+        statistic, pvalue = returned
+    else:
+        pvalue = returned
+    pvalues = np.asarray(pvalue)
+    if pvalues.dtype.kind not in "fiu" or (pvalues.size != 1 and isinstance(pvalue, tuple)):
+        raise TypeError(
+            f"The function returned {returned!r:.60}. Return a p-value, (statistic, p-value), or an object with pvalue."
+        )
+    if pvalues.size != 1:
+        raise ValueError(
+            f"The function returned {pvalues.size} p-values, as a test of one feature does when given several. "
+            "Combine them into one, such as the smallest times their number, capped at 1."
+        )
+    if not 0 <= pvalues.item() <= 1 + _ROUNDING:
+        raise ValueError(f"The function's p-value is {pvalues.item():.4g}. It must be from 0 to 1, and last in a pair.")
+    # A float32 0.05 is a little above 0.05, and would not reject there.
+    value = float(str(pvalues.reshape(())[()])) if pvalues.dtype == np.float32 else float(pvalues.item())
+    statistics = np.asarray(statistic, np.float64)
+    return HostOutcome(statistics.item() if statistics.size == 1 else np.nan, min(value, 1.0), {})

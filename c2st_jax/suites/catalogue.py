@@ -1,0 +1,185 @@
+"""The suites: each published table, with the problems behind its rows."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax import problems
+from c2st_jax.core import AbstractProblem, suggest
+from c2st_jax.suites.digits import Digits, load_digits, without_digits
+from c2st_jax.suites.suite import Case, Published, Suite, read_published
+
+_KDCA = "the TwoSample_KDCA repository (github.com/yuhaoli-academic/TwoSample_KDCA)"
+_REFLECTED = "English, Fukumizu and Suzuki", "English, Fukumizu and Suzuki, arXiv 2610.08277"
+# The source gives three decimals but no count of trials.
+_REFLECTED_TRIALS = 1000
+_FIGURE1_TESTS = {
+    "c2st_nn": "C2ST-NN",
+    "c2st_knn": "C2ST-KNN",
+    "me": "ME",
+    "mmd_linear": "Linear MMD",
+    "ks": "KS",
+    "kuiper": "Kuiper",
+    "mann_whitney": "Mann-Whitney",
+}
+_MMDFUSE_TESTS = {
+    "mmd_fuse": "MMD-FUSE",
+    "mmd_median": "MMD median",
+    "mmd_split": "MMD split",
+    "mmdagg": "MMDAgg",
+    "mmdagginc": "MMDAggInc",
+    "mmd_d": "MMD-D",
+    "me": "ME",
+    "scf": "SCF",
+    "ctt": "CTT",
+    "actt": "ACTT",
+    "automl": "AutoML",
+}
+
+
+def _rates(rates: pd.Series | Mapping[str, float], trials: int) -> dict[str, Published]:
+    return {str(test): Published(rate, trials) for test, rate in rates.items() if not np.isnan(rate)}
+
+
+def _rows(name: str) -> Iterable[pd.Series]:
+    return (row for _, row in read_published(name).iterrows())
+
+
+def figure1_problem(point: pd.Series) -> AbstractProblem:
+    if point.problem == "student_t":
+        return problems.StudentT(point.df)
+    return problems.Sinusoid(point.frequency, point.noise) if point.problem == "sinusoid" else problems.GaussianNull()
+
+
+def _figure1() -> Suite:
+    cases = []
+    for _, points in read_published("figure1").groupby(["panel", "n", "df", "frequency", "noise"], dropna=False):
+        first = points.iloc[0]
+        rates = _rates(dict(zip(points.test.map(_FIGURE1_TESTS), points.rejection_rate, strict=True)), 100)
+        name, value = f"{first.problem} by {first.varied}", np.nan if first.varied == "n" else first[first.varied]
+        cases.append(Case(name, figure1_problem(first), int(first.n), int(first.n), value, first.panel == "a", rates))
+    credit = "Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests (2017), Figure 1"
+    return Suite(cases, "Lopez-Paz and Oquab", credit)
+
+
+def _mmdfuse() -> Suite:
+    cases = []
+    for row in _rows("mmdfuse"):
+        is_mixture = row.problem == "mixture"
+        name = "mixture" if is_mixture else f"perturbed {row.d}-D"
+        posed = problems.Mixture(row.effect) if is_mixture else problems.PerturbedUniform(row.d, row.effect)
+        rates = _rates(row[list(_MMDFUSE_TESTS)].rename(_MMDFUSE_TESTS), 200)
+        cases.append(Case(f"{name} by {row.varied}", posed, row.n, row.n, row.effect, row.is_null, rates))
+    credit = "Biggs, Schrab and Gretton, MMD-FUSE (2023); github.com/antoninschrab/mmdfuse-paper"
+    return Suite(cases, "Biggs, Schrab and Gretton", credit)
+
+
+def _blob() -> Suite:
+    cases = [
+        Case("blob", problems.TiltedBlobs(), row.n_x, row.n_x, published=_rates(row[4:], _REFLECTED_TRIALS))
+        for row in _rows("blob")
+    ]
+    return Suite(cases, *_REFLECTED)
+
+
+def _mnist(data: Digits | None) -> Suite:
+    digits, cases = load_digits(data), []
+    for row in _rows("mnist"):
+        problem, rates = without_digits(*digits, [*map(int, row.value.split())]), _rates(row[4:], _REFLECTED_TRIALS)
+        cases.append(Case("digits dropped", problem, row.n_x, row.n_x, row.value, published=rates))
+    source, credit = _REFLECTED
+    return Suite(cases, source, f"{credit}. They drew from all of MNIST, so with fewer digits this is approximate")
+
+
+def _one_feature() -> Suite:
+    # A published rate is noisy by about 0.05, as that of 100 trials is.
+    cases = [
+        Case(row.problem, problems.OneFeature(row.problem, row.value), 500, 500, published=_rates(row[2:], 100))
+        for row in _rows("one_feature")
+    ]
+    return Suite(cases, "Rolke", "Rolke, the R2sample package on CRAN")
+
+
+def _mmmd_problem(name: str, d: int, value: float) -> AbstractProblem:
+    fields = {
+        "dense mean": {"ratio": 1.0, "shift": 1.25 / d**0.5},
+        "local variance": {"ratio": value},
+        "location-scale normal": {"ratio": 1.15, "shift": 0.1, "correlation": 0.5},
+        "normal/Laplace mixture scale": {"ratio": 1.3, "correlation": 0.7, "heavy_share": 0.5, "tails": "laplace"},
+        "normal/t10 mixture scale": {"ratio": 1.22, "correlation": 0.5, "heavy_share": 0.5},
+        "t share": {"ratio": 1.25, "correlation": 0.5, "heavy_share": value},
+        "t10 scale": {"ratio": 1.22, "correlation": 0.5, "heavy_share": 1.0},
+        "variance 1.25": {"ratio": 1.25},
+    }
+    return problems.Elliptical(d, **fields[name.partition(" d=")[0]])  # type: ignore[arg-type]
+
+
+def _mmmd() -> Suite:
+    cases, from_kdca = [], ["KDCA multi-kernel", "MMD median, permutation"]
+    for row in _rows("mmmd"):
+        rates = _rates(row[4:], 25_000) | _rates(row[from_kdca], 1000)
+        value = np.nan if row.value in (row.d, row.n_x) else row.value
+        cases.append(
+            Case(row.problem, _mmmd_problem(row.problem, row.d, row.value), row.n_x, row.n_x, value, False, rates)
+        )
+    credit = f"Chatterjee and Bhattacharya (github.com/anirbanc96/MMMD-boost-kernel-two-sample), and {_KDCA}"
+    return Suite(cases, "Chatterjee and Bhattacharya; KDCA", credit)
+
+
+def _kdca() -> Suite:
+    cases, fields = [], {"mu": "shift", "sd": "spread", "b": "ratio", "df": "df"}
+    kinds: dict[str, tuple[str, Callable[..., AbstractProblem]]] = {
+        "Location-Scale Deviation": ("location-scale", problems.SparseChange),
+        "Scale-Only Deviation": ("scale", problems.SparseChange),
+        "T-distribution": ("tails", problems.SparseTails),
+        "Mixed Distribution": ("mixed", problems.HeavyNoise),
+    }
+    for row in _rows("kdca"):
+        name, kind = kinds[row.problem]
+        values = {fields[key]: float(value) for key, value in re.findall(r"(\w+)=([-.\d]+)", row.value)}
+        cases.append(
+            Case(f"{name}, {row.value}", kind(row.d, **values), row.n_x, row.n_y, published=_rates(row[5:], 1000))
+        )
+    return Suite(cases, "KDCA", _KDCA)
+
+
+def _nulls() -> Suite:
+    shapes = [(50, 50, 1), (200, 10, 1), (50, 50, 5), (200, 10, 5), (20, 20, 100)]
+    laws = [(kind, shape) for kind in ("ties", "rare", "cauchy", "skewed") for shape in shapes]
+    laws += [("collinear", shape) for shape in shapes[2:]]
+    return Suite([Case(kind, problems.AwkwardNull(kind, d), n, m, is_null=True) for kind, (n, m, d) in laws])
+
+
+_WITHOUT_DATA = {"figure1": _figure1, "mmdfuse": _mmdfuse, "blob": _blob, "one_feature": _one_feature}
+_WITHOUT_DATA |= {"mmmd": _mmmd, "kdca": _kdca, "nulls": _nulls}
+NAMES = (*_WITHOUT_DATA, "mnist")
+
+
+def by_name(name: str, data: Digits | None = None) -> Suite:
+    if not isinstance(name, str) or name not in NAMES:
+        raise ValueError(f"Unknown suite {name!r}. {suggest(str(name), NAMES)}")
+    if name == "mnist":
+        return _mnist(data)
+    if data is not None:
+        raise ValueError(f"The suite {name!r} draws its own data. Leave data out, or use power with a Resample.")
+    return _WITHOUT_DATA[name]()
+
+
+def level_checks(suite: Suite) -> list[Case]:
+    """Nulls at the size of the suite's smallest problem, which cost little, and one of its widest."""
+    powered = [case for case in suite.cases if not case.is_null]
+    if not powered:
+        return []
+    # A test that learns needs some rows to show its faults.
+    first = min(powered, key=lambda case: (case.d, min(case.n, case.m) < 50, case.n + case.m))
+    n, m, d, few = first.n, first.m, first.d, max((first.n + first.m) // 20, 10)
+    widest = max(powered, key=lambda case: (case.d, case is first))
+    pooled = [first] if widest is first else [first, widest]
+    return [
+        *(Case(f"null: {case.name}, pooled", case.problem.null(), case.n, case.m, is_null=True) for case in pooled),
+        Case("null: ties", problems.AwkwardNull("ties", d), n, m, is_null=True),
+        Case("null: cauchy", problems.AwkwardNull("cauchy", d), n, m, is_null=True),
+        Case("null: skewed, unbalanced", problems.AwkwardNull("skewed", d), n + m - few, few, is_null=True),
+    ]

@@ -1,0 +1,132 @@
+"""Benchmarks, from Python and from the command line."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import most_rejections
+
+import c2st_jax as cj
+from c2st_jax.cli import main
+from c2st_jax.methods import NumpyMethod
+from c2st_jax.suites.catalogue import by_name, level_checks
+
+QUIETLY = {"rng": 0, "progress": False, "workers": 1}
+
+
+def coin(x, y, rng):
+    return rng.random()
+
+
+def cheat(x, y):
+    return 0.0
+
+
+@pytest.fixture(scope="module")
+def blob():
+    methods = {"coin": NumpyMethod(coin), "cheat": NumpyMethod(cheat), "MMDAgg": NumpyMethod(coin)}
+    return cj.benchmark(methods, "blob", trials=60, **QUIETLY)
+
+
+def test_published_tests_stand_beside_ours_with_intervals_and_credit(blob):
+    summary = blob.summary().set_index("method")
+    assert summary.index[:3].tolist() == ["Reflected JS", "MMD-FUSE", "MMDAgg (published)"]
+    assert summary.mean_power["Reflected JS"] == pytest.approx((0.141 + 0.526 + 0.934 + 0.999) / 4)
+    assert (summary.ci_low < summary.mean_power).all()
+    assert summary.source["MMD-FUSE"] in blob.credit in repr(blob)
+    assert summary.mean_power["coin"] == blob.study.table.power[:4].mean()
+    assert blob.pivot().loc[("blob", 180, 2), "C2ST-RF"] == 0.181
+    assert "nan" not in (blob.pivot().to_latex() + blob.summary().to_markdown()).lower()
+
+
+def test_a_test_that_breaks_its_level_is_flagged_and_not_crowned(blob):
+    summary = blob.summary()
+    assert summary.mean_power.idxmax() == len(summary) - 1
+    assert summary.method[summary.breaks_level].tolist() == ["cheat"]
+    assert summary.worst_gap[0] == pytest.approx(0.008)
+    for figure in (blob.plot(), blob.plot_time()):
+        assert "cheat (breaks its level)" in [text.get_text() for text in figure.legends[0].texts]
+
+
+def test_a_valid_test_is_seldom_flagged():
+    methods = {f"coin {i}": NumpyMethod(lambda x, y, rng, i=i: rng.random(30)[i]) for i in range(30)}
+    assert cj.benchmark(methods, "blob", trials=20, **QUIETLY).summary().breaks_level.sum() <= most_rejections(
+        30, 0.005
+    )
+
+
+def test_the_awkward_nulls_catch_welchs_test_on_skewed_and_unbalanced_samples():
+    def welch(x, y):
+        x, y = (rows.reshape(len(rows), -1)[:, 0] for rows in (x, y))
+        z = (x.mean() - y.mean()) / np.sqrt(x.var(ddof=1) / len(x) + y.var(ddof=1) / len(y) + 1e-12)
+        return np.exp(-(z**2) / 2)  # above the normal tail
+
+    result = cj.benchmark({"welch": NumpyMethod(welch), "coin": NumpyMethod(coin)}, "nulls", trials=100, **QUIETLY)
+    assert result.summary()[["method", "breaks_level"]].to_numpy().tolist() == [["coin", False], ["welch", True]]
+    assert (result.table.d > result.table.n + result.table.m).any()
+    assert result.plot().axes
+
+
+@pytest.mark.parametrize(
+    ("name", "cases", "best"),
+    [
+        ("figure1", 28, 0.672),
+        ("mmdfuse", 38, 0.596),
+        ("one_feature", 20, 0.644),
+        ("mmmd", 63, 0.643),
+        ("kdca", 96, 0.6995),
+    ],
+)
+def test_each_suite_has_its_published_table_and_valid_problems(name, cases, best):
+    suite = by_name(name)
+    powered = [case for case in suite.cases if not case.is_null]
+    rates = pd.DataFrame([{test: rate for test, (rate, _) in case.published.items()} for case in powered])
+    assert (len(powered), rates.dropna(axis=1).mean().max()) == pytest.approx((cases, best), abs=0.001)
+    described = [str(case.described) for case in (*suite.cases, *level_checks(suite))]
+    assert len(set(described)) == len(described)
+    for case in suite.cases:
+        case.problem.validate(case.n, case.m)
+
+
+def test_a_method_skips_the_problems_that_it_refuses():
+    with pytest.warns(UserWarning, match="ks skips 15 of the 23 settings"):
+        result = cj.benchmark({"ks": "ks", "coin": NumpyMethod(coin)}, "nulls", trials=5, **QUIETLY)
+    assert result.summary().set_index("method").settings.to_dict() == {"ks": 8, "coin": 23}
+    with pytest.raises(ValueError, match=r"ks can run on none.*one feature"):
+        cj.benchmark("ks", "blob", **QUIETLY)
+
+
+def test_mnist_takes_the_users_digits(rng, tmp_path):
+    labels = np.arange(1000) % 10
+    images = 255 * np.eye(10, 784)[labels][:, np.arange(784) // 4 % 7 + 3] + rng.random((1000, 784))
+    np.savez(tmp_path / "digits.npz", images=images.reshape(-1, 28, 28), labels=labels)
+    for data in ((images, labels), tmp_path / "digits.npz"):
+        problems = [case.problem for case in by_name("mnist", data).cases]
+        assert [problem.y.shape for problem in problems] == [(rows, 49) for rows in (450, 400, 350, 300, 250)]
+        assert not set(problems[0].x[:, 0]) & set(problems[0].y[:, 0])
+    for suite, data, message in (
+        ("mnist", (labels, labels), "28 x 28"),
+        ("blob", "a", "own data"),
+        ("blobs", None, "'blob'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            cj.benchmark("energy", suite, data=data)
+
+
+def test_the_command_takes_a_function_from_a_file_in_the_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("my_tests.py").write_text("def coin(x, y, rng):\n    return rng.random()\n")
+    flags = "blob --methods my_tests:coin,twin=my_tests.py:coin --trials 60 --workers 1 --json --checkpoint run"
+    assert main(["bench", *flags.split()]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    summary = pd.DataFrame(printed["summary"]).set_index("method")
+    expected = cj.benchmark(NumpyMethod(coin), "blob", trials=60, **QUIETLY).summary().set_index("method")
+    assert summary.mean_power["twin"] == summary.mean_power["coin"] == expected.mean_power["coin"]
+    assert all(Path(name).stat().st_size for name in printed["files"].values())
+    assert str(tmp_path) not in sys.path
+    for wrong, message in (("my_tests:gone", "Cannot import"), ("ks,ks", "Give one a label"), ("enrgy", "'energy'")):
+        assert main(["bench", "blob", "--methods", wrong]) == 2
+        assert message in capsys.readouterr().err
