@@ -15,7 +15,7 @@ ROWS, TRIALS, ROUNDS = 500, 1000, 5
 
 
 def holds_the_gil(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
-    count = sum(a < b for a in x[:300].tolist() for b in y.tolist())
+    count = sum(a < b for a in x[:150].tolist() for b in y.tolist())
     return count, 1.0
 
 

@@ -38,13 +38,17 @@ def _importable_code() -> str:
     return hashlib.sha256(repr((os.getcwd(), sys.path, sorted(changed))).encode()).hexdigest()
 
 
+def _start_worker() -> None:
+    """Finding this function imports the package, so that all workers do it at once."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches them through `abandon`
+
+
 @functools.lru_cache(maxsize=1)
 def _workers(count: int, importable_code: str) -> Executor:
     """Those that the cache drops end when the last run lets go of them."""
     import loky
 
-    ignoring_ctrl_c = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}  # see `abandon`
-    return loky.ProcessPoolExecutor(count, timeout=_IDLE_SECONDS, env=_ENVIRONMENT, **ignoring_ctrl_c)
+    return loky.ProcessPoolExecutor(count, timeout=_IDLE_SECONDS, env=_ENVIRONMENT, initializer=_start_worker)
 
 
 atexit.register(_workers.cache_clear)  # later, loky could no longer clean up
