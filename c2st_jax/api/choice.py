@@ -124,4 +124,5 @@ def _spelled_out(name: str, method: Any, first: Any) -> str:
     is_wrapped = isinstance(method, HostMethod | PermutationTest)
     defaults = field_values(first if is_wrapped else by_name(name) if name in NAMES else None)
     changed = [f"{k}={v!r}" for k, v in field_values(method).items() if repr(v) != repr(defaults.get(k))]
+    changed = [each for each in changed if not each.startswith("estimator=")] or changed  # its params say the same
     return f"{name}({', '.join(changed)})" if changed else name

@@ -17,6 +17,7 @@ from sklearn.tree import DecisionTreeClassifier
 from support import fewest_rejections, holds_level, study
 
 import c2st_jax as cj
+from c2st_jax.api.choice import as_labelled
 from c2st_jax.engine.host_jobs import HostJob
 from c2st_jax.methods import NumpyMethod
 
@@ -225,6 +226,11 @@ def test_an_estimator_holds_its_level_and_can_be_swept():
     assert result.table.rejections[3] == 0  # a stump cannot split
     np.testing.assert_array_equal(result.details[2]["accuracy"], result.statistics[2])
     assert not hasattr(tree, "classes_")
+
+
+def test_two_estimators_of_one_kind_are_labelled_by_what_differs():
+    labels = list(as_labelled([LogisticRegression(), LogisticRegression(C=2.0), NumpyMethod(stats.ks_2samp)]))
+    assert labels == ["LogisticRegression", "LogisticRegression(C=2.0)", "ks_2samp"]
 
 
 def test_an_estimator_on_a_batch_of_messy_frames(rng):
