@@ -19,6 +19,7 @@ from c2st_jax.core.platform import tracing_for
 from c2st_jax.engine import store
 from c2st_jax.engine.clock import compiling
 from c2st_jax.engine.context import effective_options
+from c2st_jax.engine.resources import is_out_of_memory
 
 Options = dict[str, str | int | bool]
 
@@ -134,7 +135,7 @@ class Program:
         try:
             return lowered.compile(self._options or None)  # type: ignore[arg-type]
         except jax.errors.JaxRuntimeError as error:
-            if "compile option" not in str(error) and "barrier" not in str(error):
+            if not self._options or is_out_of_memory(error):
                 raise
             return lowered.compile()  # an XLA that has dropped an option, or cannot do without a pass
 

@@ -69,6 +69,21 @@ def test_running_out_of_memory_halves_the_chunk_and_loses_nothing(step, error, c
     assert sizes == {16}
 
 
+def test_a_program_that_xla_cannot_build_with_our_options_is_built_without(monkeypatch):
+    expected, real, refused = draws(), jax.stages.Lowered.compile, []
+
+    def fussy(lowered, options=None):
+        if options:
+            refused.append(options)
+            raise jax.errors.JaxRuntimeError("INTERNAL: Failed to translate module to LLVM IR")
+        return real(lowered)
+
+    programs._live.clear()
+    monkeypatch.setattr(jax.stages.Lowered, "compile", fussy)
+    np.testing.assert_allclose(draws(), expected, atol=1e-5)
+    assert refused
+
+
 def test_no_room_for_one_trial_is_named_and_other_errors_pass(monkeypatch):
     for error, kind, message in (
         (SHORTAGES[1], MemoryError, "even one trial"),
