@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -23,7 +24,7 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def at(values: Array, index: Count) -> Array:
+def at(values: Array, index: Count | np.ndarray | tuple[Array, ...]) -> Array:
     """`values[index]` without the bounds checks, which cost more than the look-up."""
     return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

@@ -12,6 +12,9 @@ from c2st_jax.core.loops import at
 from c2st_jax.core.sizes import as_float, either, indices, least, zero_padding
 from c2st_jax.numerics.sorting import count_leading, sort_integers
 
+# Two equal values can be an accident of float32, which a change of units would undo.
+FEWEST_TIED = 3
+
 
 class Pooled(NamedTuple):
     """The pooled rows in sorted order, without their labels. The padding comes last."""
@@ -84,14 +87,24 @@ def sorted_columns(reference: Array, count: Count) -> Array:
     return lax.sort(padded_keys(reference.T, count), is_stable=False)
 
 
-def midranks_among(columns: Array, count: Count, rows: Array) -> Array:
-    """(d, rows): each value's midrank, within (0, 1), among the `sorted_columns` of `count` reference rows."""
+def places_among(columns: Array, keys: Array) -> tuple[Array, Array]:
+    """How many of each of the `sorted_columns` are below each of its (d, rows) keys, and how many are not above."""
 
     def of_column(column: Array, keys: Array) -> Array:
-        below = count_leading(lambda i: at(column, i) < jnp.stack([keys, keys + 1]), len(column), (2, len(keys)))
-        return (as_float(below[0] + below[1]) + 1) / as_float(2 * count + 2)
+        return count_leading(lambda i: at(column, i) < jnp.stack([keys, keys + 1]), len(column), (2, len(keys)))
 
-    return jax.vmap(of_column)(columns, sort_keys(rows.T))
+    places = jax.vmap(of_column)(columns, keys)
+    return places[:, 0], places[:, 1]
+
+
+def midranks_of(start: Array, end: Array, count: Count) -> Array:
+    """Within (0, 1), from the places of values among `count` reference rows."""
+    return (as_float(start + end) + 1) / as_float(2 * count + 2)
+
+
+def midranks_among(columns: Array, count: Count, rows: Array) -> Array:
+    """(d, rows): each value's midrank among the `sorted_columns` of `count` reference rows."""
+    return midranks_of(*places_among(columns, sort_keys(rows.T)), count)
 
 
 def normal_scores(midranks: Array) -> Array:

@@ -8,6 +8,7 @@ import pytest
 from support import fewest_rejections, holds_level, null_laws, study
 
 import c2st_jax as cj
+from c2st_jax.methods.fused.partners import category_numbers
 
 
 def changed(rng, **columns):
@@ -22,6 +23,9 @@ def changed(rng, **columns):
         ({"e": lambda y: 1.5 * y.e}, "spread", "e"),
         ({"d": lambda y: 0.6 * y.b + 0.8 * y.d}, "correlation", "b with d"),
         ({"f": lambda y: np.sign(np.cos(4 * y.a)) * y.f.abs()}, "interaction", "a with f"),
+        ({"f": lambda y: np.sign(y.a * y.c) * y.f.abs()}, "three-way", "a with c with f"),
+        ({"b": lambda y: y.b.where(y.index >= 24, 0)}, "ties", "b"),
+        ({"d": lambda y: (4 * y.d).round() / 4}, "ties", "d"),
     ],
 )
 def test_the_default_test_names_the_kind_of_difference_and_its_place(change, kind, where, rng):
@@ -47,6 +51,36 @@ def test_more_features_than_rows(rng):
     y[:, 7] += 3
     assert cj.two_sample_test(x, y, rng=0).pvalue <= 0.005
     assert np.isfinite(cj.two_sample_test(x * 0, y * 0, rng=0).statistic)
+
+
+def test_only_neighbouring_flags_that_exclude_each_other_are_one_category(rng):
+    flags, level = rng.random((2, 100)) < 0.5, rng.integers(3, size=100)
+    rows = np.float32(np.c_[flags[0], np.zeros(100), flags[1], np.eye(3)[level], level])
+    numbers = category_numbers(rows, 100, rows.min(0), rows.max(0))[1]
+    assert np.diff(numbers).tolist() == [1, 1, 1, 0, 0, 1]
+
+
+def with_first(rows, values):
+    return np.c_[values, rows[:, 1:]]
+
+
+FAULTS = {
+    "a mass point": (1000, 1000, 10, 0.9, lambda y: with_first(y, y[:, 0] * (np.arange(len(y)) >= 30))),
+    "rounding": (1000, 1000, 10, 0.9, lambda y: with_first(y, np.round(4 * y[:, 0]) / 4)),
+    "a three-way sign": (1000, 1000, 10, 0.9, lambda y: with_first(y, np.abs(y[:, 0]) * np.sign(y[:, 3] * y[:, 7]))),
+    "8 sentinels": (3000, 600, 8, 0.9, lambda y: with_first(y, np.r_[[-999] * 8, y[8:, 0]])),
+    "6 sentinels": (3000, 600, 8, 0.5, lambda y: with_first(y, np.r_[[-999] * 6, y[6:, 0]])),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_faults_of_real_tables_are_found(fault, rng):
+    (n, m, d, least, change), trials = FAULTS[fault], 64
+    xs, ys = rng.normal(size=(trials, n, d)), np.stack([*map(change, rng.normal(size=(trials, m, d)))])
+    rejections = (cj.batch_test(xs, ys, "auto", permutations=199, rng=0).pvalue <= 0.05).sum()
+    print(f"{fault}: {rejections} of {trials}")
+    assert rejections >= fewest_rejections(trials, least, len(FAULTS))
 
 
 def clump(rng, rows):

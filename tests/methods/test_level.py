@@ -1,7 +1,17 @@
 """Every default p-value holds its level. The full grid is slow; one corner of it always runs."""
 
 import pytest
-from support import DISTINCT, UNIVARIATE, features_for, fewest_rejections, holds_level, null_laws, quick_only, study
+from support import (
+    DISTINCT,
+    MULTIVARIATE,
+    UNIVARIATE,
+    features_for,
+    fewest_rejections,
+    holds_level,
+    null_laws,
+    quick_only,
+    study,
+)
 
 import c2st_jax as cj
 from c2st_jax.core import pytree
@@ -11,7 +21,7 @@ NAMES = cj.methods.NAMES
 SIZES = [(20, 20), (200, 200), (500, 30), (256, 256), (257, 256), (40, 473)]
 LARGE = [2000, 5000, 10_000]
 CHECKS = len(NAMES) * (3 * len(SIZES) + len(LARGE))
-COSTLY = ("auto", "c2st_knn", "mmd_quadratic", "energy")
+COSTLY = ("auto", "c2st_knn", "mmd_quadratic", "energy", "c2st_trees")
 
 
 def null_pvalues(method, d, n, m):
@@ -35,6 +45,15 @@ def test_level(name, size):
         for alpha in (0.05, 0.01):
             rejections = (gaussian <= alpha).sum() + (lognormal <= alpha).sum()
             assert rejections / 2 >= fewest_rejections(2000, alpha / 2, 2 * len(NAMES)), "too conservative"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", SIZES[:3], ids=str)
+@pytest.mark.parametrize("name", MULTIVARIATE)
+def test_level_with_one_feature(name, size):
+    for law, pvalues in enumerate(null_pvalues(default(name), 1, *size)):
+        print(f"level {name} {size} one feature, law {law} {(pvalues <= 0.05).mean():.4f}")
+        assert holds_level(pvalues, CHECKS), law
 
 
 @pytest.mark.slow

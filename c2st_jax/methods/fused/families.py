@@ -1,132 +1,187 @@
-"""The statistics of the fused test, their evidence, and its fusion."""
+"""The statistics of the fused test, and their evidence."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from c2st_jax.core.loops import matmul
-from c2st_jax.core.sizes import as_float, indices
-from c2st_jax.methods.fused.features import LEADING_AXES, Features
+from c2st_jax.core.loops import at, matmul
+from c2st_jax.core.sizes import indices
+from c2st_jax.methods.fused.basis import LEADING_AXES, Basis
+from c2st_jax.methods.fused.features import Features
 from c2st_jax.methods.fused.gaps import Standardised
 from c2st_jax.methods.fused.neighbours import NEIGHBOUR_WIDTHS
-from c2st_jax.methods.fused.weights import COMPONENT_SHARES, KERNEL_WIDTHS, KINDS, prior_weight
+from c2st_jax.methods.fused.oddities import SPIKES
+from c2st_jax.methods.fused.traits import Shares
 from c2st_jax.numerics.evidence import of_single, of_sum
 
-# {(kind of difference, statistic): rows of the feature matrix}. The first axis of the rows runs over places:
-# features, pairs, axes or landmarks.
-Statistics = dict[tuple[str, str], np.ndarray]
+KERNEL_WIDTHS = ("narrowest", "wide", "widest")
+# The shares of a density statistic's sums, by how many of the kernel's leading components each takes in.
+_COMPONENT_SHARES = {3: 0.1, 8: 0.15, 20: 0.25, 50: 0.35, 120: 0.15}
+# The log share of a member that cannot apply to the data.
+UNUSED = -1e9
+
+Name = tuple[str, str]  # the kind of difference, and the statistic
+Rows = Features[np.ndarray]
+
+
+class Statistic(NamedTuple):
+    """The first axis of `rows` runs over places, such as features or pairs. `shared` names a field of `Shares`."""
+
+    rows: np.ndarray
+    shared: str | None = None
 
 
 class Members(NamedTuple):
-    """Every statistic at every place. `evidence` is (members, relabellings), and includes the log prior weight."""
+    """Every statistic at every place. `evidence` is (members, relabellings), and includes the log of its share."""
 
     evidence: Array
-    kind: np.ndarray
+    names: list[Name]
+    statistic: np.ndarray  # the number of each member's name
     place: np.ndarray
 
 
-def _single_features(rows: Features) -> Statistics:
-    """Statistics that are one standardised gap."""
-    found = {
+def _singles(rows: Rows) -> dict[Name, Statistic]:
+    """Statistics that are one deviate."""
+    tied, *spikes, low_strays, high_strays, far = rows.marks
+    of_columns = {
         ("location", "score"): rows.scores[0],
         ("location", "value"): rows.values[0],
         ("location", "rank"): rows.waves[:, 0],
-        ("spread", "score"): rows.scores[1],
-        ("spread", "rank"): rows.waves[:, 1],
-        ("tails", "score"): rows.scores[2:].T,
+        ("location", "given the others"): rows.values[1:].T,
+        ("spread", "score"): rows.squares[0],
+        ("spread", "value"): rows.squares[1],
+        ("tails", "score"): rows.scores[1:3].T,
+        ("tails", "far"): far,
+        ("shape", "skewness"): rows.scores[3],
+        ("shape", "kurtosis"): rows.scores[4],
     }
-    found |= {("region", width): rows.kernels[i] for i, width in enumerate(KERNEL_WIDTHS)}
+    found = {name: Statistic(members, "columns") for name, members in of_columns.items()}
+    found |= {
+        ("outliers", "past a gap"): Statistic(np.r_[low_strays, high_strays], "strays"),
+        ("ties", "tied"): Statistic(tied, "tied_columns"),
+        ("ties", "size"): Statistic(rows.ties, "tied_columns"),
+        ("ties", "spike"): Statistic(np.stack(spikes, 1), "tied_columns"),
+        ("correlation", "score"): Statistic(rows.products, "correlations"),
+        ("three-way", "waves"): Statistic(rows.triples, "triples"),
+    }
+    found |= {("region", KERNEL_WIDTHS[i]): Statistic(rows.kernels[i], "landmarks") for i in (0, -1)}
     if len(rows.waves) > 1:
-        found |= {
-            ("location", "given the others"): rows.values[1:].T,
-            ("principal axes", "location"): rows.axes[:LEADING_AXES],
-            ("principal axes", "spread"): rows.axis_spreads,
-            ("correlation", "score"): rows.products,
+        found["principal axes", "location"] = Statistic(rows.axes[:LEADING_AXES])
+        found["principal axes", "spread"] = Statistic(rows.axis_spreads)
+        shrunk, whitened, nearest = rows.remoteness.T
+        of_rows = {
+            ("radius", "shrunk"): shrunk[:1],
+            ("radius", "shrunk rank"): rows.radius_rank,
+            ("radius", "whitened tails"): whitened[1:],
+            ("isolation", "nearest"): nearest[:1],
+            ("isolation", "nearest tails"): nearest[1:],
         }
-        for kind, profile in (("radius", rows.remoteness[:, :2]), ("isolation", rows.remoteness[:, 2:])):
-            found |= {(kind, "location"): profile[0], (kind, "spread"): profile[1], (kind, "tails"): profile[2:].T}
-    return {name: members for name, members in found.items() if members.size}
+        found |= {name: Statistic(members[None]) for name, members in of_rows.items()}
+    return found
 
 
-def _totals(rows: Features) -> Statistics:
-    """Statistics that add up gaps, for a change of one sign in many features."""
-    found = {"all locations": rows.scores[0], "all spreads": rows.scores[1], "all correlations": rows.products}
-    return {(kind, "one way"): terms[None] for kind, terms in found.items() if len(rows.waves) > 1 and terms.size}
+def _totals(rows: Rows) -> dict[Name, Statistic]:
+    """Statistics that add up deviates, for a change of one sign in many features."""
+    found = {"all locations": rows.scores[0], "all spreads": rows.squares[0], "all correlations": rows.products}
+    return {(kind, "one way"): Statistic(terms[None]) for kind, terms in found.items() if len(rows.waves) > 1}
 
 
-def _sums_of_squares(rows: Features) -> Statistics:
-    """Statistics that add up the squared gaps at each place."""
-    found = {("shape", f"{n} waves"): rows.waves[:, :n] for n in (4, 8, 16) if n <= rows.waves.shape[1]}
+def _sums_of_squares(rows: Rows) -> dict[Name, Statistic]:
+    """Statistics that add up the squared deviates at each place."""
+    of_columns = {f"{n} waves": rows.waves[:, :n] for n in (4, 8, 16) if n <= rows.waves.shape[1]}
+    of_columns["2 moments"] = np.c_[rows.scores[0], rows.squares[0]]
+    found = {("shape", name): Statistic(terms, "columns") for name, terms in of_columns.items()}
     if len(rows.waves) > 1:
-        orders = [n for n in (2, 4, 6, 8) if n <= rows.interactions.shape[1]]
-        found |= {("interaction", f"{n} waves"): rows.interactions[:, :n, :n].reshape(-1, n * n) for n in orders}
-        found |= {
-            ("all locations", "scores"): rows.scores[0][None],
-            ("all locations", "values"): rows.values[0][None],
-            ("all locations", "whitened"): rows.axes[None],
-            ("all spreads", "scores"): rows.scores[1][None],
-            ("all correlations", "scores"): rows.products[None],
+        for n in (n for n in (2, 4, 8) if n <= rows.interactions.shape[1]):
+            terms = rows.interactions[:, :n, :n].reshape(-1, n * n)
+            found["interaction", f"{n} waves"] = Statistic(terms, "interactions")
+        overall = {
+            ("all locations", "whitened"): rows.axes,
+            ("all spreads", "scores"): rows.squares[0],
+            ("all spreads", "tails"): rows.scores[3:].ravel(),
+            ("all correlations", "scores"): rows.products,
         }
-    return {name: terms for name, terms in found.items() if terms.size}
+        found |= {name: Statistic(terms[None]) for name, terms in overall.items()}
+    return found
 
 
-def _spectral_weights(data: Standardised) -> Array:
+def _sums_of_excesses(rows: Rows) -> dict[Name, tuple[Statistic, Callable[[Array], Array]]]:
+    """Statistics that add up the squares of what exceeds a threshold, for a change in some of many features."""
+    found = {
+        ("all locations", "some"): (rows.scores[0], lambda z: jnp.abs(z) - 1),
+        ("all spreads", "some wider"): (rows.squares[1], lambda z: z - 0.5),
+        ("all spreads", "some narrower"): (rows.squares[1], lambda z: -z - 0.5),
+    }
+    return {name: (Statistic(terms[None]), excess) for name, (terms, excess) in found.items() if len(terms) > 4}
+
+
+def _spectral_weights(basis: Basis) -> Array:
     """(sums, components). Each falls smoothly around its own number of components."""
-    counts, components = np.array(list(COMPONENT_SHARES), np.float32), data.spectra.shape[1]
+    counts, components = np.array(list(_COMPONENT_SHARES), np.float32), len(basis.landmarks)
     weights = 1 / (1 + (np.arange(0.5, components, dtype=np.float32)[None] / counts[:, None]) ** 4)
-    return jnp.where((indices(components) < data.landmark_count)[None], weights, 0)
+    return jnp.where((indices(components) < basis.landmark_count)[None], weights, 0)
 
 
-def _take(values: Array, rows: np.ndarray) -> Array:
-    return values.at[rows.astype(np.int32)].get(mode="promise_in_bounds")
+def _used(statistics: dict[Name, Statistic]) -> dict[Name, Statistic]:
+    return {name: statistic for name, statistic in statistics.items() if statistic.rows.size}
 
 
-def weigh(data: Standardised, rows: Features) -> Members:
+def gather_evidence(data: Standardised, basis: Basis, rows: Rows, shares: Shares) -> Members:
     """Statistics of one form share one array, since compile time grows with the number of operations."""
-    singles, totals, squares = _single_features(rows), _totals(rows), _sums_of_squares(rows)
-    deviates = [_take(data.z, np.concatenate([members.ravel() for members in singles.values()]))]
+    singles, totals, squares = (_used(form(rows)) for form in (_singles, _totals, _sums_of_squares))
+    deviates = [at(data.z, np.concatenate([each.rows.ravel() for each in singles.values()]))]
     if totals:
-        added = jnp.concatenate([_take(data.z, terms).sum(1) for terms in totals.values()])
+        added = jnp.concatenate([at(data.z, each.rows).sum(1) for each in totals.values()])
+        added -= lax.stop_gradient(added.mean(1, keepdims=True))
         deviates.append(added * lax.rsqrt(lax.stop_gradient((added**2).mean(1, keepdims=True)) + 1e-3))
-    weights = _spectral_weights(data)
+    sums = {name: (at(data.z, each.rows) ** 2).sum(1) for name, each in squares.items()}
+    counts = [np.full(len(each.rows), each.rows.shape[1]) for each in squares.values()]
+    others = {}
+    for name, (each, excess) in _sums_of_excesses(rows).items():
+        others[name], sums[name] = each, (jnp.maximum(excess(at(data.z, each.rows)), 0) ** 2).sum(1)
+    for width, form in zip(NEIGHBOUR_WIDTHS, data.neighbours, strict=False):
+        others["neighbours", width], sums["neighbours", width] = Statistic(np.zeros(1)), form[None]
+    counts += [np.full(len(each.rows), np.inf) for each in others.values()]
+    weights = _spectral_weights(basis)
     smooth = matmul(weights, data.spectra**2).reshape(-1, data.z.shape[1])
-    sums = jnp.concatenate(
-        [*((_take(data.z, terms) ** 2).sum(1) for terms in squares.values()), data.neighbours, smooth]
-    )
-    counts = [np.full(len(terms), terms.shape[1]) for terms in squares.values()]
-    counts.append(np.full(len(data.neighbours), np.inf))
     components = jnp.tile((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2, len(KERNEL_WIDTHS))
     terms = jnp.concatenate([np.concatenate(counts, dtype=np.float32), components])[:, None]
     # The barriers stop XLA from fusing the parts into one loop that branches on every element.
-    deviates, sums = lax.optimization_barrier((deviates, sums))
-    evidence = jnp.concatenate(lax.optimization_barrier([*map(of_single, deviates), of_sum(sums, terms)]))
+    deviates, summed = lax.optimization_barrier((deviates, jnp.concatenate([*sums.values(), smooth])))
+    evidence = jnp.concatenate(lax.optimization_barrier([*map(of_single, deviates), of_sum(summed, terms)]))
 
-    places = {name: np.arange(members.size) // (members.size // len(members)) for name, members in singles.items()}
-    places |= {name: np.arange(len(members)) for name, members in (totals | squares).items()}
-    places |= {("neighbours", width): np.zeros(1, int) for width in list(NEIGHBOUR_WIDTHS)[: len(data.neighbours)]}
+    places = {name: np.indices(each.rows.shape)[0].ravel() for name, each in singles.items()}
+    places |= {name: np.arange(len(each.rows)) for name, each in (totals | squares | others).items()}
+    log_shares = _log_shares(singles | totals | squares | others, places, shares)
+    log_shares = jnp.concatenate(
+        [log_shares, np.log([*_COMPONENT_SHARES.values()] * len(KERNEL_WIDTHS), dtype=np.float32)]
+    )
     places |= {("density", width): np.full(len(weights), i) for i, width in enumerate(KERNEL_WIDTHS)}
-    sizes = np.array([len(members) for members in places.values()])
-    priors = np.array([prior_weight(name, len(rows.waves)) for name in places])
-    shares = (1 / sizes).repeat(sizes)
-    shares[-len(smooth) :] = np.tile(list(COMPONENT_SHARES.values()), len(KERNEL_WIDTHS))
-    log_priors = np.log(shares * (priors / priors.sum()).repeat(sizes)).astype(np.float32)
-    kinds = np.array([KINDS.index(kind) for kind, _ in places]).repeat(sizes)
-    place = np.concatenate(list(places.values())).astype(np.int32)
-    # The real landmarks share the weight of those that pad them.
-    of_landmark = jnp.where(
-        place < data.landmark_count, jnp.log(data.spectra.shape[1] / as_float(data.landmark_count)), -1e4
-    )
-    return Members(
-        evidence + (log_priors + jnp.where(kinds == KINDS.index("region"), of_landmark, 0))[:, None], kinds, place
-    )
+    numbers = np.arange(len(places), dtype=np.int32).repeat([*map(len, places.values())])
+    return Members(evidence + log_shares[:, None], list(places), numbers, np.concatenate([*places.values()]))
 
 
-def largest_excess(data: Standardised, rows: Features) -> Array:
+def _log_shares(statistics: dict[Name, Statistic], places: dict[Name, np.ndarray], shares: Shares) -> Array:
+    """Each member's share of its statistic's weight. The members at one place divide that place's evenly."""
+    starts = dict(zip(Shares._fields, np.cumsum([1, *map(len, shares)]), strict=False))
+    positions, divisors = [], []
+    for name, (rows, shared) in statistics.items():
+        members = len(places[name])
+        positions.append(starts[shared] + places[name] if shared else np.zeros(members, int))
+        divisors.append(np.full(members, members // len(rows) if shared else members, np.float32))
+    table = jnp.concatenate([np.ones(1, np.float32), *shares])
+    share = at(table, np.concatenate(positions, dtype=np.int32)) / np.concatenate(divisors)
+    return jnp.where(share > 0, jnp.log(share), UNUSED)
+
+
+def largest_excess(data: Standardised, basis: Basis, rows: Rows) -> Array:
     """The most by which a squared standardised distance exceeds its null mean plus two standard deviations."""
-    singles = _take(data.z, np.concatenate([each.ravel() for each in (rows.scores, rows.waves, rows.products)])) ** 2
-    smooth = matmul(_spectral_weights(data), data.spectra**2).reshape(-1, data.z.shape[1])
-    whitened = (_take(data.z, rows.axes) ** 2).sum(0, keepdims=True)
+    blocks = rows.scores[:3], rows.squares[0], rows.waves, rows.products, rows.triples, rows.marks[: 1 + SPIKES]
+    singles = at(data.z, np.concatenate([each.ravel() for each in blocks])) ** 2
+    smooth = matmul(_spectral_weights(basis), data.spectra**2).reshape(-1, data.z.shape[1])
+    whitened = (at(data.z, rows.axes) ** 2).sum(0, keepdims=True)
     squares = jnp.concatenate([singles.max(0, keepdims=True), whitened, smooth])
     return jnp.maximum(squares[:, 0] - squares[:, 1:].mean(1) - 2 * squares[:, 1:].std(1), 0).max()

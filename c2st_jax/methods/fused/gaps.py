@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core import Batch, Count
@@ -12,7 +13,10 @@ from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.shuffles import choose
 from c2st_jax.core.sizes import as_float
 from c2st_jax.core.words import subkeys
-from c2st_jax.methods.fused.features import Basis, Features, coordinates, featurise
+from c2st_jax.methods.fused import deviates
+from c2st_jax.methods.fused.basis import Basis, coordinates
+from c2st_jax.methods.fused.deviates import Moments, gap_scale
+from c2st_jax.methods.fused.features import Features, featurise
 from c2st_jax.methods.fused.neighbours import NEIGHBOUR_WIDTHS, TILE_ROWS, neighbour_forms, spatial_order
 from c2st_jax.numerics.permutations import Relabelled, fold_relabellings
 
@@ -22,32 +26,33 @@ BLOCK_ROWS, _CPU_BLOCK_ROWS = 1024, 512
 class Standardised(NamedTuple):
     """Roughly standard normal under the null: each feature's gap, and each kernel's whitened ones, leading first.
 
-    `neighbours` and `landmark_count` are passed on as they are.
+    `neighbours` are passed on as they are.
     """
 
     z: Array
     spectra: Array
     neighbours: Array
-    landmark_count: Count
 
 
 class Gaps(NamedTuple):
-    """`gaps` is (features, relabellings): y's mean less x's, scaled to have the variance of one row under the null."""
+    """`gaps` is (features, relabellings): y's mean less x's, scaled to have the variance of one unit under the null."""
 
     gaps: Array
-    means: Array
-    variances: Array
-    skews: Array
+    pooled: Moments
+    units: tuple[Array, Array]  # of x and of y
     whiteners: Array
     neighbours: Array  # quadratic forms, with no rows when the data come in groups
-    landmark_count: Count
 
-    def standardised(self) -> Standardised:
-        z = self.gaps * lax.rsqrt(self.variances)
-        # Bernstein's bound. With unequal sizes a rare value gives a long tail, which would drown other features.
-        z *= lax.rsqrt(1 + jnp.maximum(self.skews * z, 0) / 3)
+    def standardised(self, rows: Features[np.ndarray]) -> Standardised:
+        squares, others = rows.squares.min(), rows.scores.min()
+        forms = (
+            (deviates.of_marks, slice(squares)),
+            (deviates.of_squares, slice(squares, others)),
+            (deviates.of_any, slice(others, None)),
+        )
+        z = lax.optimization_barrier([form(self.gaps[part], self.pooled.of(part), *self.units) for form, part in forms])
         spectra = matmul(self.whiteners, _of_kernels(self.gaps, self.whiteners.shape[:2]))
-        return Standardised(lax.optimization_barrier(z), spectra, self.neighbours, self.landmark_count)
+        return Standardised(lax.optimization_barrier(jnp.concatenate(z)), spectra, self.neighbours)
 
 
 def _of_kernels(values: Array, shape: tuple[int, ...]) -> Array:
@@ -64,7 +69,7 @@ class _Sums(NamedTuple):
     forms: Array
 
 
-def measure_gaps(key: Array, basis: Basis, layout: Features, batch: Batch, permutations: int) -> Gaps:
+def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch, permutations: int) -> Gaps:
     group, (order_key, null_key) = batch.group, subkeys(key, 2)
     groups, count = batch.rows.reshape(-1, group, batch.d), batch.total // group
     n, total, kernel_shape = as_float(batch.n // group), as_float(count), basis.kernel_means.shape
@@ -99,12 +104,11 @@ def measure_gaps(key: Array, basis: Basis, layout: Features, batch: Batch, permu
     in_x, powers, products, forms = fold_relabellings(null_key, batch, add, start, permutations, size, order)
     means, squares, cubes = powers[..., None] / total
     variances = jnp.maximum(squares - means**2, 0) + 1e-5
-    imbalance = (2 * n - total) * lax.rsqrt(n * (total - n) * total)
-    skews = imbalance * (cubes - 3 * means * variances - means**3) * variances**-1.5
+    pooled = Moments(means, variances, (cubes - 3 * means * variances - means**3) * variances**-1.5)
     kernel_means = _of_kernels(means, kernel_shape)
     whiteners = _whiteners(products / total - kernel_means * kernel_means.swapaxes(1, 2), basis.landmark_count)
-    gaps, forms = gap_scale(n, total) * (n * means - in_x), forms * (total / (n * (total - n)))
-    return Gaps(gaps, means, variances, skews, whiteners, forms, basis.landmark_count)
+    gaps, forms = gap_scale(n, total - n) * (n * means - in_x), forms * (total / (n * (total - n)))
+    return Gaps(gaps, pooled, (n, total - n), whiteners, forms)
 
 
 def _whiteners(covariances: Array, count: Count) -> Array:
@@ -122,7 +126,3 @@ def _whiteners(covariances: Array, count: Count) -> Array:
         return jnp.pad(axes, [(0, 0), (0, size - width), (0, size - width)])
 
     return at_width(count, [width for width in (64, 128) if width < size and on_cpu()] + [size], of_width)
-
-
-def gap_scale(n: Array, total: Array) -> Array:
-    return jnp.sqrt((total - 1) / (n * (total - n)))

@@ -21,18 +21,13 @@ from c2st_jax.core.task import Details
 from c2st_jax.core.units import Units
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import BaseMethod, report, row_counts
-from c2st_jax.methods.fused.families import Members, largest_excess, weigh
-from c2st_jax.methods.fused.features import (
-    Basis,
-    Features,
-    coordinates,
-    feature_count,
-    feature_rows,
-    featurise,
-    fit_basis,
-)
-from c2st_jax.methods.fused.gaps import BLOCK_ROWS, Gaps, gap_scale, measure_gaps
-from c2st_jax.methods.fused.weights import KINDS
+from c2st_jax.methods.fused.basis import Basis, coordinates, fit_basis
+from c2st_jax.methods.fused.deviates import gap_scale
+from c2st_jax.methods.fused.families import UNUSED, Members, Rows, gather_evidence, largest_excess
+from c2st_jax.methods.fused.features import feature_count, feature_rows, featurise
+from c2st_jax.methods.fused.gaps import BLOCK_ROWS, Gaps, measure_gaps
+from c2st_jax.methods.fused.traits import Shares, Traits, describe
+from c2st_jax.methods.fused.weights import KINDS, log_weights
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.permutations import resampled_pvalue
 
@@ -51,21 +46,42 @@ class Ascent(NamedTuple):
     sides: Array  # (2, anchors): whether each is a row of y, and of x
 
 
+class Survey(NamedTuple):
+    """All that is measured of a batch, before any statistic is formed."""
+
+    chosen: Array  # the reference rows' places in the batch
+    basis: Basis
+    rows: Rows
+    gaps: Gaps
+    traits: Traits
+    shares: Shares
+
+    def unweighted(self) -> Members:
+        return gather_evidence(self.gaps.standardised(self.rows), self.basis, self.rows, self.shares)
+
+    def weighted(self) -> Members:
+        members = self.unweighted()
+        weights = at(log_weights(members.names, len(self.rows.waves), self.traits), members.statistic)
+        return members._replace(evidence=members.evidence + weights[:, None])
+
+
 @pytree
 class Fused(BaseMethod):
     """Many families of statistics, fused into one and calibrated on one set of permutations.
 
-    The families look at each feature's location, spread, tails and shape, at pairs of features, at principal
-    axes, at how far out and how isolated the rows are, at near neighbours, and at the density through kernels
-    around `landmarks` pooled rows. None is tuned on the labels, so no row is spent on training and the p-value
-    is exact. Time and memory are linear in the rows. The statistic is about -log of a weighted harmonic mean of
-    the families' p-values. `explains=True` also fits the witness, which `explain()` does for itself.
+    The families look at each feature's location, spread, tails, shape, ties and stray rows, at pairs and triples
+    of features, at principal axes, at how far out and how isolated the rows are, at near neighbours, and at the
+    density through kernels around `landmarks` pooled rows. Neither they nor their weights depend on the labels, so
+    no row is spent on training and the p-value is exact. Time and memory are linear in the rows. The statistic is
+    about -log of a weighted harmonic mean of the families' p-values. `explains=True` also fits the witness, which
+    `explain()` does for itself.
 
     >>> Fused(permutations=9999).landmarks
     192
     """
 
     title = "the fused test"
+    revision = 2
 
     landmarks: int = static(default=192, rule=at_least(8, MOST_LANDMARKS))
     explains: bool = static(default=False, rule=BOOLEAN)
@@ -102,11 +118,12 @@ class Fused(BaseMethod):
         return map_blocks(of_block, rows, _SCORING_ROWS, count)
 
     def findings(self, details: Details, features: Sequence[Hashable]) -> list[Finding]:
-        def describe(kind: str, place: int) -> str:
-            if kind in ("location", "spread", "tails", "shape"):
-                return str(features[place])
-            if kind in ("correlation", "interaction"):
-                return " with ".join(str(features[i]) for i in sorted(details["feature_pairs"][:, place]))
+        def where(kind: str, place: int) -> str:
+            if kind in ("location", "spread", "tails", "shape", "ties", "outliers"):
+                return str(features[place % len(features)])
+            if kind in ("correlation", "interaction", "three-way"):
+                partners = details["feature_triples" if kind == "three-way" else "feature_pairs"][:, place]
+                return " with ".join(str(features[i]) for i in sorted(partners))
             if kind == "principal axes":
                 return f"axis {place + 1}"
             if kind == "density":
@@ -118,53 +135,55 @@ class Fused(BaseMethod):
             return ""
 
         rows = zip(KINDS, details["evidence_share"], details["strongest_place"], strict=True)
-        return [Finding(kind, float(share), describe(kind, place)) for kind, share, place in rows if place >= 0]
+        return [Finding(kind, float(share), where(kind, place)) for kind, share, place in rows if place >= 0]
 
-    def test(self, key: Array, batch: Batch) -> Outcome:
+    def _survey(self, key: Array, batch: Batch) -> Survey:
         reference_key, null_key = subkeys(key, 2)
-        n, total = as_float(batch.n // batch.group), as_float(batch.total // batch.group)
         chosen = choose(reference_key, batch.total, min(batch.capacity, _REFERENCE_ROWS), batch.capacity)
-        reference = at(batch.rows, chosen)
-        basis = fit_basis(reference, least(batch.total, _REFERENCE_ROWS), self.landmarks)
+        basis = fit_basis(batch, at(batch.rows, chosen), least(batch.total, _REFERENCE_ROWS), self.landmarks)
         rows = feature_rows(basis)
         gaps = measure_gaps(null_key, basis, rows, batch, self.permutations)
-        standardised = gaps.standardised()
+        return Survey(chosen, basis, rows, gaps, *describe(basis, rows, gaps.pooled, *gaps.units))
+
+    def test(self, key: Array, batch: Batch) -> Outcome:
+        chosen, basis, rows, gaps, *_ = survey = self._survey(key, batch)
+        n, m = gaps.units
         # -log of the weighted harmonic mean of the p-values.
-        fused = logsumexp(weigh(standardised, rows).evidence, axis=0)
-        effect_size = jnp.sqrt(largest_excess(standardised, rows) * (1 / n + 1 / (total - n)))
+        fused = logsumexp(survey.weighted().evidence, axis=0)
+        effect_size = jnp.sqrt(largest_excess(gaps.standardised(rows), basis, rows) * (1 / n + 1 / m))
         details: Details = {"effect_size": effect_size, "rows_used": row_counts(*batch.counts)}
         if self.explains:
-            slopes, members = _steepest_ascent(gaps, rows, fused[0])
+            slopes, members = _steepest_ascent(survey, fused[0])
             shares, places = _by_kind(members)
             # A log density ratio's means in the two samples differ by about the squared effect size.
-            gain = jnp.maximum(effect_size**2, 0.1) / (gap_scale(n, total) * matmul(slopes, gaps.gaps[:, 0]) + 1e-12)
-            anchors, is_y = coordinates(basis, reference[:BLOCK_ROWS]), chosen[:BLOCK_ROWS] >= batch.n
+            gain = jnp.maximum(effect_size**2, 0.1) / (gap_scale(n, m) * matmul(slopes, gaps.gaps[:, 0]) + 1e-12)
+            anchors, is_y = coordinates(basis, at(batch.rows, chosen[:BLOCK_ROWS])), chosen[:BLOCK_ROWS] >= batch.n
             sides = jnp.stack([is_y, ~is_y]) & (indices(len(is_y)) < batch.total)[None]
             details |= {
-                "model": Ascent(basis, gain * slopes, gaps.means, anchors, sides),
+                "model": Ascent(basis, gain * slopes, gaps.pooled.mean, anchors, sides),
                 "evidence_share": shares,
                 "strongest_place": places,
                 "bandwidths": basis.bandwidths,
                 "feature_pairs": basis.pairs,
-                "region": reference[places[KINDS.index("region")]],
+                "feature_triples": basis.triples,
+                "region": batch.rows[chosen[places[KINDS.index("region")]]],
             }
         return report(fused[0], resampled_pvalue(fused, 1e-3), details)
 
 
-def _steepest_ascent(gaps: Gaps, rows: Features, evidence: Array) -> tuple[Array, Members]:
+def _steepest_ascent(survey: Survey, evidence: Array) -> tuple[Array, Members]:
     """The gradient of the evidence in the observed gaps, and each member's evidence there."""
 
-    def observed_evidence(observed: Array) -> tuple[Array, Members]:
-        members = weigh(gaps._replace(gaps=gaps.gaps.at[:, 0].set(observed)).standardised(), rows)
-        return logsumexp(members.evidence[:, 0]), members
+    def with_observed(observed: Array) -> Members:
+        return survey._replace(gaps=survey.gaps._replace(gaps=survey.gaps.gaps.at[:, 0].set(observed))).weighted()
 
-    shrink = jnp.sqrt(_EXPLAINED_EVIDENCE / jnp.maximum(evidence, _EXPLAINED_EVIDENCE))
-    return jax.grad(observed_evidence, has_aux=True)(shrink * gaps.gaps[:, 0])
+    shrunk = jnp.sqrt(_EXPLAINED_EVIDENCE / jnp.maximum(evidence, _EXPLAINED_EVIDENCE)) * survey.gaps.gaps[:, 0]
+    return jax.grad(lambda observed: logsumexp(with_observed(observed).evidence[:, 0]))(shrunk), with_observed(shrunk)
 
 
 def _by_kind(members: Members) -> tuple[Array, Array]:
     """Each kind's share of the observed evidence, and its strongest place, or -1 where it is not in use."""
-    belongs = np.arange(len(KINDS), dtype=np.int32)[:, None] == members.kind[None]
-    evidence = jnp.where(belongs, members.evidence[None, :, 0], -jnp.inf)
-    places = jnp.where(belongs.any(1), jnp.asarray(members.place, jnp.int32)[evidence.argmax(1)], -1)
+    kinds = np.array([KINDS.index(kind) for kind, _ in members.names])[members.statistic]
+    evidence = jnp.where(np.arange(len(KINDS))[:, None] == kinds[None], members.evidence[None, :, 0], -jnp.inf)
+    places = jnp.where(evidence.max(1) > UNUSED / 2, jnp.asarray(members.place, jnp.int32)[evidence.argmax(1)], -1)
     return jnp.exp(evidence - logsumexp(evidence)).sum(1), places

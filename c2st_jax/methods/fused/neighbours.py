@@ -11,7 +11,7 @@ from jax import Array
 
 from c2st_jax.core.loops import in_blocks, matmul
 from c2st_jax.core.sizes import Count, indices
-from c2st_jax.methods.fused.features import Basis, coordinates
+from c2st_jax.methods.fused.basis import Basis, coordinates
 from c2st_jax.numerics.distances import squared_distances
 
 TILE_ROWS, _MOST_AXES, _BITS = 128, 3, 10
