@@ -12,7 +12,7 @@ from c2st_jax.core.host_method import HostMethod
 from c2st_jax.core.rules import one_of
 from c2st_jax.data.samples import Samples
 from c2st_jax.data.tables import is_table
-from c2st_jax.methods import Energy, KnnC2ST, NeuralC2ST, PermutationTest, SelectedC2ST
+from c2st_jax.methods import Energy, NeuralC2ST, PermutationTest, SelectedC2ST
 from c2st_jax.methods.classifier.base import ClassifierTest
 from c2st_jax.methods.kernel.base import KernelMethod
 from c2st_jax.methods.names import NAMES, by_name, name_of
@@ -50,8 +50,8 @@ def as_classifier_test(classifier: Any) -> Any:
     if isinstance(classifier, list | tuple):
         return SelectedC2ST(candidates=tuple(map(as_classifier_test, classifier)))
     if isinstance(classifier, str):
-        one_of("nn", "knn").check("A classifier's name", classifier)
-        return NeuralC2ST() if classifier == "nn" else KnnC2ST()
+        one_of("nn", "knn", "trees").check("A classifier's name", classifier)
+        return by_name(f"c2st_{classifier}")
     if isinstance(classifier, ClassifierTest):
         return classifier
     if hasattr(classifier, "fit") and not isinstance(classifier, type):
@@ -61,7 +61,8 @@ def as_classifier_test(classifier: Any) -> Any:
     if is_module(classifier):
         return NeuralC2ST(module=classifier)
     raise TypeError(
-        f"classifier must be 'nn', 'knn', a Flax module or a scikit-learn estimator (an instance); got {classifier!r}."
+        "classifier must be 'nn', 'knn', 'trees', a Flax module or a scikit-learn estimator (an instance); got "
+        f"{classifier!r}."
     )
 
 

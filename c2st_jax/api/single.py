@@ -67,7 +67,7 @@ def two_sample_test(
 def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: Any) -> C2STResult:
     """The classifier two-sample test: train on half of the rows, and test the accuracy on the rest.
 
-    `classifier` is "nn", "knn", a Flax module, a scikit-learn estimator, or a list of the first three to
+    `classifier` is "nn", "knn", "trees", a Flax module, a scikit-learn estimator, or a list of the first four to
     choose from within the training rows. The options are those of `two_sample_test`, and the test's fields.
     """
     result = two_sample_test(x, y, as_classifier_test(classifier), rng=rng, **options)

@@ -3,6 +3,7 @@
 from c2st_jax.methods.classifier.knn import KnnC2ST
 from c2st_jax.methods.classifier.neural import NeuralC2ST
 from c2st_jax.methods.classifier.selected import SelectedC2ST
+from c2st_jax.methods.classifier.trees import TreeC2ST
 from c2st_jax.methods.fused import Fused
 from c2st_jax.methods.hotelling import Hotelling
 from c2st_jax.methods.kernel.energy import Energy
@@ -33,5 +34,6 @@ __all__ = [
     "QuadraticMMD",
     "SelectedC2ST",
     "SmoothCF",
+    "TreeC2ST",
     "by_name",
 ]

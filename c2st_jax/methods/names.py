@@ -6,6 +6,7 @@ from c2st_jax.core import Method, suggest, with_fields
 from c2st_jax.core.host_method import HostMethod
 from c2st_jax.methods.classifier.knn import KnnC2ST
 from c2st_jax.methods.classifier.neural import NeuralC2ST
+from c2st_jax.methods.classifier.trees import TreeC2ST
 from c2st_jax.methods.fused import Fused
 from c2st_jax.methods.hotelling import Hotelling
 from c2st_jax.methods.kernel.energy import Energy
@@ -33,6 +34,7 @@ _METHODS: dict[str, Method] = {
     "mann_whitney": MannWhitney(),
     "hotelling": Hotelling(),
     "energy": Energy(),
+    "c2st_trees": TreeC2ST(),
 }
 NAMES = tuple(_METHODS)
 

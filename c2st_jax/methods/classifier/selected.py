@@ -18,7 +18,7 @@ from c2st_jax.methods.classifier.neural import NeuralC2ST
 _INNER_FRACTION = 2 / 3
 _CANDIDATES = Rule(
     lambda v: isinstance(v, tuple | list) and len(v) > 0 and all(isinstance(c, ClassifierTest) for c in v),
-    "a list of NeuralC2ST and KnnC2ST objects (choose among scikit-learn estimators with GridSearchCV)",
+    "a list of NeuralC2ST, KnnC2ST and TreeC2ST objects (choose among scikit-learn estimators with GridSearchCV)",
 )
 
 

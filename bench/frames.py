@@ -1,0 +1,33 @@
+"""A customer table with numbers, counts, categories and gaps, and the ways in which such a table drifts."""
+
+import numpy as np
+import pandas as pd
+
+REGIONS, REGION_SHARES = np.array(list("ABCDEFGH")), np.array([25, 20, 15, 12, 10, 8, 6, 4]) / 100
+CHANGES = "levels", "rare level", "missingness", "missing when high", "dependent categories", "one segment"
+
+
+def customers(rng, rows, change=None, strength=1.0):
+    """At strength 1, each change is near the edge of what 500 rows a sample can show."""
+    size = dict.fromkeys(CHANGES, 0.0) | {change: strength}
+    wealth, noise = rng.normal(size=rows), rng.normal(size=(3, rows))
+    shares = REGION_SHARES * np.exp(0.25 * size["levels"] * np.array([1, -1, 0, 1, -1, 0, 1, -1]))
+    shares[-1] *= 1 + 1.6 * size["rare level"]
+    region = rng.choice(8, rows, p=shares / shares.sum())
+    plan, device = rng.choice(3, rows, p=[0.5, 0.3, 0.2]), rng.choice(3, rows, p=[0.5, 0.3, 0.2])
+    device = np.where(rng.random(rows) < 0.22 * size["dependent categories"], plan, device)
+    income = np.exp(10 + 0.6 * wealth + 0.3 * noise[0])
+    missing = 0.1 + 0.07 * size["missingness"] + 0.1 * size["missing when high"] * np.sign(wealth)
+    return pd.DataFrame(
+        {
+            "age": np.round(42 + 9 * wealth + 8 * noise[1]),
+            "income": np.where(rng.random(rows) < missing, np.nan, income),
+            "score": noise[2] + 1.2 * size["one segment"] * (region == 2),
+            "visits": rng.poisson(np.exp(0.8 + 0.4 * wealth)),
+            "spend": np.where(rng.random(rows) < 0.4, 0, rng.gamma(2, 30, rows)),
+            "member": rng.random(rows) < 0.3,
+            "region": pd.Categorical.from_codes(region, REGIONS),
+            "plan": pd.Categorical.from_codes(plan, ["free", "basic", "full"]),
+            "device": pd.Categorical.from_codes(device, ["phone", "laptop", "tablet"]),
+        }
+    )

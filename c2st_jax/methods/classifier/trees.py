@@ -1,0 +1,112 @@
+"""The classifier test with boosted trees."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from c2st_jax.core import Batch, Count, Fit, Shape, pytree, static, traced
+from c2st_jax.core.limits import MOST_TREE_DEPTH, MOST_TREES
+from c2st_jax.core.loops import at, at_width, block_rows, halves, map_blocks
+from c2st_jax.core.rules import NON_NEGATIVE, POSITIVE, at_least
+from c2st_jax.core.sizes import as_float, indices, least, remainder
+from c2st_jax.methods.classifier.base import ClassifierTest, Scaled
+from c2st_jax.numerics import trees
+from c2st_jax.numerics.ranks import sorted_columns
+from c2st_jax.numerics.scaling import Scaler
+from c2st_jax.numerics.trees import Tree
+
+_REFERENCE_ROWS, _MOST_COLUMNS, _SCORING_ROWS = 2047, 128, 4096
+
+
+class Forest(NamedTuple):
+    """The sorted columns that rank a row, and the trees, stacked. Their leaves include the learning rate."""
+
+    reference: Array
+    trees: Tree
+
+
+@pytree
+class TreeC2ST(ClassifierTest[Forest]):
+    """The classifier two-sample test with gradient-boosted trees, the usual choice for tables.
+
+    The trees see only each value's rank in its column and whether it is tied, so units and wild values do not
+    matter. `regularization` is the L2 penalty on a leaf. Each tree learns from up to 4,096 rows of each sample and
+    128 features, taken in turn, so the time is linear in the data.
+
+    >>> TreeC2ST(trees=200, learning_rate=0.05).depth
+    4
+    """
+
+    title = "C2ST with boosted trees"
+
+    trees: int = static(default=60, rule=at_least(1, MOST_TREES))
+    depth: int = static(default=4, rule=at_least(1, MOST_TREE_DEPTH))
+    learning_rate: float = traced(default=0.15, rule=POSITIVE)
+    regularization: float = traced(default=5.0, rule=NON_NEGATIVE)
+
+    def memory(self, shape: Shape) -> int:
+        candidates, rows = trees.SPLITS_A_COLUMN * min(shape.d, _MOST_COLUMNS), min(shape.n + shape.m, trees.MOST_ROWS)
+        nodes = 2**self.depth
+        return 2 * super().memory(shape) + 8 * candidates * rows + 32 * nodes * (rows + candidates + self.trees)
+
+    def for_witness(self, shape: Shape) -> Self:
+        return dataclasses.replace(super().for_witness(shape), regularization=self.regularization + 20)
+
+    def fit(self, key: Array, batch: Batch) -> Fit[Scaled[Forest]]:
+        # Scaling could only round distinct values together.
+        unscaled = Scaler(*(jnp.full(batch.d, value, jnp.float32) for value in (0, 1, 3e38)))
+        forest, ok, details = self.train(key, batch)
+        return Fit(Scaled(unscaled, forest), ok, details)
+
+    def train(self, key: Array, batch: Batch) -> Fit[Forest]:
+        sample = batch.leading(_REFERENCE_ROWS)
+        reference = sorted_columns(sample.rows, sample.total)
+
+        def of_width(width: int) -> Tree:
+            return self._boost(trees.encode(reference, batch.rows[:width]), batch.n, batch.m, sample.total)
+
+        grown = at_width(batch.total, halves(batch.capacity), of_width)
+        gains = jnp.zeros(batch.d, jnp.float32).at[grown.splits.column].add(jnp.maximum(grown.gains, 0))
+        details = {"split_gain": gains / (gains.sum() + 1e-30)}
+        return Fit(Forest(reference, grown), jnp.isfinite(grown.leaves).all(), details)
+
+    def _boost(self, codes: Array, n: Count, m: Count, reference_count: Count) -> Tree:
+        d, width = codes.shape
+        in_turns = width > trees.MOST_ROWS
+        all_used = n + m <= trees.MOST_ROWS
+        x_rows, y_rows = (jnp.where(all_used, rows, least(rows, trees.MOST_ROWS // 2)) for rows in (n, m))
+        place = indices(min(width, trees.MOST_ROWS))
+        is_y = place >= x_rows
+        weights = as_float(least(x_rows, y_rows)) / as_float(jnp.where(is_y, y_rows, x_rows))
+        weights = jnp.where(place < x_rows + y_rows, weights, 0)
+        rate, penalty = jnp.float32(self.learning_rate), jnp.float32(self.regularization)
+
+        def add_tree(log_odds: Array, number: Array) -> tuple[Array, Tree]:
+            columns = indices(min(d, _MOST_COLUMNS))
+            if d > _MOST_COLUMNS:
+                columns = (number * _MOST_COLUMNS + columns) % d
+            own_codes, own_log_odds = codes, log_odds
+            if in_turns:
+                in_x, in_y = number * x_rows + place, number * y_rows + jnp.abs(place - x_rows)
+                rows = jnp.where(is_y, n + remainder(in_y, m), remainder(in_x, n))
+                own_codes, own_log_odds = at(codes.T, rows).T, at(log_odds, rows)
+            chance = jax.nn.sigmoid(own_log_odds)
+            derivatives = jnp.stack([chance - as_float(is_y), chance * (1 - chance)]) * weights[None]
+            candidates = trees.candidate_splits(columns, reference_count, number)
+            tree, leaf = trees.grow(own_codes, candidates, derivatives, self.depth, penalty)
+            # Without a penalty, a leaf of confident mistakes would take an endless step.
+            tree = tree._replace(leaves=rate * jnp.clip(tree.leaves, -4, 4))
+            return log_odds + (trees.predict(tree, codes) if in_turns else at(tree.leaves, leaf)), tree
+
+        return lax.scan(add_tree, jnp.zeros(width, jnp.float32), indices(self.trees))[1]
+
+    def log_odds(self, classifier: Forest, rows: Array, count: Count) -> Array:
+        def of_block(rows: Array) -> Array:
+            codes = trees.encode(classifier.reference, rows)
+            start = jnp.zeros(len(rows), jnp.float32)
+            return lax.scan(lambda total, tree: (total + trees.predict(tree, codes), None), start, classifier.trees)[0]
+
+        return map_blocks(of_block, rows, block_rows(len(rows), cpu=_SCORING_ROWS, accelerator=2**16), count)
