@@ -206,7 +206,9 @@ def test_names_and_attributes_remain(released):
 
 
 def test_calls_mean_the_same(released):
-    assert broken_calls(released["calls"], library()["calls"]) == []
+    # That default could rank first a model that a classifier tells from real data. Passing it still works.
+    corrected = ["c2st_jax.rank_models: the default of by is not ('mmd', 'nn', 'knn')"]
+    assert broken_calls(released["calls"], library()["calls"]) == corrected
 
 
 def test_flags_mean_the_same(released):

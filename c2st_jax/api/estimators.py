@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -91,6 +91,11 @@ class EstimatorTest(HostMethod):
         scores = np.tanh(witness(np.concatenate([x_test, y_test])) / 2).astype(np.float32)[:, None]
         results = run_one(self._judge, scores[: len(x_test)], scores[len(x_test) :], seed, group)
         return Run(results._replace(details=results.details | {"estimator": fitted}), witness)
+
+    def witness_of(self, x: np.ndarray, y: np.ndarray, seed: int) -> Callable[[np.ndarray], np.ndarray]:
+        """The log odds of y, from a clone fitted to all these rows as they are."""
+        fitted = _fit(self.estimator, self.params, np.concatenate([x, y]), len(x), Stream.ESTIMATOR.generator(seed))
+        return functools.partial(_log_odds, fitted, None)
 
     def _split(self, rows: np.ndarray, group: int, rng: np.random.Generator) -> list[np.ndarray]:
         shuffled = rng.permutation(rows.reshape(len(rows) // group, -1)).reshape(rows.shape)

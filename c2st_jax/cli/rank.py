@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--exclude", action="append", metavar="NAMES", help="leave out these columns")
     add("--standardize", action=argparse.BooleanOptionalAction, help="scale each feature (default: unless images)")
     add("--n", type=int, help="samples to score of each model (default: as many as all have, up to 5,000)")
-    add("--by", action="append", choices=STATISTICS, help="order by this; may be repeated (default: mmd, nn, knn)")
+    add("--by", action="append", choices=STATISTICS, help="order by this; may be repeated (default: the strongest)")
     add("--alpha", type=float, help="the level of the tests for ties and for copying (default: 0.01)")
     add("--out", type=Path, metavar="FOLDER", help="write the table, each sample's realism and the plots there")
     add_reading_arguments(parser)
@@ -107,7 +107,8 @@ def _save(ranking: Ranking, scored: list[str], folder: Path, images: bool) -> No
     import matplotlib
 
     matplotlib.use("Agg")
-    tables = {"ranking": ranking.table.assign(tied_with=ranking.table.tied_with.map("; ".join))}
+    lists = {name: ["; ".join(map(str, cell)) for cell in ranking.table[name]] for name in ("tied_with", "giveaways")}
+    tables = {"ranking": ranking.table.assign(**lists)}
     if ranking.copies is not None:
         tables["copies"] = ranking.copies
     if scored:

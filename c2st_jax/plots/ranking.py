@@ -7,21 +7,20 @@ import pandas as pd
 
 from c2st_jax.plots.canvas import literal, new_panels
 
-_TITLES = {"mmd": "squared MMD", "knn": "C2ST-KNN accuracy", "nn": "C2ST-NN accuracy"}
 _RANKED, _MARKED = "#2166ac", "#b2182b"
 
 
-def draw_statistics(table: pd.DataFrame, baseline: pd.Series, marks: list[str]) -> Any:
-    """`marks` says why each model has no rank, and is empty for those that have one."""
-    figure, axes = new_panels(3, sharey=True)
-    figure.set_size_inches(11, 1.4 + 0.32 * len(table))
+def draw_statistics(table: pd.DataFrame, baseline: pd.Series, marks: list[str], titles: dict[str, str]) -> Any:
+    """`marks` says why each model has no rank, and is empty for those that have one. The MMD comes first."""
+    figure, axes = new_panels(len(titles), len(titles), sharey=True)
+    figure.set_size_inches(2.6 + 2.8 * len(titles), 1.4 + 0.32 * len(table))
     places, colours = -np.arange(len(table)), [_MARKED if mark else _RANKED for mark in marks]
-    for ax, (name, title) in zip(axes, _TITLES.items(), strict=True):
+    for ax, (name, title) in zip(axes, titles.items(), strict=True):
         band = ax.axvspan(baseline[f"{name}_low"], baseline[f"{name}_high"], color="0.88")
         ax.axvline(baseline[name], color="0.5", linewidth=0.8)
         ax.hlines(places, table[f"{name}_low"], table[f"{name}_high"], colors=colours)
         ax.scatter(table[name], places, s=18, c=colours, zorder=3)
-        ax.set(xlabel=title, ylim=(0.4 - len(table), 0.6))
+        ax.set(xlabel=f"squared {title}" if name == "mmd" else f"{title} accuracy", ylim=(0.4 - len(table), 0.6))
         ax.use_sticky_edges = False
     # One bad model would otherwise squeeze all the good ones into the baseline.
     noise = baseline["mmd_high"] - baseline["mmd_low"]

@@ -71,7 +71,9 @@ def test_a_classifier_decides_what_the_mmd_cannot_see(draw):
     wide = np.eye(16)[0] * 2
     real, models = thin(200) * (1 + wide), {name: z * (1 + wide) for name, z in models.items()}
     ranking = rank(real, models, standardize=False)
-    assert ranking.comparisons.iloc[0, :3].tolist() == ["good", "offset", "nn"]
+    assert ranking.comparisons.iloc[0, :2].tolist() == ["good", "offset"]
+    assert ranking.table.decided_by.tolist() in (["", "nn"], ["", "trees"])
+    assert rank(real, models, standardize=False, by=("mmd", "nn", "knn")).table.decided_by.tolist() == ["", "nn"]
     assert rank(real, models, standardize=False, by="mmd").table["rank"].tolist() == [1, 1]
 
 
@@ -186,7 +188,7 @@ def test_a_function_gives_the_features(draw):
     real, model = draw(200), draw() + 0.5
     direct = rank(real, {"a": model}, standardize=False)
     through = rank(np.c_[real, real], {"a": np.c_[model, model]}, features=lambda batch: batch[:, :16])
-    pd.testing.assert_frame_equal(through.table, direct.table)
+    pd.testing.assert_frame_equal(through.table.drop(columns="giveaways"), direct.table.drop(columns="giveaways"))
 
 
 def test_text_and_plots_show_names_literally(rng):
@@ -223,6 +225,9 @@ ROWS = np.random.default_rng(0).normal(size=(200, 16))
         ({"train": ROWS + np.inf}, "train has NaN or infinity"),
         ({"n": 150}, "real has 200 samples, and needs at least 300"),
         ({"by": "fid"}, "by must be one of"),
+        ({"by": "classifier"}, "by must be one of"),
+        ({"classifier": 3}, "classifier must be"),
+        ({"classifier": cj.methods.KnnC2ST(k=500)}, "k=500 is above"),
         ({"alpha": 5}, "alpha must be"),
         ({"features": "resnet50"}, "features must be one of"),
         ({"features": "resnet18"}, "need images"),

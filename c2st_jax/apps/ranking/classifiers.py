@@ -1,11 +1,14 @@
 """The classifier tests on one fixed split: the first half of each sample trains, and the second is judged."""
 
 import dataclasses
+import functools
+from typing import TypeAlias
 
 import jax
 import numpy as np
 import scipy  # loads scipy.stats, which is slow, on first use
 
+from c2st_jax.api.estimators import EstimatorTest
 from c2st_jax.api.intervals import balanced_accuracy_interval
 from c2st_jax.core import Shape
 from c2st_jax.core.platform import refuse_forked_process
@@ -15,28 +18,42 @@ from c2st_jax.engine.calls import Call, host_batch, to_capacity
 from c2st_jax.methods import NeuralC2ST
 from c2st_jax.methods.classifier.base import ClassifierTest
 
+Classifier: TypeAlias = ClassifierTest | EstimatorTest
+# By how much luck in training may set two accuracies apart.
+_LUCK = 0.05
+
 
 class _Trained:
     """A classifier of these rows, which are already scaled."""
 
-    def __init__(self, method: ClassifierTest, real: np.ndarray, sample: np.ndarray, seed: int) -> None:
+    def __init__(self, method: Classifier, real: np.ndarray, sample: np.ndarray, seed: int) -> None:
+        self.error: ValueError | None = None
+        if isinstance(method, EstimatorTest):
+            try:
+                self.log_odds = method.witness_of(real, sample, seed)
+            except ValueError as error:  # one model's odd rows must not stop the ranking of the others
+                self.log_odds, self.error = lambda rows: np.full(len(rows), np.nan), error
+            self.ok, self.details = self.error is None, {}
+            return
         refuse_forked_process()
         key = as_key(jax.numpy.asarray(trial_keys(seed, np.zeros(1))[1][0]))
-        self._classifier, fitted, _ = Call(method, "train")(key, host_batch(real, sample))
-        self.ok, self._log_odds = bool(fitted), Call(method, "log_odds")
+        classifier, fitted, self.details = Call(method, "train")(key, host_batch(real, sample))
+        self.log_odds, self.ok = functools.partial(_log_odds, Call(method, "log_odds"), classifier), bool(fitted)
 
-    def log_odds(self, rows: np.ndarray) -> np.ndarray:
-        return self._log_odds(self._classifier, to_capacity(rows), len(rows))[: len(rows)]
+
+def _log_odds(call: Call, classifier: object, rows: np.ndarray) -> np.ndarray:
+    return call(classifier, to_capacity(rows), len(rows))[: len(rows)]
 
 
 class Judge:
     """A classifier of real rows against one model's, and its answers on the held-out half of each."""
 
-    def __init__(self, method: ClassifierTest, real: np.ndarray, sample: np.ndarray, seed: int) -> None:
+    def __init__(self, method: Classifier, real: np.ndarray, sample: np.ndarray, seed: int) -> None:
         half = len(real) // 2
         self._trained, self.held_out = _Trained(method, real[:half], sample[:half], seed), sample[half:]
         log_odds = self._trained.log_odds(real[half:]), self._trained.log_odds(self.held_out)
         self.ok = self._trained.ok and bool(np.isfinite(log_odds).all())
+        self.details, self.error = self._trained.details, self._trained.error
         self.false_alarms, self.catches = ((values > 0).astype(np.float64) for values in log_odds)
 
     def calls_fake(self, rows: np.ndarray) -> np.ndarray:
@@ -68,19 +85,22 @@ class Judge:
 def difference_pvalue(a: Judge, b: Judge, level: float) -> float:
     """Two-sided, for equal accuracies. A value above `level` is only known to be above it.
 
-    Two classifiers can differ by luck in training, which the held-out rows do not show. So both then judge
-    both models, and must find the worse one fake more often. Luck in training cannot bias that comparison.
+    Two classifiers can differ by luck in training, which the held-out rows do not show. So both then judge both
+    models, and must find the worse one fake more often: luck cannot bias that. The better model's classifier may
+    have learnt only noise, though. So if the gap is past what luck explains, the other's word is enough.
     """
     better, worse = sorted((a, b), key=lambda judge: judge.estimate)
-    paired = _upper_tail(worse.catches, -better.catches, better.false_alarms - worse.false_alarms)
+    gap = worse.catches, -better.catches, better.false_alarms - worse.false_alarms
+    paired = upper_tail(*gap)
     if 2 * paired > level:
         return min(2 * paired, 1)
-    on_worse = worse.catches + better.calls_fake(worse.held_out)
-    on_better = better.catches + worse.calls_fake(better.held_out)
-    return min(2 * max(paired, _upper_tail(on_worse, -on_better)), 1)
+    on_better = worse.calls_fake(better.held_out)
+    by_both = upper_tail(worse.catches + better.calls_fake(worse.held_out), -better.catches - on_better)
+    by_one = max(upper_tail(worse.catches, -on_better), upper_tail(gap[0] - 2 * _LUCK, *gap[1:]))
+    return min(2 * max(paired, 2 * min(by_both, by_one)), 1)
 
 
-def _upper_tail(*terms: np.ndarray) -> float:
+def upper_tail(*terms: np.ndarray) -> float:
     """The p-value that the means of these independent samples sum to more than zero."""
     rows = len(terms[0])
     variance = (sum(values.var(ddof=1) for values in terms) + 1 / rows) / rows  # unanimous answers are not certain

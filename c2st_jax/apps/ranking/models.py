@@ -2,20 +2,25 @@
 
 import functools
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from c2st_jax.apps.ranking.classifiers import realism
-from c2st_jax.apps.ranking.copying import EXACT, CopyCheck, Copying
+from c2st_jax.api.choice import as_classifier_test
+from c2st_jax.apps.ranking.classifiers import Classifier, realism
+from c2st_jax.apps.ranking.copying import CopyCheck, Copying
 from c2st_jax.apps.ranking.extractors import Features, as_extractor
+from c2st_jax.apps.ranking.giveaways import giveaways
 from c2st_jax.apps.ranking.health import examine, shared_rows
+from c2st_jax.apps.ranking.order import compare
 from c2st_jax.apps.ranking.result import Ranking
 from c2st_jax.apps.ranking.scaling import Scaling, fit_scaling, median_bandwidth, with_indicators
-from c2st_jax.apps.ranking.scores import COLUMNS, STATISTICS, Scorer, Scores, compare
+from c2st_jax.apps.ranking.scores import STATISTICS, Scorer, Scores
+from c2st_jax.apps.ranking.tables import copies_table, in_column_order, ranked_table, with_copying
+from c2st_jax.core import Shape
 from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.core.limits import MOST_IMAGE_SIZE, MOST_RANKED_ROWS
 from c2st_jax.core.rules import BOOLEAN, FINITE, FRACTION, NONE, at_least, one_of
@@ -39,7 +44,8 @@ def rank_models(
     exclude: Columns = None,
     standardize: bool | None = None,
     n: int | None = None,
-    by: str | tuple[str, ...] = ("mmd", "nn", "knn"),
+    classifier: object = None,
+    by: str | tuple[str, ...] | None = None,
     alpha: float = 0.01,
     rng: Any = None,
     progress: bool = True,
@@ -59,12 +65,16 @@ def rank_models(
         columns, exclude: the columns of a table to use, or to leave out.
         standardize: whether each feature gets unit variance. By default, unless these are images or `features`.
         n: the samples to score of each model. By default half of `real` or all of the smallest model, up to 5,000.
-        by: the statistics that order two models. The first that tells them apart decides.
+        classifier: one more judge, in any form that `c2st` takes, such as a scikit-learn estimator.
+        by: some of "mmd", "knn", "nn", "trees" and "classifier", of which the first that tells two models apart
+            decides. By default each model's most accurate classifier does, or else the most decisive statistic.
         alpha: bounds the chance of any false split of a tie, and each honest model's chance of a copying flag.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
         progress: whether slow steps show a bar.
     """
-    by = _checked_options(models, by, n, alpha, image_size, pixel_range, standardize)
+    _check_options(models, n, alpha, image_size, pixel_range, standardize)
+    own = {} if classifier is None else {"classifier": as_classifier_test(classifier)}
+    by = _checked_order(by, (*STATISTICS, *own))
     seed, extractor = as_seed(rng), as_extractor(features, weights, image_size)
     titles = {model: f"model {model!r}" for model in models}
     trusted = {"real": real} | ({} if train is None else {"train": train})
@@ -96,37 +106,48 @@ def rank_models(
     # These rows train the baseline's classifiers and are in no model's test, which keeps those tests exact.
     spare = held_out.rows[n : n + n // 2]
     scaling = _scalings(spare, per_feature, usable)[0]
-    scaled_real = scaling(held_out.rows[: 2 * n])
-    scorer = Scorer(scaled_real[:n], median_bandwidth(scaling(spare)), seed)
-    baseline, scores, copying = scorer(scaled_real[n:]), {}, {}
+    # On pixels, trees would judge how the images were saved rather than how they look.
+    with_trees = held_out.pictures is None or features is not None or "trees" in (by or ())
+    classifiers: dict[str, Classifier] = {
+        name: as_classifier_test(name) for name in STATISTICS[1:] if with_trees or name != "trees"
+    } | own
+    for method in own.values():
+        method.validate(Shape(n, n, spare.shape[1]))
+    scorer = Scorer(held_out.rows[:n], scaling, median_bandwidth(scaling(spare)), classifiers, seed)
+    baseline, scores, copying, telling = scorer(held_out.rows[n : 2 * n]), {}, {}, {}
+    if own and (error := baseline.judges["classifier"].error):
+        raise error
     for model, found in tqdm(sound.items(), desc="scoring", unit="model", disable=not progress, delay=5):
-        scores[model] = scorer(scaling(found.rows[:n]))
+        scores[model] = scorer(found.rows[:n])
         _record_failures(found, scores[model], by)
+        if held_out.sources:
+            telling[model] = giveaways(*scorer.pair(found.rows[:n]), held_out.sources, alpha, seed)
         if check:
             copying[model] = check(found.rows)
             _record_copying(found, copying[model], alpha)
     comparisons = compare({model: scores[model] for model in sound if not sound[model].fault}, by, alpha)
-    table = _table(entered, scores, comparisons, by)
+    table = ranked_table(entered, scores, baseline, comparisons, by)
+    table["giveaways"] = pd.Series([telling.get(model, ()) for model in table.model], dtype=object)
     if check:
-        table = _with_copying(table, copying, alpha)
+        table = with_copying(table, copying, alpha)
     return Ranking(
-        table=table,
+        table=in_column_order(table),
         baseline=pd.Series(baseline.as_row(), name="real"),
         comparisons=comparisons,
-        copies=_copies(copying, entered, sets["train"], alpha) if check else None,
+        copies=copies_table(copying, entered, sets["train"], alpha) if check else None,
         notes=_report(sets),
         n=n,
         alpha=alpha,
         seed=seed,
         _measured_on=_measured_on(held_out, extractor.title),
         _sets=sound,
-        _realism=functools.partial(_realism, scaled_real[:n], scaling, seed),
+        _realism=functools.partial(_realism, scaling(held_out.rows[:n]), scaling, seed),
     )
 
 
-def _checked_options(
-    models: Any, by: Any, n: Any, alpha: Any, image_size: Any, pixel_range: Any, standardize: Any
-) -> tuple[str, ...]:
+def _check_options(
+    models: object, n: object, alpha: object, image_size: object, pixel_range: Any, standardize: object
+) -> None:
     if not isinstance(models, Mapping):
         raise TypeError(f"models must be a dict {{name: samples}}; got {type(models).__name__}.")
     if not models:
@@ -139,9 +160,14 @@ def _checked_options(
         np.shape(pixel_range) == (2,) and all(map(FINITE.accepts, pixel_range)) and pixel_range[0] < pixel_range[1]
     ):
         raise ValueError(f"pixel_range must be the values of black and white, such as (-1, 1); got {pixel_range!r}.")
-    names = tuple(by) if isinstance(by, tuple | list) and by else (by,)
+
+
+def _checked_order(by: str | tuple[str, ...] | None, statistics: tuple[str, ...]) -> tuple[str, ...] | None:
+    if by is None:
+        return None
+    names = tuple(by) if isinstance(by, tuple | list) and by else (str(by),)
     for name in names:
-        one_of(*STATISTICS).check("by", name)
+        one_of(*statistics).check("by", name)
     return tuple(dict.fromkeys(names))
 
 
@@ -184,10 +210,10 @@ def _copy_check(train: SampleSet, real: SampleSet, scalings: list[Scaling]) -> C
     return check
 
 
-def _record_failures(model: SampleSet, scores: Scores, by: tuple[str, ...]) -> None:
-    failed = [name for name in STATISTICS if np.isnan(getattr(scores, name).estimate)]
+def _record_failures(model: SampleSet, scores: Scores, by: tuple[str, ...] | None) -> None:
+    failed = [name for name, judge in scores.judges.items() if not judge.ok]
     message = f"has no {' or '.join(failed)} score, because training the classifier failed"
-    if set(by) <= set(failed):
+    if by and set(by) <= set(failed):
         model.fault = message
     elif failed:
         model.doubts.append(message)
@@ -199,54 +225,6 @@ def _record_copying(model: SampleSet, found: Copying, alpha: float) -> None:
         model.fault = f"COPIES its training set: about {found.excess:.0%} of its samples; {exact}"
     elif found.exact and not found.exact_by_chance:
         model.doubts.append(f"may copy its training set: of its samples, {exact}, too few to rule out chance")
-
-
-def _table(
-    models: dict[Hashable, SampleSet], scores: dict[Hashable, Scores], comparisons: pd.DataFrame, by: tuple[str, ...]
-) -> pd.DataFrame:
-    ranked = [model for model, found in models.items() if not found.fault]
-    wins = set(zip(comparisons.better, comparisons.worse, strict=True))
-    rank = {model: 1 + sum((other, model) in wins for other in ranked) for model in ranked}
-    values = {model: scores[model].as_row() if model in scores else dict.fromkeys(COLUMNS, np.nan) for model in models}
-
-    def place(model: Hashable) -> tuple[float, ...]:
-        return rank.get(model, np.inf), *np.nan_to_num([values[model][name] for name in by], nan=np.inf)
-
-    def tied(a: Hashable, b: Hashable) -> bool:
-        return a != b and a in rank and b in rank and (a, b) not in wins and (b, a) not in wins
-
-    order = sorted(models, key=place)
-    rows = [
-        {"model": model, "rank": rank.get(model), "tied_with": tuple(other for other in order if tied(model, other))}
-        | values[model]
-        | {"samples": len(models[model].labels), "problem": "; ".join(_problems(models[model]))}
-        for model in order
-    ]
-    return pd.DataFrame(rows).astype({"rank": "Int64"})
-
-
-def _problems(found: SampleSet) -> list[str]:
-    return [found.fault, *found.doubts] if found.fault else found.doubts
-
-
-def _with_copying(table: pd.DataFrame, copying: dict[Hashable, Copying], alpha: float) -> pd.DataFrame:
-    found = [copying.get(model) for model in table.model]
-    pvalues = np.array([np.nan if one is None else one.pvalue for one in found])
-    exact = pd.array([None if one is None else one.exact for one in found], "Int64")
-    return table.assign(copying=pvalues <= alpha, copying_pvalue=pvalues, exact_copies=exact)
-
-
-def _copies(
-    copying: dict[Hashable, Copying], models: dict[Hashable, SampleSet], train: SampleSet, alpha: float
-) -> pd.DataFrame:
-    rows: list[tuple[object, ...]] = []
-    for model, found in copying.items():
-        ratios = found.nearest.ratio
-        listed = found.suspects if found.pvalue <= alpha else np.flatnonzero(ratios <= EXACT)
-        listed = listed[np.argsort(ratios[listed], kind="stable")]
-        matches = models[model].labels_of(listed), train.labels_of(found.nearest.row[listed]), ratios[listed]
-        rows += [(model, *match) for match in zip(*matches, strict=True)]
-    return pd.DataFrame(rows, columns=["model", "sample", "train_sample", "ratio"])
 
 
 def _report(sets: dict[str, SampleSet]) -> tuple[str, ...]:

@@ -2,27 +2,29 @@
 
 import dataclasses
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from c2st_jax.apps.ranking.scores import TITLES
 from c2st_jax.core import suggest
 from c2st_jax.core.rules import at_least
 from c2st_jax.data.sets import SampleSet
 
 _BASELINE = "(real against real)"
-_MOST_TIES_NAMED = 3
+_MOST_TIES_NAMED, _MOST_COLUMNS_NAMED = 3, 6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Ranking:
     """Models from best to worst. Lower statistics are better, and `baseline` shows what a perfect model scores.
 
-    A model's `rank` in `table` is one more than the number of models that beat it, and is missing for one that
-    is broken or copies. `comparisons` lists the pairs that were told apart. `copies` matches samples to the
-    training rows that they copy, and is None without a training set. Passing `seed` as `rng` repeats the run.
+    A model's `rank` in `table` is one more than the number of models that beat it, directly or through others,
+    and is missing for one that is broken or copies. `comparisons` lists the pairs that were told apart. `copies`
+    matches samples to the training rows that they copy, and is None without a training set.
+    Passing `seed` as `rng` repeats the run.
     """
 
     table: pd.DataFrame
@@ -57,10 +59,10 @@ class Ranking:
         return self.realism(model).index[::-1][:count].tolist()
 
     def plot(self) -> Any:
-        """Draw the three statistics with their intervals and the baseline, and return the Figure."""
+        """Draw the statistics with their intervals and the baseline, and return the Figure."""
         from c2st_jax.plots.ranking import draw_statistics  # matplotlib is slow to import
 
-        return draw_statistics(self.table, self.baseline, self._marks())
+        return draw_statistics(self.table, self.baseline, self._marks(), _titles(self.baseline))
 
     def plot_samples(self, models: Any = None, count: int = 6) -> Any:
         """Draw the most and least realistic images of a model, a list of them or all, and return the Figure."""
@@ -110,16 +112,26 @@ class Ranking:
         )
 
     def _footnotes(self) -> list[str]:
+        lines = [
+            f"{model} is given away by column{'s' * (len(columns) > 1)} {_listed(columns, _MOST_COLUMNS_NAMED)}."
+            for model, columns in zip(self.table.model, self.table.giveaways, strict=True)
+            if columns
+        ] + list(self.notes)
         if self.copies is None:
-            return [*self.notes, "Copying was not checked, as no training set was given."]
-        return [*self.notes, *([] if self.table.copying.any() else ["No model was found to copy its training set."])]
+            return [*lines, "Copying was not checked, as no training set was given."]
+        return [*lines, *([] if self.table.copying.any() else ["No model was found to copy its training set."])]
 
     def _shown(self) -> pd.DataFrame:
         rows = [
-            {"rank": mark or str(row["rank"]), "model": str(row["model"])} | _cells(row) | _ties(row["tied_with"])
+            {"rank": mark or str(row["rank"]), "model": str(row["model"])}
+            | _cells(row)
+            | {
+                "decided by": TITLES.get(row["decided_by"], ""),
+                "tied with": _listed(row["tied_with"], _MOST_TIES_NAMED),
+            }
             for row, mark in zip(self.table.to_dict("records"), self._marks(), strict=True)
         ]
-        return pd.DataFrame([*rows, {"rank": "", "model": _BASELINE} | _cells(self.baseline) | _ties(())])
+        return pd.DataFrame([*rows, {"model": _BASELINE} | _cells(self.baseline)]).fillna("")
 
     def __repr__(self) -> str:
         lines = [line.rstrip() for line in self._shown().to_string(index=False).splitlines()]
@@ -136,9 +148,12 @@ def _cells(row: Any) -> dict[str, str]:
         return "-" if np.isnan(row[name]) else f"{value} [{low}, {high}]"
 
     pvalue = "-" if np.isnan(row["pvalue"]) else "<1e-9" if row["pvalue"] < 1e-9 else f"{row['pvalue']:.2g}"
-    return {"MMD": cell("mmd", 4), "C2ST-KNN": cell("knn", 2), "C2ST-NN": cell("nn", 2), "p": pvalue}
+    return {title: cell(name, 4 if name == "mmd" else 2) for name, title in _titles(row).items()} | {"p": pvalue}
 
 
-def _ties(models: tuple[Any, ...]) -> dict[str, str]:
-    more = f" and {len(models) - _MOST_TIES_NAMED} more" if len(models) > _MOST_TIES_NAMED else ""
-    return {"tied with": ", ".join(map(str, models[:_MOST_TIES_NAMED])) + more}
+def _titles(row: Container[str]) -> dict[str, str]:
+    return {name: title for name, title in TITLES.items() if name in row}
+
+
+def _listed(names: tuple[Hashable, ...], most: int) -> str:
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -44,6 +44,7 @@ class SampleSet:
     labels: pd.Index
     positions: np.ndarray
     rows: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
+    sources: list[Hashable] = dataclasses.field(default_factory=list)  # each feature's column, if it has one
     pictures: Fitted | None = None
     fault: str | None = None
     doubts: list[str] = dataclasses.field(default_factory=list)

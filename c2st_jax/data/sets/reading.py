@@ -60,7 +60,7 @@ def _read_rows(name: str, values: Rows, request: Request) -> SampleSet:
     if isinstance(values, np.ndarray):
         check_finite(name, found, values, request)
     if request.features is None:
-        found.rows = values[found.positions]
+        found.rows, found.sources = values[found.positions], list(range(values.shape[1]))
     elif not found.fault:
         extract(name, found, (values if isinstance(values, np.ndarray) else values.iloc).__getitem__, request)
     return found

@@ -28,4 +28,5 @@ def read_tables(sets: Mapping[str, object], request: Request) -> dict[str, Sampl
     prepared = prepare({name: frames[name].iloc[positions] for name, positions in picked.items()})
     for name, sample in zip(picked, prepared, strict=True):
         found[name].rows = sample.rows[np.searchsorted(picked[name], found[name].positions)]
+        found[name].sources = sample.sources
     return found
