@@ -47,7 +47,8 @@ def computed(case):
         return [float(np.cos(np.arange(rows.size)) @ np.ravel(rows)) for rows in (x, y)]
     values, rng, d = [], np.random.default_rng(3), features_for(case.split(",")[0])
     for n, m, decimals in SIZES[size]:
-        decimals = None if case.startswith("selected") else decimals  # among three neighbours, rounding breaks ties
+        # On a grid many neighbours are equally far, and each processor's rounding would choose among them.
+        decimals = None if case.startswith(("selected", "c2st_knn")) else decimals
         x, y = rng.normal(size=(n, d)), rng.normal(2 / n**0.5, 1.1, size=(m, d))
         result = cj.two_sample_test(
             *(rows if decimals is None else rows.round(decimals) for rows in (x, y)), node, rng=3
