@@ -1,4 +1,4 @@
-"""What the engine adds to a test in plain Python, against a joblib loop; and the energy test against pted."""
+"""What the engine adds to a test in plain Python, against a joblib loop; and two tests against pted."""
 
 import statistics
 from collections.abc import Callable
@@ -58,7 +58,17 @@ def energy() -> dict[str, object]:
     return {"energy, ms": 1e3 * ours / len(pairs), "pted, ms": 1e3 * theirs / len(pairs), "Ratio": theirs / ours}
 
 
+def auto() -> dict[str, object]:
+    xs, ys = np.random.default_rng(0).normal(size=(2, 32, ROWS, 10))
+    ours, theirs = in_turns(
+        lambda: cj.batch_test(xs, ys, rng=0),
+        lambda: [pted.pted(x, y, permutations=999, two_tailed=False) for x, y in zip(xs, ys, strict=True)],
+    )[1]
+    return {"auto in a batch, ms": 1e3 * ours / len(xs), "pted, ms": 1e3 * theirs / len(xs), "Ratio": theirs / ours}
+
+
 if __name__ == "__main__":
     print(hardware(), end="\n\n")
     print_table([overhead(holds_the_gil), overhead(permutes)])
     print_table([energy()])
+    print_table([auto()])
