@@ -37,12 +37,20 @@ def test_the_default_test_names_the_kind_of_difference_and_its_place(change, kin
     assert differences.set_index("kind")["where"].head(2)[kind] == where
 
 
-def test_the_effect_size_is_the_shift_in_pooled_standard_deviations(rng):
+def test_the_effect_size_is_the_shift_in_standard_deviations(rng):
     """Two blocks of rows are summed here, and more rows than the features are fitted to."""
     x, y = rng.normal(size=(2, 10_000))
-    for shift in (0, 0.5):
-        expected = shift / (1 + shift**2 / 4) ** 0.5
-        assert cj.two_sample_test(x, y + shift, rng=0).effect_size == pytest.approx(expected, abs=5 * (2 / 1e4) ** 0.5)
+    for shift in (0, 0.5, 3):
+        error = ((2 + shift**2 / 4) / 1e4) ** 0.5
+        assert cj.two_sample_test(x, y + shift, rng=0).effect_size == pytest.approx(shift, abs=5 * error)
+
+
+@pytest.mark.parametrize("sizes", [(200, 200), (3000, 200), (200, 3000), (3000, 3000), (5000, 30)], ids=str)
+def test_the_effect_size_of_a_blatant_shift_does_not_depend_on_the_sizes(sizes, rng):
+    x, y = (rng.normal(size=rows) for rows in sizes)
+    result, error = cj.two_sample_test(x, y + 100, rng=0), (sum(1 / size for size in sizes) / 8) ** 0.5
+    assert result.effect_size == pytest.approx(100, rel=5 * error)
+    assert f"effect size {result.effect_size:.2f} standard deviations" in str(result)
 
 
 @pytest.mark.slow

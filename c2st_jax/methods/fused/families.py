@@ -13,7 +13,6 @@ from c2st_jax.methods.fused.basis import LEADING_AXES, Basis
 from c2st_jax.methods.fused.features import Features
 from c2st_jax.methods.fused.gaps import Standardised
 from c2st_jax.methods.fused.neighbours import NEIGHBOUR_WIDTHS
-from c2st_jax.methods.fused.oddities import SPIKES
 from c2st_jax.methods.fused.traits import Shares
 from c2st_jax.numerics.evidence import of_single, of_sum
 
@@ -175,13 +174,3 @@ def _log_shares(statistics: dict[Name, Statistic], places: dict[Name, np.ndarray
     table = jnp.concatenate([np.ones(1, np.float32), *shares])
     share = at(table, np.concatenate(positions, dtype=np.int32)) / np.concatenate(divisors)
     return jnp.where(share > 0, jnp.log(share), UNUSED)
-
-
-def largest_excess(data: Standardised, basis: Basis, rows: Rows) -> Array:
-    """The most by which a squared standardised distance exceeds its null mean plus two standard deviations."""
-    blocks = rows.scores[:3], rows.squares[0], rows.waves, rows.products, rows.triples, rows.marks[: 1 + SPIKES]
-    singles = at(data.z, np.concatenate([each.ravel() for each in blocks])) ** 2
-    smooth = matmul(_spectral_weights(basis), data.spectra**2).reshape(-1, data.z.shape[1])
-    whitened = (at(data.z, rows.axes) ** 2).sum(0, keepdims=True)
-    squares = jnp.concatenate([singles.max(0, keepdims=True), whitened, smooth])
-    return jnp.maximum(squares[:, 0] - squares[:, 1:].mean(1) - 2 * squares[:, 1:].std(1), 0).max()

@@ -39,6 +39,7 @@ class Gaps(NamedTuple):
 
     gaps: Array
     pooled: Moments
+    within: Array  # each feature's variance over the rows of x, averaged with that over y
     units: tuple[Array, Array]  # of x and of y
     whiteners: Array
     neighbours: Array  # quadratic forms, with no rows when the data come in groups
@@ -61,12 +62,16 @@ def _of_kernels(values: Array, shape: tuple[int, ...]) -> Array:
 
 
 class _Sums(NamedTuple):
-    """Over the units: the features of those that count as x, their first three powers, and the kernels' products."""
+    """Over the units: the features of those that count as x, their first three powers, and the kernels' products.
+
+    `squares` is (features, 2): of the rows themselves, in x and in y.
+    """
 
     in_x: Array
     powers: Array
     products: Array
     forms: Array
+    squares: Array
 
 
 def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch, permutations: int) -> Gaps:
@@ -81,7 +86,8 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
     def add(block: Relabelled, sums: _Sums) -> _Sums:
         labels, real = as_float(block.is_x), as_float(block.real)
         rows = at(groups, block.units).reshape(-1, batch.d)
-        features = featurise(basis, rows).reshape(-1, len(real), group).mean(-1) * real[None]
+        of_rows = featurise(basis, rows).reshape(-1, len(real), group)
+        features, sides = of_rows.mean(-1) * real[None], jnp.stack([labels[:, 0], 1 - labels[:, 0]], axis=1)
         kernels, forms = _of_kernels(features, kernel_shape), sums.forms
         if group == 1:
             forms += neighbour_forms(coordinates(basis, rows), labels - n / total * real[:, None], real)
@@ -90,6 +96,7 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
             sums.powers + jnp.stack([(features**power).sum(1) for power in (1, 2, 3)]),
             sums.products + matmul(kernels, kernels.swapaxes(1, 2)),
             forms,
+            sums.squares + matmul((of_rows**2).mean(-1) * real[None], sides),
         )
 
     rows = min(max(batch.capacity // 2 // TILE_ROWS, 1) * TILE_ROWS, _CPU_BLOCK_ROWS if on_cpu() else BLOCK_ROWS)
@@ -99,16 +106,21 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
         (3, features),
         (*kernel_shape, kernel_shape[1]),
         (len(NEIGHBOUR_WIDTHS) * (group == 1), draws),
+        (features, 2),
     )
     start = _Sums(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
-    in_x, powers, products, forms = fold_relabellings(null_key, batch, add, start, permutations, size, order)
+    in_x, powers, products, forms, own_squares = fold_relabellings(
+        null_key, batch, add, start, permutations, size, order
+    )
     means, squares, cubes = powers[..., None] / total
     variances = jnp.maximum(squares - means**2, 0) + 1e-5
     pooled = Moments(means, variances, (cubes - 3 * means * variances - means**3) * variances**-1.5)
     kernel_means = _of_kernels(means, kernel_shape)
     whiteners = _whiteners(products / total - kernel_means * kernel_means.swapaxes(1, 2), basis.landmark_count)
     gaps, forms = gap_scale(n, total - n) * (n * means - in_x), forms * (total / (n * (total - n)))
-    return Gaps(gaps, pooled, (n, total - n), whiteners, forms)
+    own_sums, sizes = jnp.stack([in_x[:, 0], powers[0] - in_x[:, 0]], axis=1), jnp.stack([n, total - n])[None]
+    within = jnp.maximum(own_squares / sizes - (own_sums / sizes) ** 2, 0).mean(1) + 1e-5
+    return Gaps(gaps, pooled, within, (n, total - n), whiteners, forms)
 
 
 def _whiteners(covariances: Array, count: Count) -> Array:

@@ -23,7 +23,8 @@ from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import BaseMethod, report, row_counts
 from c2st_jax.methods.fused.basis import Basis, coordinates, fit_basis
 from c2st_jax.methods.fused.deviates import gap_scale
-from c2st_jax.methods.fused.families import UNUSED, Members, Rows, gather_evidence, largest_excess
+from c2st_jax.methods.fused.effect import effect_size
+from c2st_jax.methods.fused.families import UNUSED, Members, Rows, gather_evidence
 from c2st_jax.methods.fused.features import feature_count, feature_rows, featurise
 from c2st_jax.methods.fused.gaps import BLOCK_ROWS, Gaps, measure_gaps
 from c2st_jax.methods.fused.traits import Shares, Traits, describe
@@ -125,14 +126,14 @@ class Fused(BaseMethod):
                 partners = details["feature_triples" if kind == "three-way" else "feature_pairs"][:, place]
                 return " with ".join(str(features[i]) for i in sorted(partners))
             if kind == "principal axes":
-                return f"axis {place + 1}"
+                loadings = details["model"].basis.axes[:, place]
+                return "mostly " + ", ".join(str(features[i]) for i in _largest(loadings))
             if kind == "density":
                 return f"at a scale of {details['bandwidths'][place]:.2g} standard deviations"
             if kind == "region":
-                named = zip(features[:6], details["region"], strict=False)
-                centre = ", ".join(f"{name} = {value:.4g}" for name, value in named)
-                return f"near {centre}{', ...' if len(features) > 6 else ''}"
-            return ""
+                telling = _largest(details["model"].basis.landmarks[place])
+                return "near " + ", ".join(f"{features[i]} = {details['region'][i]:.4g}" for i in telling)
+            return "across the columns" if len(features) > 1 else str(features[0])
 
         rows = zip(KINDS, details["evidence_share"], details["strongest_place"], strict=True)
         return [Finding(kind, float(share), where(kind, place)) for kind, share, place in rows if place >= 0]
@@ -150,13 +151,13 @@ class Fused(BaseMethod):
         n, m = gaps.units
         # -log of the weighted harmonic mean of the p-values.
         fused = logsumexp(survey.weighted().evidence, axis=0)
-        effect_size = jnp.sqrt(largest_excess(gaps.standardised(rows), basis, rows) * (1 / n + 1 / m))
-        details: Details = {"effect_size": effect_size, "rows_used": row_counts(*batch.counts)}
+        effect = effect_size(batch, gaps, gaps.standardised(rows).z, rows)
+        details: Details = {"effect_size": effect, "rows_used": row_counts(*batch.counts)}
         if self.explains:
             slopes, members = _steepest_ascent(survey, fused[0])
             shares, places = _by_kind(members)
             # A log density ratio's means in the two samples differ by about the squared effect size.
-            gain = jnp.maximum(effect_size**2, 0.1) / (gap_scale(n, m) * matmul(slopes, gaps.gaps[:, 0]) + 1e-12)
+            gain = jnp.clip(effect**2, 0.1, 4) / (gap_scale(n, m) * matmul(slopes, gaps.gaps[:, 0]) + 1e-12)
             anchors, is_y = coordinates(basis, at(batch.rows, chosen[:BLOCK_ROWS])), chosen[:BLOCK_ROWS] >= batch.n
             sides = jnp.stack([is_y, ~is_y]) & (indices(len(is_y)) < batch.total)[None]
             details |= {
@@ -169,6 +170,12 @@ class Fused(BaseMethod):
                 "region": batch.rows[chosen[places[KINDS.index("region")]]],
             }
         return report(fused[0], resampled_pvalue(fused, 1e-3), details)
+
+
+def _largest(values: np.ndarray) -> list[int]:
+    """The places of up to three values that are near the largest in size."""
+    sizes = np.abs(values)
+    return sorted(i for i in np.argsort(-sizes)[:3] if not sizes[i] < sizes.max() / 3)
 
 
 def _steepest_ascent(survey: Survey, evidence: Array) -> tuple[Array, Members]:
