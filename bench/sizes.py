@@ -41,7 +41,7 @@ def unseen_sizes() -> Rows:
     return rows
 
 
-def _in_a_new_process(code: str, store: str, source: Path | None = None) -> Any:
+def in_a_new_process(code: str, store: str, source: Path | None = None) -> Any:
     """What the code prints, as JSON. `source` is a checkout to import in place of this one."""
     command, environment = [sys.executable, "-c", code], os.environ | {"C2ST_CACHE": store}
     return json.loads(subprocess.check_output(command, env=environment, cwd=source))
@@ -58,10 +58,10 @@ print(json.dumps([time.perf_counter() - start, "flax" in sys.modules]))
 
 def first_calls() -> Rows:
     rows = []
-    for name in ("auto", "c2st_nn", "c2st_knn", "me", "mmd_quadratic", "hotelling", "ks"):
+    for name in ("auto", "c2st_nn", "c2st_knn", "c2st_trees", "me", "mmd_quadratic", "hotelling", "ks"):
         with tempfile.TemporaryDirectory() as store:
             code = _FIRST_CALL.format(name=name, d=_features(name))
-            (empty, _), *later = (_in_a_new_process(code, store) for _ in range(4))
+            (empty, _), *later = (in_a_new_process(code, store) for _ in range(4))
         filled, flax = statistics.median(seconds for seconds, _ in later), any(imported for _, imported in later)
         rows.append({"Method": name, "Empty store, s": empty, "Filled": filled, "Ratio": filled / empty, "Flax": flax})
     return rows
@@ -78,9 +78,9 @@ print(time.perf_counter() - start)
 
 def curve(against: Path | None) -> Rows:
     with tempfile.TemporaryDirectory() as store:
-        row = {"12 sizes of three methods, empty store, s": (ours := _in_a_new_process(_CURVE, store))}
+        row = {"12 sizes of three methods, empty store, s": (ours := in_a_new_process(_CURVE, store))}
     if against is not None:
-        theirs = _in_a_new_process(_CURVE, "off", against)
+        theirs = in_a_new_process(_CURVE, "off", against)
         row |= {"The other checkout, s": theirs, "Ratio": theirs / ours}
     return [row]
 

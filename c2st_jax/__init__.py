@@ -9,6 +9,9 @@ from c2st_jax.api.single import c2st, two_sample_test
 from c2st_jax.api.theory import c2st_power
 from c2st_jax.apps.causal.direction import cause_effect
 from c2st_jax.apps.causal.results import CauseEffectBatch, CauseEffectResult
+from c2st_jax.apps.drift.checking import drift_report
+from c2st_jax.apps.drift.distance import TotalVariation, total_variation
+from c2st_jax.apps.drift.report import DriftReport
 from c2st_jax.apps.independence.pairs import IndependenceResult, independence_test
 from c2st_jax.apps.ranking import Ranking, rank_models
 from c2st_jax.apps.sbibm.score import CrossValidatedAccuracy, sbibm_c2st
@@ -45,6 +48,7 @@ __all__ = [
     "CauseEffectBatch",
     "CauseEffectResult",
     "CrossValidatedAccuracy",
+    "DriftReport",
     "Explanation",
     "Fit",
     "IndependenceResult",
@@ -56,11 +60,13 @@ __all__ = [
     "SampleSize",
     "Shape",
     "Study",
+    "TotalVariation",
     "batch_test",
     "benchmark",
     "c2st",
     "c2st_power",
     "cause_effect",
+    "drift_report",
     "feature_tests",
     "independence_test",
     "methods",
@@ -72,6 +78,7 @@ __all__ = [
     "sbibm_c2st",
     "static",
     "suites",
+    "total_variation",
     "traced",
     "two_sample_test",
 ]

@@ -1,48 +1,88 @@
-"""Scores every row, and weighs every feature, with witnesses that never saw the rows they judge."""
+"""Scores every row with a witness that never saw it."""
 
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from tqdm import tqdm
 
+from c2st_jax.api.changes import evidence
 from c2st_jax.api.notices import FAILURE_CAUSES
 from c2st_jax.api.runners import Runner, Witness
 from c2st_jax.core import Shape
 from c2st_jax.core.errors import Message, message_of
-from c2st_jax.core.seeds import Stream
+from c2st_jax.core.method import Finding
 from c2st_jax.core.sizes import ceil_div
 from c2st_jax.data.samples import Samples
 
-# Shuffling one feature at a time scores about this many rows a fold, but at least this many a feature.
-_SHUFFLED_ROWS, _FEWEST_ROWS = 40_000, 200
+# Every fold scores these many rows as well as its own, so that all the folds have one scale.
+_PROBE_ROWS = 256
+_MOST_SHUFFLED_COLUMNS, _CLEAR_DEVIATE = 32, 3.0
+
+
+class Fold(NamedTuple):
+    """`scored` numbers the pooled rows that the witness is asked about, and the first `own` of them were held out."""
+
+    witness: Witness
+    scale: float
+    scored: np.ndarray
+    own: int
+    findings: list[Finding]
 
 
 class CrossFit(NamedTuple):
-    """A score for each pooled row, an importance for each of the user's columns, and each fold's witness."""
+    """A score for each pooled row, and the folds."""
 
     scores: np.ndarray
-    importances: pd.Series
-    witnesses: list[tuple[Witness, float]]
+    folds: list[Fold]
 
     def witness(self, rows: np.ndarray) -> np.ndarray:
-        return np.mean([witness(rows) / scale for witness, scale in self.witnesses], axis=0)
+        return np.mean([fold.witness(rows) / fold.scale for fold in self.folds], axis=0)
+
+    def differences(self) -> pd.DataFrame | None:
+        """Each kind's mean share of the evidence, and the place that holds most of it over the folds."""
+        found = pd.DataFrame([finding for fold in self.folds for finding in fold.findings], columns=Finding._fields)
+        if found.empty:
+            return None
+        shares = found.groupby(["kind", "where"], sort=False).share.sum().sort_values(ascending=False, kind="stable")
+        kinds = shares.reset_index().groupby("kind", sort=False).agg(share=("share", "sum"), where=("where", "first"))
+        kinds = kinds.assign(share=kinds.share / len(self.folds)).reset_index()
+        return kinds.sort_values("share", ascending=False, kind="stable", ignore_index=True)
+
+    def shuffling_evidence(
+        self, rows: np.ndarray, n: int, sources: Sequence[Hashable], rng: np.random.Generator
+    ) -> np.ndarray | None:
+        """For each column, that the witnesses need it. None if they tell nothing apart, or there are many columns."""
+        owners, names = pd.factorize(pd.Index(sources, dtype=object, tupleize_cols=False))
+        error = np.sqrt((1 / n + 1 / (len(rows) - n)) / 12)
+        intact = _auc(self.scores, n)
+        if len(names) > _MOST_SHUFFLED_COLUMNS or intact - 0.5 < _CLEAR_DEVIATE * error:
+            return None
+        scores = np.empty((len(names), len(rows)))
+        for witness, scale, scored, own, _ in self.folds:
+            donors = rows[rng.permutation(scored)]
+            for column in range(len(names)):
+                scores[column, scored[:own]] = witness(np.where(owners == column, donors, rows[scored]))[:own] / scale
+        falls = np.array([intact - _auc(each, n) for each in scores])
+        return evidence.of_deviate(np.maximum(falls, 0) / error)
 
 
-def cross_fit(runner: Runner, samples: Samples, folds: int, seed: int) -> CrossFit:
-    rng, group = Stream.FOLDS.generator(seed), samples.group
-    rows, n = np.concatenate([samples.x, samples.y]), len(samples.x)
-    is_y = np.arange(len(rows)) >= n
+def cross_fit(
+    runner: Runner, samples: Samples, rows: np.ndarray, folds: int, rng: np.random.Generator, progress: bool
+) -> CrossFit:
+    """`rows` are the samples, pooled."""
+    group, is_y = samples.group, np.arange(len(rows)) >= len(samples.x)
     units = [len(side) // group for side in (samples.x, samples.y)]
     folds = min(folds, *units)
     fold_of = np.repeat(np.concatenate([rng.permutation(count) % folds for count in units]), group)
-    # Every fold trains on as many rows as the largest leaves, so that all share one compilation.
+    # Every fold trains on as many rows as the largest leaves, and scores as many, so that all share one compilation.
     sizes = [(count - ceil_div(count, folds)) * group for count in units]
+    scored_rows, probe = len(rows) - sum(sizes) + min(_PROBE_ROWS, len(rows)), rng.permutation(len(rows))[:_PROBE_ROWS]
     runner = runner.for_explaining(Shape(sizes[0], sizes[1], rows.shape[1], group))
-    columns, names = pd.factorize(pd.Index(samples.sources, dtype=object, tupleize_cols=False))
-    scores, importances, witnesses = np.empty(len(rows)), np.zeros(len(names)), []
-    judged = min(max(_SHUFFLED_ROWS // len(names), _FEWEST_ROWS), 4000)
-    for fold in range(folds):
-        x, y = (rows[(fold_of != fold) & (is_y == side)][:size] for side, size in enumerate(sizes))
+    found = CrossFit(np.empty(len(rows)), [])
+    for fold in tqdm(range(folds), desc="explaining", unit="fold", disable=not progress, delay=2, leave=False):
+        x, y = (rows[np.flatnonzero((fold_of != fold) & (is_y == side))[:size]] for side, size in enumerate(sizes))
         try:
             fit = runner.run(x, y, group, int(rng.integers(2**53)))
         except ValueError as error:
@@ -51,34 +91,15 @@ def cross_fit(runner: Runner, samples: Samples, folds: int, seed: int) -> CrossF
             ) from error
         if fit.witness is None or np.isnan(fit.results.pvalue):
             raise RuntimeError(f"{runner.label} failed on one of the folds. {FAILURE_CAUSES}")
-        everywhere = fit.witness(rows)
+        own = np.flatnonzero(fold_of == fold)
+        scored = np.r_[own, np.resize(probe, scored_rows - len(own))]
+        scores = fit.witness(rows[scored])
         # Log odds have a scale of their own; other witnesses are put in standard deviations.
-        scale = 1.0 if runner.gives_log_odds else float(everywhere.std()) or 1.0
-        witnesses.append((fit.witness, scale))
-        scores[fold_of == fold] = everywhere[fold_of == fold] / scale
-        held_out = [
-            rng.permutation(np.flatnonzero((fold_of == fold) & (is_y == side)))[
-                : min(count // folds * group, judged // 2)
-            ]
-            for side, count in enumerate(units)
-        ]
-        importances += _auc_drops(fit.witness, rows[np.concatenate(held_out)], len(held_out[0]), columns, rng) / folds
-    return CrossFit(scores, pd.Series(importances, names), witnesses)
-
-
-def _auc_drops(witness: Witness, rows: np.ndarray, n: int, columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """How much worse the witness separates these rows when one of the user's columns is shuffled among them."""
-    count = columns.max() + 1
-    repeats = int(np.clip(_SHUFFLED_ROWS // (count * len(rows)), 1, 8))
-    intact, shuffled, drops = _auc(witness(rows), n), rows.copy(), np.zeros(count)
-    for _ in range(repeats):
-        donors = rows[rng.permutation(len(rows))]
-        for column in range(count):
-            encoded = columns == column
-            shuffled[:, encoded] = donors[:, encoded]
-            drops[column] += intact - _auc(witness(shuffled), n)
-            shuffled[:, encoded] = rows[:, encoded]
-    return drops / repeats
+        scale = 1.0 if runner.gives_log_odds else float(scores[len(own) :][: len(probe)].std()) or 1.0
+        found.scores[own] = scores[: len(own)] / scale
+        findings = [] if fit.findings is None else fit.findings(fit.results.details, samples.features)
+        found.folds.append(Fold(fit.witness, scale, scored, len(own), findings))
+    return found
 
 
 def _auc(scores: np.ndarray, n: int) -> float:

@@ -1,26 +1,37 @@
 """Where two samples differ."""
 
 import dataclasses
+import functools
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from c2st_jax.api.changes.ranking import find_changes
+from c2st_jax.api.changes.table import tabulate
 from c2st_jax.api.cross_fitting import CrossFit, cross_fit
 from c2st_jax.api.runners import Run, Runner
-from c2st_jax.core import Shape, suggest
+from c2st_jax.core import suggest
+from c2st_jax.core.column import Column
 from c2st_jax.core.rules import at_least
+from c2st_jax.core.seeds import Stream
+from c2st_jax.data.columns import columns_of
 from c2st_jax.data.samples import Samples, rows_like
+
+_MOST_PANELS = 5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Explanation:
-    """What a test's witness found. It describes the data and is no test: without a rejection it shows noise.
+    """Where two samples differ. It describes the data and is no test: without a rejection it shows noise.
 
     Attributes:
-        features: `feature` and `importance`, largest first. Importance is the fall in held-out AUC when
-            the feature is shuffled.
+        features: a line for each column, the most changed first. `importance` is near 0 for what chance gives,
+            and near 1 if the column parts the samples. `changed` says whether it stands out from chance, and
+            `change` how. `before` and `after` describe x and y in words, and `median_x`, `iqr_x`, `missing_x`
+            and the same for y in numbers.
         rows: under the caller's index, `sample` ("x" or "y"), `score` (higher is more like y) and
             `typicality` (higher is more like its own sample than the other), most typical first.
         differences: for `auto`, each `kind` of difference, its `share` of the evidence and `where` it is
@@ -41,20 +52,28 @@ class Explanation:
     _fit: Run
     _cross_fit: CrossFit
     _gives_log_odds: bool
+    _views: list[tuple[int, ...]]
 
     def witness(self, rows: Any) -> np.ndarray:
         """The folds' mean score for new rows; higher is more like y. A frame aligns by name."""
         return self._cross_fit.witness(rows_like(self._samples, rows))
 
     def plot(self) -> Any:
-        """The importance of the features, beside the map of the most important."""
+        """The importances, and a panel for each of the largest changes."""
         from c2st_jax.plots.canvas import new_panels  # matplotlib is slow to import
+        from c2st_jax.plots.columns import draw_change
 
         if len(self.features) == 1:
             return self.plot_map()
-        figure, (left, right) = new_panels(2)
-        self.plot_importance(ax=left)
-        self.plot_map(ax=right)
+        titles: dict[tuple[int, ...], str] = {}
+        for line, view in zip(self.features.itertuples(), self._views, strict=True):
+            if len(titles) < _MOST_PANELS and (line.changed or not titles):
+                titles.setdefault(view, f"{line.feature}: {line.change}")
+        figure, (first, *others) = new_panels(1 + len(titles), 2 if len(titles) == 3 else 3)
+        self.plot_importance(ax=first)
+        columns = self._columns()
+        for (view, title), ax in zip(titles.items(), others, strict=True):
+            draw_change([columns[number] for number in view], title, ax)
         return figure
 
     def plot_importance(self, top: int = 15, *, ax: Any = None) -> Any:
@@ -63,8 +82,23 @@ class Explanation:
         return draw_importance(self.features.head(top), ax)
 
     def plot_map(self, features: Any = None, *, ax: Any = None) -> Any:
-        """P(y) or the witness over one or two features (by default the top two), with the rest at their medians."""
+        """Where each sample prevails, over one or two features. By default those of the largest change.
+
+        If the samples have no other features this is the witness, and otherwise a smoothed share of the rows.
+        """
+        from c2st_jax.plots.canvas import axes_or_new
+        from c2st_jax.plots.columns import draw_pair, draw_single, is_categorical
         from c2st_jax.plots.explanations import draw_map
+
+        columns = self._columns()
+        shown = [columns[number] for number in self._chosen(features, columns)]
+        if len(shown) < len(columns) or self._samples.mixed or any(map(is_categorical, shown)):
+            ax = axes_or_new(ax)
+            if len(shown) == 1:
+                draw_single(shown[0], ax, self._gives_log_odds)
+            else:
+                draw_pair(shown[0], shown[1], ax, self._gives_log_odds)
+            return ax.figure
 
         def values(rows: np.ndarray) -> np.ndarray:
             return expit(self.witness(rows)) if self._gives_log_odds else self.witness(rows)
@@ -104,39 +138,57 @@ class Explanation:
             mean = np.concatenate([self._samples.x, self._samples.y]).mean(0)
             title, values = "location 0 less the mean", self._fit.results.details["locations"][0] - mean
         else:
-            title, values = "importance", self._cross_fit.importances
+            importance_of = dict(zip(self.features.feature, self.features.importance, strict=True))
+            title, values = "importance", [importance_of[column.name] for column in self._columns()]
         return draw_image(np.asarray(values, np.float64), shape, title, ax)
+
+    def _columns(self) -> list[Column]:
+        samples = self._samples
+        return columns_of(np.concatenate([samples.x, samples.y]), len(samples.x), samples.sources, samples.encoder)
+
+    def _chosen(self, features: Any, columns: list[Column]) -> list[int]:
+        """The numbers of the user's columns to draw."""
+        if features is None and len(self._views[0]) == 2:
+            return list(self._views[0])
+        names = [column.name for column in columns]
+        chosen = [names.index(self._samples.sources[self._feature(name)]) for name in self._wanted(features)]
+        return sorted(chosen) if features is None else list(dict.fromkeys(chosen))
+
+    def _wanted(self, features: Any) -> list[Hashable]:
+        if features is None:
+            return list(self.features.feature[:2])
+        wanted = list(features) if isinstance(features, list | tuple) else [features]
+        if len(wanted) not in (1, 2):
+            raise ValueError(f"A map shows one or two features; got {wanted}.")
+        return wanted
 
     def _view(self, features: Any, anchor: np.ndarray | None) -> Any:
         from c2st_jax.plots.explanations import View
 
         samples = self._samples
         pooled = np.concatenate([samples.x, samples.y]).astype(np.float64)
-        if features is None:
-            wanted = list(self.features.feature[:2])
-        else:
-            wanted = list(features) if isinstance(features, list | tuple) else [features]
-        if len(wanted) not in (1, 2):
-            raise ValueError(f"A map shows one or two features; got {wanted}.")
-        axes = [self._column_for(name, pooled) for name in wanted]
+        axes = [*map(self._feature, self._wanted(features))]
         axes = sorted(axes) if features is None else axes
         anchor = np.median(pooled, axis=0) if anchor is None else anchor
         return View(pooled, len(samples.x), axes, [str(samples.features[axis]) for axis in axes], anchor)
 
-    def _column_for(self, name: Any, pooled: np.ndarray) -> int:
+    def _feature(self, name: Hashable) -> int:
         """The encoded column of that name, or the one of that user's column whose mean differs most."""
         samples = self._samples
         columns = [i for i, source in enumerate(samples.sources) if name in (source, samples.features[i])]
         if not columns:
             raise ValueError(f"Unknown feature {name!r}. {suggest(str(name), map(str, samples.features[:50]))}")
-        x, y = np.split(pooled[:, columns], [len(samples.x)])
-        return columns[int(np.argmax(np.abs(x.mean(0) - y.mean(0)) / (pooled[:, columns].std(0) + 1e-300)))]
+        x, y = samples.x[:, columns], samples.y[:, columns]
+        return columns[int(np.argmax(np.abs(x.mean(0) - y.mean(0)) / (np.concatenate([x, y]).std(0) + 1e-300)))]
 
     def _parts(self) -> list[tuple[str, pd.DataFrame]]:
         kinds = [] if self.differences is None else [("Kinds of difference", self.differences.head(4))]
+        shown = self.features.head(int(np.clip(self.features.changed.sum(), 3, 10)))
+        title = f"Columns that changed from x to y: {self.features.changed.sum()} of {len(self.features)}"
         return [
+            (title, shown[["feature", "importance", "change"]]),
+            ("Their medians and quartiles, or levels", shown[["feature", "before", "after"]]),
             *kinds,
-            ("Features that differ most (fall in held-out AUC when shuffled)", self.features.head(8)),
             ("Rows most typical of their own sample", self.rows.groupby("sample").head(3)),
             ("Rows least typical of their own sample", self.rows[::-1].groupby("sample").head(3)),
         ]
@@ -147,14 +199,20 @@ class Explanation:
         )
 
     def _repr_html_(self) -> str:
-        return "".join(f"<p>{title}</p>{frame.to_html(float_format='{:.3f}'.format)}" for title, frame in self._parts())
+        with pd.option_context("display.max_colwidth", None):
+            parts = [(title, frame.to_html(float_format="{:.3f}".format)) for title, frame in self._parts()]
+        return "".join(f"<p>{title}</p>{table}" for title, table in parts)
 
 
-def explain(runner: Runner, fit: Run, samples: Samples, seed: int, folds: int) -> Explanation:
+def explain(runner: Runner, fit: Run, samples: Samples, seed: int, folds: int, progress: bool) -> Explanation:
     at_least(2).check("folds", folds)
     if fit.witness is None:
         raise ValueError(f"{runner.label} has no witness to explain it. Use a multivariate method, such as 'c2st_nn'.")
-    found = cross_fit(runner, samples, folds, seed)
+    rng, pooled, n = Stream.FOLDS.generator(seed), np.concatenate([samples.x, samples.y]), len(samples.x)
+    found = cross_fit(runner, samples, pooled, folds, rng, progress)
+    shuffling = functools.partial(found.shuffling_evidence, pooled, n, samples.sources, rng)
+    columns = columns_of(pooled, n, samples.sources, samples.encoder)
+    features, views = tabulate(find_changes(columns, rng, samples.group, shuffling))
     sample = np.repeat(["x", "y"], [len(samples.x), len(samples.y)])
     rows = pd.DataFrame(
         {
@@ -164,17 +222,10 @@ def explain(runner: Runner, fit: Run, samples: Samples, seed: int, folds: int) -
         },
         index=samples.x_index.append(samples.y_index),
     )
-    features = pd.DataFrame({"feature": found.importances.index, "importance": found.importances.to_numpy()})
     locations, weights = (fit.results.details.get(name) for name in ("locations", "discriminative_feature"))
-    differences = None
-    if fit.findings is not None:
-        shape = Shape(len(samples.x), len(samples.y), len(samples.features), samples.group)
-        details = runner.for_explaining(shape).run(samples.x, samples.y, samples.group, seed).results.details
-        findings = sorted(fit.findings(details, samples.features), key=lambda finding: -finding.share)
-        differences = pd.DataFrame(findings, columns=["kind", "share", "where"])
     return Explanation(
-        differences=differences,
-        features=features.sort_values("importance", ascending=False, kind="stable", ignore_index=True),
+        differences=found.differences(),
+        features=features,
         rows=rows.sort_values("typicality", ascending=False, kind="stable"),
         locations=None if locations is None else pd.DataFrame(locations, columns=samples.features, dtype=float),
         discriminative_feature=None if weights is None else pd.Series(weights, samples.features, dtype=float),
@@ -182,4 +233,5 @@ def explain(runner: Runner, fit: Run, samples: Samples, seed: int, folds: int) -
         _fit=fit,
         _cross_fit=found,
         _gives_log_odds=runner.gives_log_odds,
+        _views=views,
     )

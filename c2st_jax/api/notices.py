@@ -58,7 +58,7 @@ def warn_of_few_permutations(label: str, permutations: int, alpha: float = 0.05)
         warn(Message(f"{cause}, so it can never reject at {alpha}. Use ", enough, " or more."))
 
 
-def warn_of_dependence(x: np.ndarray, y: np.ndarray) -> None:
+def warn_of_dependence(x: np.ndarray, y: np.ndarray, names: tuple[str, str] | None = None) -> None:
     if np.isfinite(x).all() and np.isfinite(y).all():
-        for message in dependence_warnings(np.asarray(x, np.float64), np.asarray(y, np.float64)):
+        for message in dependence_warnings(np.asarray(x, np.float64), np.asarray(y, np.float64), names):
             warn(message)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import as_method
+from c2st_jax.api.corrections import adjust
 from c2st_jax.api.exact_tails import chooses_its_null
 from c2st_jax.api.notices import warn_of_dependence, warn_of_failures, warn_of_few_permutations, warn_of_few_rows
 from c2st_jax.api.runners import run_pairs
@@ -197,7 +198,7 @@ def _tabulate(
 ) -> pd.DataFrame:
     results = pd.DataFrame([found.get(i, _Found()) for i in range(len(features))])
     failed = results.pvalue.isna().to_numpy()
-    adjusted = np.where(failed, np.nan, _adjust(np.where(failed, 1, results.pvalue), correction))
+    adjusted = np.where(failed, np.nan, adjust(np.where(failed, 1, results.pvalue), correction))
     used = [cases[i][1:3] if i in cases else feature.values for i, feature in enumerate(features)]
     table = pd.DataFrame(
         {
@@ -213,13 +214,3 @@ def _tabulate(
         }
     )
     return table.iloc[np.argsort(results.log_pvalue.to_numpy(), kind="stable")].reset_index(drop=True)
-
-
-def _adjust(pvalues: np.ndarray, correction: str) -> np.ndarray:
-    if correction == "bh":
-        from scipy.stats import false_discovery_control  # slow to import
-
-        return false_discovery_control(pvalues)
-    order, adjusted = np.argsort(pvalues), np.empty_like(pvalues)
-    adjusted[order] = np.maximum.accumulate(pvalues[order] * np.arange(len(pvalues), 0, -1))
-    return np.minimum(adjusted, 1)

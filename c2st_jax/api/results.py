@@ -61,18 +61,21 @@ class Result(BaseResult):
     """
 
     m: int
-    _explain: Callable[[int], "Explanation"]
+    _explain: Callable[[int, bool], "Explanation"]
 
     @property
     def effect_size(self) -> float | None:
         """For `auto`, a cautious estimate of the distance between the samples, in standard deviations."""
         return self.details.get("effect_size")
 
-    def explain(self, folds: int = 5) -> "Explanation":
-        """Find where the samples differ. This fits the method again on each of `folds` parts of the rows."""
+    def explain(self, folds: int = 5, *, progress: bool = True) -> "Explanation":
+        """Find where the samples differ. This fits the method again on each of `folds` parts of the rows.
+
+        `progress` shows a bar once that has taken two seconds.
+        """
         if not self.ok:
             raise ValueError("The test failed, so there is nothing to explain.")
-        return self._explain(folds)
+        return self._explain(folds, progress)
 
     def _measure(self) -> str:
         if self.effect_size is None:
@@ -80,10 +83,13 @@ class Result(BaseResult):
         return f"effect size {self.effect_size:.2f} standard deviations"
 
     def __repr__(self) -> str:
+        return self._describe(0.05)
+
+    def _describe(self, alpha: float) -> str:
         heading = f"{self._title[0].upper()}{self._title[1:]} on {self.n:,} and {self.m:,} rows"
         if not self.ok:
             return f"{heading} failed, and has no p-value."
-        verdict = "The samples differ" if self.pvalue <= 0.05 else "No difference was found"
+        verdict = "The samples differ" if self.pvalue <= alpha else "No difference was found"
         pvalue = describe_pvalue(self.pvalue, self.log_pvalue, self.permutations)
         left_out = [
             f"{sum(counts):,} rows {fate}"
@@ -94,7 +100,7 @@ class Result(BaseResult):
             if sum(counts)
         ]
         note = f" ({'; '.join(left_out)})" if left_out else ""
-        return f"{heading}: {self._measure()}, {pvalue}. {verdict} at the 5% level{note}."
+        return f"{heading}: {self._measure()}, {pvalue}. {verdict} at the {100 * alpha:g}% level{note}."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from c2st_jax import __version__
-from c2st_jax.cli import bench, cause, figure1, power, rank, test
+from c2st_jax.cli import bench, cause, drift, figure1, power, rank, test
 from c2st_jax.cli.common import check_seed, in_flags
 from c2st_jax.engine import store
 
@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="c2st", description="Two-sample tests and power studies.")
     parser.add_argument("--version", action="version", version=f"c2st-jax {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (test, power, bench, rank, cause, figure1):
+    for module in (test, drift, power, bench, rank, cause, figure1):
         name = module.__name__.rpartition(".")[2]
         # An abbreviation that works today would stop working when a later flag shares its start.
         command = commands.add_parser(
@@ -41,7 +41,7 @@ def _say(kind: str, message: str | BaseException) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status 0 whatever the verdict, 1 when a test fails, and 2 for bad input."""
+    """Exit status 1 when a test fails, 2 for bad input, and 3 for a difference, if that was asked for."""
     arguments = _parser().parse_args(argv)
     with warnings.catch_warnings(), store.turned_off() if arguments.no_cache else contextlib.nullcontext():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)

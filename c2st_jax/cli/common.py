@@ -1,13 +1,32 @@
-"""What the commands share: JSON, and messages in terms of flags."""
+"""What the commands share: verdicts, JSON, and messages in terms of flags."""
 
+import argparse
 import json
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from c2st_jax.core.errors import Argument, Field, Message, message_of
 from c2st_jax.data.files.names import argument as quoted
+
+DIFFERENCE_FOUND = 3
+
+
+def add_verdict_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--alpha", type=float, default=0.05, help="the chance of a false alarm (default: 0.05)")
+    add("--fail-on-difference", action="store_true", help=f"exit with status {DIFFERENCE_FOUND} if one is found")
+
+
+def file_names(paths: list[Path]) -> list[str]:
+    """The shortest names that tell them apart."""
+    for names in ([path.name if path.is_dir() else path.stem for path in paths], list(map(str, paths))):
+        if all(names) and len(set(names)) == len(paths):
+            return names
+    raise ValueError(f"{max(paths, key=paths.count)} is given twice. Name each once.")
 
 
 def in_flags(message: str | BaseException) -> str:
@@ -36,6 +55,10 @@ def check_seed(seed: int | None) -> None:
 
 def print_json(value: Mapping[str, object]) -> None:
     print(json.dumps(_jsonable(value), default=str))
+
+
+def records(frame: pd.DataFrame | None) -> object:
+    return None if frame is None else frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
 def _jsonable(value: object) -> object:

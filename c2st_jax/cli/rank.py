@@ -13,7 +13,7 @@ import pandas as pd
 from c2st_jax.apps.ranking import Ranking, rank_models
 from c2st_jax.apps.ranking.extractors import REPOSITORIES
 from c2st_jax.apps.ranking.scores import STATISTICS
-from c2st_jax.cli.common import in_flags, print_json
+from c2st_jax.cli.common import file_names, in_flags, print_json, records
 from c2st_jax.cli.export import spreadsheet_safe
 from c2st_jax.cli.reading import add_reading_arguments, named_columns, read_options, used_columns
 from c2st_jax.data.files import ReadOptions, read_pair, read_table
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = _names(arguments.models)
+    names = file_names(arguments.models)
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)  # fail now, not after the work
     paths = [*arguments.models, *([arguments.train] if arguments.train else [])]
@@ -69,14 +69,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if ranking.table.mmd.notna().any() else 1
 
 
-def _names(paths: list[Path]) -> list[str]:
-    """The shortest way to name the models that tells them apart."""
-    for names in ([path.name if path.is_dir() else path.stem for path in paths], list(map(str, paths))):
-        if all(names) and len(set(names)) == len(paths):
-            return names
-    raise ValueError(f"{max(paths, key=paths.count)} is given twice. Name each model once.")
-
-
 def _read(real: Path, paths: list[Path], options: ReadOptions, used: Chooser) -> tuple[_Set, list[_Set]]:
     """Each file is read beside the real one, so that a doubtful cell means the same in both."""
     if real.is_dir() or any(path.is_dir() for path in paths):
@@ -91,9 +83,6 @@ def _read(real: Path, paths: list[Path], options: ReadOptions, used: Chooser) ->
 
 
 def _as_json(ranking: Ranking, scored: list[str]) -> dict[str, object]:
-    def records(frame: pd.DataFrame | None) -> object:
-        return None if frame is None else frame.astype(object).where(frame.notna(), None).to_dict("records")
-
     return {
         **{name: getattr(ranking, name) for name in ("n", "alpha", "seed", "notes")},
         **{name: records(getattr(ranking, name)) for name in ("table", "comparisons", "copies")},

@@ -1,19 +1,24 @@
 """Test whether two files, or the two parts of one, come from the same distribution."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method
+from c2st_jax.api.corrections import MOST_ADDED_PERMUTATIONS, permutations_for
 from c2st_jax.api.explanation import Explanation
+from c2st_jax.api.notices import warn_of_few_permutations
 from c2st_jax.api.results import C2STResult
 from c2st_jax.api.single import two_sample_test
-from c2st_jax.cli.common import print_json
+from c2st_jax.cli.common import DIFFERENCE_FOUND, add_verdict_arguments, print_json
 from c2st_jax.cli.export import spreadsheet_safe
 from c2st_jax.cli.fields import set_fields
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options, used_columns
+from c2st_jax.core import field_values
+from c2st_jax.core.rules import FRACTION
 from c2st_jax.data.files import find_column, read_pair, read_table
 from c2st_jax.methods import NAMES
 
@@ -44,11 +49,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="write the explanation there: features.csv, rows.csv and a plot",
     )
+    add_verdict_arguments(parser)
     add_reading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    method = as_method(arguments.method, set_fields(arguments.set, bare_tuples=True))
+    alpha, fields = arguments.alpha, set_fields(arguments.set, bare_tuples=True)
+    FRACTION.check("--alpha", alpha)
+    method = as_method(arguments.method, fields)
+    # Too few permutations could never reach a small alpha, and a pipeline would always pass.
+    if "permutations" not in fields and permutations_for(alpha) > 999 and "permutations" in field_values(method):
+        method = as_method(method, {"permutations": min(permutations_for(alpha), MOST_ADDED_PERMUTATIONS)})
     x, y, names = _read(arguments)
     columns, exclude = named_columns([x, y], arguments.columns), named_columns([x, y], arguments.exclude)
     groups = None if arguments.groups is None else find_column(x, arguments.groups)
@@ -62,7 +73,11 @@ def run(arguments: argparse.Namespace) -> int:
         exclude=exclude,
         groups=groups,
     )
-    explanation = result.explain() if result.ok and (arguments.explain or arguments.out) else None
+    reject, is_blind = result.pvalue <= alpha, result.permutations > 0 and 1 / (result.permutations + 1) > alpha
+    if alpha < 0.05 and result.permutations >= 19:  # the test itself warns of fewer
+        warn_of_few_permutations(result.method, result.permutations, alpha)
+    explains = result.ok and (arguments.explain or arguments.out)
+    explanation = result.explain(progress=sys.stderr.isatty()) if explains else None
     if arguments.json:
         public = ["method", "statistic", "pvalue", "log_pvalue", "permutations", "n", "m", "seed", "details"]
         public += ["accuracy", "accuracy_interval"] if isinstance(result, C2STResult) else []
@@ -70,13 +85,16 @@ def run(arguments: argparse.Namespace) -> int:
         public += [] if result.effect_size is None else ["effect_size"]
         if explanation is not None and explanation.differences is not None:
             found["differences"] = explanation.differences.to_dict("records")
+        found |= {"alpha": alpha, "reject": reject if result.ok else None}
         print_json({name: getattr(result, name) for name in public} | {"x": names[0], "y": names[1]} | found)
     else:
-        print(f"x is {names[0]}; y is {names[1]}.\n{result}")
+        print(f"x is {names[0]}; y is {names[1]}.\n{result._describe(alpha)}")
         if explanation is not None:
             print(f"\n{explanation}")
     if explanation is not None and arguments.out:
         _save(explanation, arguments.out)
+    if arguments.fail_on_difference and (reject or is_blind):
+        return DIFFERENCE_FOUND if reject else 1
     return 0 if result.ok else 1
 
 

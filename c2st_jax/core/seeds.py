@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+Seed = int | np.random.Generator | np.random.SeedSequence | np.random.BitGenerator | None
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -21,6 +22,8 @@ class Stream(enum.IntEnum):
     CAUSAL_ROWS = 6
     CAUSAL_CONTEST = 7
     RANKED_ROWS = 8
+    DISTANCE = 9
+    BATCHES = 10
     CONFIRMATION = 0xC0F1
 
     def generator(self, seed: int, *more: int) -> np.random.Generator:

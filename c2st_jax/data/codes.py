@@ -18,6 +18,7 @@ class Code(NamedTuple):
     """How one column is encoded. `values` takes its present cells, and gives a column for each of `features`.
 
     Holes take `fill`. It is None if the column had none when fitted, and then no feature marks them.
+    `levels` names the indicators, or the values 0, 1 and so on. Other values count from `origin`.
     """
 
     kind: str
@@ -25,6 +26,8 @@ class Code(NamedTuple):
     values: Callable[[pd.Series], np.ndarray]
     unchanged: bool = False
     fill: float | None = None
+    levels: tuple[str, ...] = ()
+    origin: int = 0
 
     @property
     def has_levels(self) -> bool:
@@ -51,8 +54,11 @@ def fit_numbers(label: Hashable, parts: list[pd.Series]) -> Code:
         return Code("numbers", [str(label)], partial(_floats, precision), unchanged=True)
     floats = [part.to_numpy(dtype=np.float64) for part in parts]
     wide = all(np.isfinite(values).all() for values in floats) and any(map(_loses_digits, parts, floats))
-    values = partial(_offsets, int(pooled_median(floats).item())) if wide else partial(_floats, None)
-    return Code("numbers", [str(label)], values, unchanged=not wide)
+    if wide:
+        origin = int(pooled_median(floats).item())
+        return Code("numbers", [str(label)], partial(_offsets, origin), origin=origin)
+    are_flags = all(pd.api.types.infer_dtype(part) == "boolean" for part in parts)
+    return Code("numbers", [str(label)], partial(_floats, None), unchanged=True, levels=("False", "True") * are_flags)
 
 
 def _loses_digits(cells: pd.Series, floats: np.ndarray) -> bool:

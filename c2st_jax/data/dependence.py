@@ -22,8 +22,12 @@ _HARM = "The test assumes independent rows, so its p-value may be far too small.
 _USE_GROUPS = Message(_HARM, " Pass ", Argument("groups"), " to label the rows that belong together")
 
 
-def dependence_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
-    """Return a message for each sign of dependence in two finite 2-D float64 samples."""
+def dependence_warnings(x: np.ndarray, y: np.ndarray, names: tuple[str, str] | None = None) -> list[str]:
+    """Return a message for each sign of dependence in two finite 2-D float64 samples.
+
+    `names` are the samples' in a function that takes no groups.
+    """
+    x_name, y_name = names or "xy"
     if min(len(x), len(y)) < 2 or x.shape[1] == 0:
         return []
     hashes = np.concatenate([_row_hashes(x), _row_hashes(y)])
@@ -32,13 +36,13 @@ def dependence_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
     messages = []
     if _has_shared_rows(in_x, in_y, hashes, len(x)) or _has_near_copies(x, y, hashes):
         messages.append(
-            "x and y have shared rows: many rows of one are copies or near copies of rows of the other. "
+            f"{x_name} and {y_name} have shared rows: many rows of one are copies or near copies of rows of the other. "
             "The test assumes independent samples, so it may miss a difference, and accuracy may fall "
             "below 0.5. Remove the overlap."
         )
 
     repeated, correlated = [], []
-    for name, sample, offset, own, other in (("x", x, 0, in_x, in_y), ("y", y, len(x), in_y, in_x)):
+    for name, sample, offset, own, other in ((x_name, x, 0, in_x, in_y), (y_name, y, len(x), in_y, in_x)):
         share = len(sample) / len(hashes)
         if _has_equal_repeats(own) or _has_private_repeats(sample, first_rows - offset, own, other, share):
             repeated.append(name)
@@ -46,10 +50,13 @@ def dependence_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
             correlated.append(name)
     if repeated:
         found = f"Rows are repeated in {' and '.join(repeated)} more than chance explains. "
-        messages.append(Message(found, _USE_GROUPS, ", or drop the duplicates."))
+        messages.append(
+            Message(found, f"{_HARM} Drop" if names else Message(_USE_GROUPS, ", or drop"), " the duplicates.")
+        )
     if correlated:
         found = f"Consecutive rows of {' and '.join(correlated)} are serially correlated"
-        messages.append(Message(found, ", as in a chain or a time series. ", _USE_GROUPS, ", or thin the rows."))
+        fix = f"{_HARM} Thin" if names else Message(_USE_GROUPS, ", or thin")
+        messages.append(Message(found, ", as in a chain or a time series. ", fix, " the rows."))
     return messages
 
 

@@ -67,11 +67,13 @@ def fit_levels(label: Hashable, parts: list[pd.Series], kind: str, room: int) ->
     slots = np.full(len(names), len(own) + groups)
     slots[counts > 1] = [len(own) + _hash(name) % groups for name in names[counts > 1]]
     slots[own] = np.arange(len(own))
-    features = [f"{label}={name}" for name in names[own]]
-    features += [*(f"{label} is rare (group {group + 1})" for group in range(groups)), f"{label} is seen once"]
+    shared = [*(f"rare (group {group + 1})" for group in range(groups)), "seen once"]
+    features = [*(f"{label}={name}" for name in names[own]), *(f"{label} is {words}" for words in shared)]
+    levels = [*names[own], *shared]
     used, slots = np.unique(slots, return_inverse=True)
     slot_of = dict(zip(number_of, slots[list(number_of.values())].tolist(), strict=True))
-    return Code(kind, [features[slot] for slot in used], partial(_indicators, slot_of, len(used)))
+    values = partial(_indicators, slot_of, len(used))
+    return Code(kind, [features[slot] for slot in used], values, levels=tuple(levels[slot] for slot in used))
 
 
 def _hash(name: str) -> int:
@@ -97,7 +99,7 @@ def fit_order(label: Hashable, parts: list[pd.Series]) -> Code | None:
     place_of = {level: place for place, level in enumerate(longest)}
     shared = ([place_of[level] for level in order if level in place_of] for order in orders)
     agree = all(a < b for places in shared for a, b in itertools.pairwise(places))
-    code = Code("ordered levels", [str(label)], partial(_look_up, place_of, np.nan))
+    code = Code("ordered levels", [str(label)], partial(_look_up, place_of, np.nan), levels=tuple(map(str, longest)))
     return code if agree and not any(np.isnan(code.values(part)).any() for part in parts) else None
 
 

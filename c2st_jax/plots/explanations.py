@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.colors import CenteredNorm
 
 from c2st_jax.plots.canvas import axes_or_new, literal
+from c2st_jax.plots.columns import COLOURS
 
-_COLOURS = {"x": "#2166ac", "y": "#b2182b"}
 _MOST_POINTS = 400
 
 
@@ -27,9 +27,9 @@ class View(NamedTuple):
 def draw_importance(features: pd.DataFrame, ax: Any) -> Any:
     ax = axes_or_new(ax)
     places = -np.arange(len(features))
-    ax.barh(places, features.importance, color="#4d7ea8")
+    ax.barh(places, features.importance, color=np.where(features.changed, "#4d7ea8", "#bbbbbb"))
     ax.set_yticks(places, [literal(name)[:40] for name in features.feature])
-    ax.set_xlabel("fall in held-out AUC when shuffled")
+    ax.set_xlabel("importance (grey: no clear change)")
     return ax.figure
 
 
@@ -67,7 +67,7 @@ def _draw_line(ax: Any, grids: Any, values: Any, samples: Any, label: str, centr
     behind = ax.twinx()
     for name, rows in samples.items():
         shares = np.full(len(rows), 1 / len(rows))
-        behind.hist(rows[:, 0], grids[0][::7], weights=shares, color=_COLOURS[name], alpha=0.3, label=name)
+        behind.hist(rows[:, 0], grids[0][::7], weights=shares, color=COLOURS[name], alpha=0.3, label=name)
     behind.set_yticks([])
     behind.legend(loc="upper right")
     ax.set(zorder=behind.get_zorder() + 1, facecolor="none", ylabel=label)
@@ -82,7 +82,7 @@ def _draw_plane(ax: Any, grids: Any, values: Any, samples: Any, label: str, cent
     ax.figure.colorbar(ax.pcolormesh(*grids, values, shading="gouraud", **style), ax=ax, label=label)
     for name, rows in samples.items():
         shown = rows[:: math.ceil(len(rows) / _MOST_POINTS)]
-        ax.scatter(*shown.T, s=9, color=_COLOURS[name], edgecolors="white", linewidths=0.3, label=name)
+        ax.scatter(*shown.T, s=9, color=COLOURS[name], edgecolors="white", linewidths=0.3, label=name)
     if len(marks):
         ax.plot(*marks.T, "*", color="gold", mec="black", markersize=13, label="locations")
     ax.legend(loc="upper right", fontsize="small")

@@ -1,0 +1,148 @@
+"""Changes that show only in several columns together."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from c2st_jax.api.changes import evidence
+from c2st_jax.api.changes.terms import Terms, as_terms, standardised, waves_for
+from c2st_jax.core.column import Column
+
+_MOST_CELLS, _MOST_TERMS, _MOST_FOR_TRIPLES, _MOST_TRIPLE_WORK, _MOST_REGRESSED = 2**25, 2048, 64, 2**29, 512
+_FEWEST_ROWS = 8
+
+
+class Link(NamedTuple):
+    """Columns, by number, whose dependence changed. For a change of correlation, its value in each sample."""
+
+    members: tuple[int, ...]
+    evidence: float
+    correlations: tuple[float, float] | None = None
+
+
+class Offset(NamedTuple):
+    """A column whose mean moved, given the other columns. `rivals` would explain that nearly as well."""
+
+    column: int
+    evidence: float
+    rose: bool
+    rivals: list[Link]
+
+
+def scan_dependence(
+    columns: Sequence[Column], changed: np.ndarray, threshold: float, rng: np.random.Generator
+) -> tuple[list[Link], list[Offset]]:
+    """Each column's strongest links, and the offsets. `changed` marks the columns that differ on their own."""
+    n, total = columns[0].n, len(columns[0].values)
+    if not 2 <= len(columns) <= _MOST_TERMS or min(n, total - n) < _FEWEST_ROWS:
+        return [], []
+    width = sum(min(len(c.levels), 24) if c.is_unordered else waves_for(len(columns)) for c in columns)
+    if total * width > _MOST_CELLS:
+        kept = _some_rows(n, total - n, _MOST_CELLS // width, rng)
+        columns = [column.where(kept) for column in columns]
+    terms = as_terms(columns, changed)
+    if len(terms.firsts) < 2 or len(terms.values) > 2 * _MOST_TERMS:
+        return [], []
+    x, y = map(standardised, terms.sides)
+    correlations = x @ x.T / x.shape[1], y @ y.T / y.shape[1]
+    links = _pairs(terms, x, y, correlations)
+    if 3 <= len(terms.firsts) <= _MOST_FOR_TRIPLES:
+        links += _triples(terms, rng)
+    return links, _offsets(terms, correlations, changed, threshold)
+
+
+def _some_rows(n: int, m: int, most: int, rng: np.random.Generator) -> np.ndarray:
+    """A mask of up to that many rows, which spares the smaller sample."""
+    return np.concatenate([rng.permutation(own) < max(most // 2, most - other) for own, other in ((n, m), (m, n))])
+
+
+def _pairs(terms: Terms, x: np.ndarray, y: np.ndarray, correlations: tuple[np.ndarray, np.ndarray]) -> list[Link]:
+    (n, m), (before, after), firsts = (x.shape[1], y.shape[1]), correlations, terms.firsts
+    squares = (after - before) ** 2
+    variance = (_influences(x, before) + _influences(y, after) + squares * np.float32(n * m / (n + m))) / (n + m)
+    variance = np.maximum(variance, 0) + np.float32(1e-4)
+    squares /= variance * np.float32(1 / n + 1 / m)
+    skews = np.maximum(*(np.abs(np.einsum("tr,tr,tr->t", side, side, side)) / side.shape[1] for side in (x, y)))
+    # Bernstein's correction, since a few rows can carry a product of rare terms.
+    reach = (np.outer(skews, skews) / np.sqrt(np.minimum(variance, 1)) + 1) / np.float32(3 * math.sqrt(min(n, m)))
+    squares /= 1 + reach * np.sqrt(squares)
+    costs = terms.costs.astype(np.float32)
+    best = squares / 2 + np.log1p(squares) / 2 - costs[:, None] - costs
+    if len(firsts) < len(squares):
+        best = np.maximum.reduceat(np.maximum.reduceat(best, firsts), firsts, axis=1)
+        totals = np.add.reduceat(np.add.reduceat(squares, firsts), firsts, axis=1)
+        sizes = np.diff(firsts, append=len(squares))
+        # A change that is spread over many terms. Those are not independent, so each counts for less.
+        best = np.maximum(best, evidence.of_squares(totals, np.outer(sizes, sizes)) / 1.5)
+    np.fill_diagonal(best, -np.inf)
+    partners = np.argpartition(-best, min(1, len(firsts) - 2), axis=1)[:, : min(2, len(firsts) - 1)]
+    links = []
+    for i, j in sorted({(min(i, j), max(i, j)) for i, own in enumerate(partners.tolist()) for j in own}):
+        a, b = firsts[i], firsts[j]
+        is_linear = terms.is_score[a] and terms.is_score[b] and squares[a, b] >= best[i, j]
+        both = (float(before[a, b]), float(after[a, b])) if is_linear else None
+        links.append(Link((terms.owners[a], terms.owners[b]), best[i, j] - math.log(2 * len(firsts)), both))
+    return links
+
+
+def _influences(side: np.ndarray, correlations: np.ndarray) -> np.ndarray:
+    """The sum over rows of (ab - r (a^2 + b^2) / 2)^2, which gives a correlation's variance under any law."""
+    squares = side * side
+    even, odd = squares @ squares.T, (squares * side) @ side.T
+    fourths = np.diagonal(even)
+    return even - correlations * (odd + odd.T) + correlations**2 * (fourths[:, None] + fourths + 2 * even) / 4
+
+
+def _triples(terms: Terms, rng: np.random.Generator) -> list[Link]:
+    owners, (n, total) = terms.owners[terms.firsts], (terms.n, terms.values.shape[1])
+    kept = _some_rows(n, total - n, max(_MOST_TRIPLE_WORK // len(owners) ** 3, 8000), rng)
+    # Bounded, so that no few rows carry a product of three.
+    values, n = np.tanh(1.5 * terms.values[terms.firsts][:, kept]), int(kept[:n].sum())
+    values = np.hstack([standardised(side) for side in np.split(values, [n], axis=1)])
+    m, squares, links = values.shape[1] - n, values * values, []
+    signs = np.r_[np.full(n, -1 / n), np.full(m, 1 / m)].astype(np.float32)
+    skews, searched = np.abs((squares * values).mean(1)), math.log(2 * len(owners) ** 2)
+    for i in range(len(owners) - 2):
+        later = slice(i + 1, None)
+        gaps = (values[later] * (values[i] * signs)) @ values[later].T
+        variance = (squares[later] * squares[i]) @ squares[later].T / (n + m) + 1e-4
+        z = np.triu(np.abs(gaps), 1) / np.sqrt(variance * (1 / n + 1 / m))
+        reach = (skews[i] * np.outer(skews[later], skews[later]) / np.sqrt(variance) + 1) / (3 * math.sqrt(min(n, m)))
+        z /= np.sqrt(1 + reach * z)
+        j, k = np.unravel_index(z.argmax(), z.shape)
+        members = owners[i], owners[i + 1 + j], owners[i + 1 + k]
+        if j < k:
+            links.append(Link(members, float(evidence.of_deviate(z[j, k])) - searched))
+    return links
+
+
+def _offsets(
+    terms: Terms, correlations: tuple[np.ndarray, np.ndarray], changed: np.ndarray, threshold: float
+) -> list[Offset]:
+    """Forward selection. Among correlated columns, a shift too small to see alone stands out from the residuals."""
+    chosen = np.flatnonzero(terms.is_score & ~changed[terms.owners])
+    x, y = (side[chosen] for side in terms.sides)
+    (count, n), m = x.shape, y.shape[1]
+    if not 2 <= count <= min(_MOST_REGRESSED, (n + m) // 4):
+        return []
+    before, after = (each[np.ix_(chosen, chosen)].astype(np.float64) for each in correlations)
+    precision = np.linalg.inv(np.where(np.eye(count, dtype=bool), 1.001, (n * before + m * after) / (n + m)))
+    spreads = np.sqrt((n * x.var(1) + m * y.var(1)) / (n + m))
+    # An estimated precision is too large by this factor.
+    shifts = (y.mean(1) - x.mean(1)) / spreads * math.sqrt((1 - (count + 2) / (n + m)) / (1 / n + 1 / m))
+    owners, offsets = terms.owners[chosen], list[Offset]()
+
+    def deviates() -> np.ndarray:
+        return precision @ shifts / np.sqrt(np.maximum(np.diagonal(precision), 1e-6))
+
+    z = deviates()
+    while (found := evidence.of_deviate(z) - 1).max() > threshold and len(offsets) < count - 1:
+        best, rose = found.argmax(), z[found.argmax()] > 0
+        precision -= np.outer(precision[best], precision[best]) / precision[best, best]
+        z = deviates()
+        near = np.flatnonzero(found >= max(found[best] - 3, threshold))
+        rivals = [Link((owners[best], owners[other]), found[other]) for other in near if other != best]
+        offsets.append(Offset(owners[best], found[best], rose, rivals))
+    return offsets

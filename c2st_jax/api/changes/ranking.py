@@ -1,0 +1,98 @@
+"""From all the evidence to one figure for each column."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import entr
+
+from c2st_jax.api.changes.dependence import Link, Offset, scan_dependence
+from c2st_jax.api.changes.margins import Margin, scan_margin
+from c2st_jax.core.column import Column
+
+# Between samples of one law, about one scan in this many names a column.
+_RARITY = 100
+
+
+class Change(NamedTuple):
+    """What is known of one column. It is `changed` when its evidence is past what chance gives any column."""
+
+    margin: Margin
+    evidence: float
+    importance: float
+    changed: bool
+    alone: bool = False
+    link: Link | None = None
+    offset: Offset | None = None
+
+
+def threshold_for(columns: int) -> float:
+    return math.log(_RARITY * columns)
+
+
+def find_changes(
+    columns: Sequence[Column],
+    rng: np.random.Generator,
+    group: int = 1,
+    last_resort: Callable[[], np.ndarray | None] = lambda: None,
+) -> list[Change]:
+    """In the columns' order. `last_resort` may give each column's evidence, and is asked if nothing else is found."""
+    threshold, margins = threshold_for(len(columns)), [*map(scan_margin, columns)]
+    repeats = np.array([_design_effect(column, group) for column in columns])
+    own = np.array([margin.evidence for margin in margins]) / repeats
+    alone = own > threshold
+    links, offsets = scan_dependence(columns, alone, threshold * repeats.max(), rng)
+    links = [link._replace(evidence=link.evidence / repeats[[*link.members]].max()) for link in links]
+    totals, hints = own.copy(), [rival for offset in offsets for rival in offset.rivals]
+    for offset in offsets:
+        totals[offset.column] = max(totals[offset.column], offset.evidence / repeats.max())
+    blamed = _blame(links, totals > threshold, threshold)
+    for column, link in blamed.items():
+        totals[column] = max(totals[column], link.evidence)
+    # The partners of a changed column come after every changed one, and before the rest.
+    for link in (*links, *hints):
+        capped = threshold - np.logaddexp(0, threshold - link.evidence) - 1 / (2 + max(link.evidence, 0))
+        totals[[*link.members]] = np.maximum(totals[[*link.members]], capped)
+    if totals.max() <= threshold and (more := last_resort()) is not None:
+        totals = np.maximum(totals, more / repeats.max())
+    n, rows = columns[0].n, len(columns[0].values)
+    uncertainty = rows * entr([n / rows, 1 - n / rows]).sum() / repeats
+    importances = np.sqrt(np.minimum(np.logaddexp(0, totals - threshold) / uncertainty.max(), 1))
+    offset_of = {offset.column: offset for offset in offsets}
+    return [
+        Change(margin, totals[i], importances[i], totals[i] > threshold, alone[i], blamed.get(i), offset_of.get(i))
+        for i, margin in enumerate(margins)
+    ]
+
+
+def _blame(links: list[Link], changed: np.ndarray, threshold: float) -> dict[int, Link]:
+    """The columns that account for the links, each with its strongest.
+
+    A column that changed on its own, or that several links share, accounts for its links. A lone link is the fault
+    of all its members.
+    """
+    left = sorted((link for link in links if link.evidence > threshold), key=lambda link: -link.evidence)
+    blamed: dict[int, Link] = {}
+    culprits = set(np.flatnonzero(changed).tolist())
+    while left:
+        for link in left:
+            for member in culprits.intersection(link.members):
+                blamed.setdefault(member, link)
+        left = [link for link in left if culprits.isdisjoint(link.members)]
+        if left:
+            # A changed pair also shows in triples, so those count only if it is one itself.
+            first = left[0].members
+            alike = [link for link in left if len(link.members) <= len(first)]
+            totals = {member: sum(link.evidence for link in alike if member in link.members) for member in first}
+            culprits = {member for member in first if totals[member] == max(totals.values())}
+    return blamed
+
+
+def _design_effect(column: Column, group: int) -> float:
+    """How many of a column's rows are worth one independent row."""
+    if group == 1:
+        return 1.0
+    ranks = np.unique(column.values, return_inverse=True)[1].astype(np.float64)
+    centred = np.concatenate([side - side.mean() for side in np.split(ranks, [column.n])])
+    return float(np.clip(group * centred.reshape(-1, group).mean(1).var() / (centred.var() or 1), 1, group))

@@ -1,0 +1,187 @@
+"""A column's change, and its state before and after, as a colleague would say them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from c2st_jax.api.changes import evidence
+from c2st_jax.api.changes.dependence import Link
+from c2st_jax.api.changes.margins import Margin, Sign, scan_margin
+from c2st_jax.api.changes.ranking import Change
+from c2st_jax.core.column import Column
+
+NO_CHANGE = "no clear change"
+# The plainest kind is named, if it has this share of the strongest one's evidence.
+_PLAINEST = {"value": 0.9, "repeats": 0.9, "location": 0.35, "spread": 0.35}
+_CLEAR, _MOST_LEVELS_NAMED = 5.0, 3
+
+
+class Segment(NamedTuple):
+    """The rows picked by column `by`, within which column `of` changed."""
+
+    by: int
+    of: int
+    words: str
+    margin: Margin
+
+
+def describe(change: Change, number: int, columns: Sequence[Column], segment: Segment | None) -> str:
+    """Of the column with that number."""
+    parts = [margin_words(change.margin)] * bool(change.alone)
+    if change.offset is not None:
+        parts.append(f"{'higher' if change.offset.rose else 'lower'} than the other columns predict")
+    if change.link is not None:
+        parts.append(_link_words(change.link, number, columns, segment))
+    return "; ".join(parts) or ("changed together with other columns" if change.changed else NO_CHANGE)
+
+
+def _link_words(link: Link, number: int, columns: Sequence[Column], segment: Segment | None) -> str:
+    others = " and ".join(_name(columns[member]) for member in link.members if member != number)
+    if link.correlations is not None:
+        before, after = link.correlations
+        return _moved(f"rank correlation with {others}", before < after, f"{before:.2f}", f"{after:.2f}")
+    if segment is None:
+        return f"depends on {others} in a different way"
+    subject = "" if segment.of == number else f"{_name(columns[segment.of])}: "
+    return f"where {segment.words}, {subject}{margin_words(segment.margin)}"
+
+
+def _name(column: Column) -> str:
+    return column.name if isinstance(column.name, str) else f"column {column.name}"
+
+
+def telling_segment(link: Link, columns: Sequence[Column]) -> Segment | None:
+    """The part of the rows in which a pair's change is densest."""
+    if len(link.members) != 2 or link.correlations is not None:
+        return None
+    found = [
+        Segment(by, of, f"{_name(columns[by])} is {words}", scan_margin(columns[of].where(rows)))
+        for by, of in (link.members, link.members[::-1])
+        for words, rows in _segments(columns[by])
+    ]
+    clear = [segment for segment in found if segment.margin.evidence > _CLEAR]
+    # A category is a more natural segment than a range of numbers.
+    clear = [segment for segment in clear if columns[segment.by].levels] or clear
+    return max(clear, key=lambda each: (each.margin.evidence - _CLEAR) / len(each.margin.column.values), default=None)
+
+
+def _segments(column: Column) -> Iterator[tuple[str, np.ndarray]]:
+    values, missing = column.values, np.isnan(column.values)
+    distinct = np.unique(values[~missing])
+    if missing.any():
+        yield "missing", missing
+    if column.levels or len(distinct) <= 3:
+        yield from ((column.show(value, np.ptp(distinct)), values == value) for value in distinct)
+    else:
+        low, high = np.quantile(values[~missing], [1 / 3, 2 / 3], method="lower")
+        first, second = (column.show(edge, high - low) for edge in (low, high))
+        yield f"up to {first}", values <= low
+        yield f"between {first} and {second}", (values > low) & (values <= high)
+        yield f"above {second}", values > high
+
+
+def margin_words(margin: Margin) -> str:
+    missing = [sign for sign in margin.signs if sign.kind == "missing"]
+    others = [sign for sign in margin.signs if sign.kind != "missing"]
+    strongest = max(others, key=lambda sign: sign.evidence, default=Sign("", -math.inf))
+    parts = [
+        (sign.evidence, _share("missing values", sign.counts, *map(len, margin.column.sides)))
+        if sign.kind == "missing"
+        else (sign.evidence, _value_words(margin, sign, others))
+        for sign in (*missing, strongest)
+        if sign.evidence > _CLEAR + 2 or sign.evidence == margin.evidence
+    ]
+    return "; ".join(words for _, words in sorted(parts, reverse=True))
+
+
+def _value_words(margin: Margin, strongest: Sign, signs: list[Sign]) -> str:
+    column, x, y, _ = margin
+    if column.is_unordered or (column.levels and len(column.levels) <= 2):
+        counts = margin.level_counts()
+        return ", ".join(_share(column.levels[i], counts[:, i], len(x), len(y)) for i in _moved_levels(counts))
+    plain = [
+        each for kind, share in _PLAINEST.items() for each in signs
+        if each.kind == kind and each.evidence >= share * strongest.evidence
+    ]  # fmt: skip
+    sign, (before, after), scale = (*plain, strongest)[0], map(quartiles, (x, y)), _scale(x, y)
+    if sign.kind == "location":
+        name, a, b = ("median", before[1], after[1]) if before[1] != after[1] else ("mean", x.mean(), y.mean())
+        if name == "median" or not column.levels:
+            return _moved(name, a < b, *(column.show(value, min(scale, 10 * abs(b - a))) for value in (a, b)))
+    if sign.kind == "spread" and not column.levels:
+        name, a, b = "interquartile range", before[2] - before[0], after[2] - after[0]
+        if abs(b - a) <= 0.1 * max(a, b):
+            name, a, b = "standard deviation", x.std(), y.std()
+        return _moved(name, a < b, column.show_width(a), column.show_width(b))
+    if sign.kind in ("location", "spread"):
+        sign = next(each for each in signs if each.kind == "tail")
+    return _share(_set_words(column, sign, scale), sign.counts, len(x), len(y))
+
+
+def _set_words(column: Column, sign: Sign, scale: float) -> str:
+    if sign.kind == "repeats":
+        return "values that repeat exactly"
+    ends = [column.show(end, scale) for end in (sign.low, sign.high) if math.isfinite(end)]
+    if sign.low == sign.high:
+        return f"the value {ends[0]}"
+    if len(ends) == 2:
+        return f"values between {ends[0]} and {ends[1]}"
+    return f"values of {ends[0]} or {'more' if math.isfinite(sign.low) else 'less'}"
+
+
+def _moved_levels(counts: np.ndarray) -> list[int]:
+    """Those with the most evidence. Of two levels, the one that rose."""
+    (n, m), used = counts.sum(1), np.flatnonzero(counts.sum(0))
+    if len(used) == 2:
+        return [used[np.argmax(counts[1, used] / m - counts[0, used] / n)]]
+    each = evidence.of_shares(counts[0], counts[1], n, m)
+    return [i for i in np.argsort(-each, kind="stable")[:_MOST_LEVELS_NAMED] if each[i] >= each.max() / 3]
+
+
+def _share(name: str, counts: Sequence[int] | np.ndarray, n: int, m: int) -> str:
+    before, after = counts[0] / n, counts[1] / m
+    digits = 2 if abs(after - before) >= 0.1 * max(before, after) else 3
+    return _moved(name, before < after, _percent(before, digits), _percent(after, digits))
+
+
+def _moved(name: str, rose: bool, before: str, after: str) -> str:
+    return f"{name} {'rose' if rose else 'fell'} from {before} to {after}"
+
+
+def _percent(share: float, digits: int = 2) -> str:
+    return f"{float(f'{100 * share:.{digits + (0.99 < share < 1)}g}'):g}%"
+
+
+def quartiles(ordered: np.ndarray) -> list[float]:
+    """Values that occur, so that a level or a count stays one."""
+    return [float(ordered[(len(ordered) - 1) * k // 4]) if len(ordered) else math.nan for k in (1, 2, 3)]
+
+
+def _scale(*sides: np.ndarray) -> float:
+    """The narrowest spread that is not zero."""
+    spreads = [(high - low) or side[-1] - side[0] for side in sides if len(side) for low, _, high in [quartiles(side)]]
+    return min((spread for spread in spreads if spread), default=0)
+
+
+def states(margin: Margin) -> list[str]:
+    """Each sample in brief: the median and the quartiles, or the levels that moved most, and the share missing."""
+    column, *sides, _ = margin
+    if (column.is_unordered or 0 < len(column.levels) <= 2) and any(map(len, sides)):
+        counts = margin.level_counts()
+        named = _moved_levels(counts) if counts.sum(1).all() else np.argsort(-counts.sum(0))[:_MOST_LEVELS_NAMED]
+        told = [
+            ", ".join(f"{column.levels[i]} {_percent(own[i] / max(own.sum(), 1))}" for i in named) for own in counts
+        ]
+    else:
+        shown = (
+            [column.show(value, _scale(side)) for value in quartiles(side)] if len(side) else [""] * 3 for side in sides
+        )
+        told = [f"{median} ({low} to {high})" for low, median, high in shown]
+    return [
+        ", ".join(
+            [words] * bool(len(side)) + [f"{_percent(1 - len(side) / len(given))} missing"] * (len(side) < len(given))
+        )
+        for words, side, given in zip(told, sides, column.sides, strict=True)
+    ]

@@ -1,0 +1,157 @@
+"""Many batches against one reference."""
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from c2st_jax.api.changes.ranking import find_changes
+from c2st_jax.api.changes.table import tabulate
+from c2st_jax.api.corrections import MOST_ADDED_PERMUTATIONS, adjust, permutations_for
+from c2st_jax.api.notices import warn_of_dependence, warn_of_failures
+from c2st_jax.apps.drift.batches import Batch, as_named, read_batches
+from c2st_jax.apps.drift.distance import TOLERANCE, measure
+from c2st_jax.apps.drift.report import DriftReport
+from c2st_jax.apps.drift.scorers import FEWEST_ROWS
+from c2st_jax.core.errors import Argument, Message, warn
+from c2st_jax.core.rules import FRACTION
+from c2st_jax.core.seeds import Seed, Stream, as_seed
+from c2st_jax.data.columns import columns_of
+from c2st_jax.data.prepare import Prepared
+from c2st_jax.data.tables import Columns, listing
+from c2st_jax.methods import Fused
+
+_CHANGES = ["batch", "column", "importance", "change", "before", "after"]
+
+
+class Checked(NamedTuple):
+    """One batch. `features` is as in an explanation, with the misfits first."""
+
+    pvalue: float
+    lower_bound: float
+    estimate: float
+    features: pd.DataFrame
+
+
+def drift_report(
+    reference: object,
+    batches: object,
+    *,
+    alpha: float = 0.05,
+    tolerance: float = 0.0,
+    rng: Seed = None,
+    columns: Columns = None,
+    exclude: Columns = None,
+    progress: bool = True,
+) -> DriftReport:
+    """Which batches differ from the reference, by how much, and in which columns.
+
+    Args:
+        reference: a DataFrame or an array.
+        batches: {name: batch}, a list, or a pandas groupby. They may have any sizes, and other columns.
+        alpha: the chance that any batch is wrongly said to have drifted.
+        tolerance: the share of rows that may change before it counts. At 0 the test is `auto`, and otherwise that
+            of `total_variation`.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the report.
+        columns, exclude: the columns to use, or to leave out.
+        progress: whether to show a bar once two seconds have passed.
+    """
+    FRACTION.check("alpha", alpha)
+    TOLERANCE.check("tolerance", tolerance)
+    seed, named = as_seed(rng), as_named(batches)
+    test = None if tolerance else _test_for(alpha, len(named))
+    prepared, read = read_batches(reference, named, columns, exclude)
+    if small := [batch.name for batch in read if batch.rows is None]:
+        warn(f"Batches of fewer than {FEWEST_ROWS} rows cannot be tested, so {listing(small)} got no p-value.")
+    checked = [
+        _check(prepared, batch, test, alpha, tolerance, Stream.BATCHES.generator(seed, number))
+        for number, batch in enumerate(tqdm(read, unit="batch", disable=not progress, delay=2, leave=False))
+    ]
+    failed = sum(math.isnan(each.pvalue) for each in checked) - len(small)
+    warn_of_failures("drift_report", failed, len(read), "batches")
+    table = _verdicts(read, checked, alpha)
+    return DriftReport(
+        table=table,
+        columns=_by_column(prepared, read, checked),
+        changes=_changes(table, checked),
+        alpha=float(alpha),
+        tolerance=float(tolerance),
+        n=len(prepared.rows),
+        seed=seed,
+    )
+
+
+def _test_for(alpha: float, batches: int) -> Fused:
+    if (permutations := permutations_for(alpha / batches)) > MOST_ADDED_PERMUTATIONS:
+        cause = f"{batches:,} batches at an alpha of {alpha:g} would need {permutations:,} permutations each. "
+        fix = "Raise ", Argument("alpha"), " or set ", Argument("tolerance", 0.01), ", whose test needs none."
+        raise ValueError(Message(cause, *fix))
+    return Fused(permutations=permutations)
+
+
+def _check(
+    reference: Prepared, batch: Batch, test: Fused | None, alpha: float, tolerance: float, rng: np.random.Generator
+) -> Checked:
+    misfits = pd.DataFrame(
+        [(label, 1.0, True, words, "", "") for label, words in batch.misfits.items()],
+        columns=["feature", "importance", "changed", "change", "before", "after"],
+    )
+    if batch.rows is None:
+        return Checked(math.nan, math.nan, math.nan, misfits)
+    pooled, n = np.concatenate([reference.rows, batch.rows]), len(reference.rows)
+    compared = [c for c in columns_of(pooled, n, reference.sources, reference.encoder) if c.name not in batch.misfits]
+    # Blanked and not dropped, so that every batch has one width and shares the programs.
+    pooled[:, [source in batch.misfits for source in reference.sources]] = 0
+    counts, pvalue = measure(pooled[:n], pooled[n:], int(rng.integers(2**53)), alpha, test)
+    warn_of_dependence(pooled[:n], pooled[n:], ("the reference", f"batch {batch.name!r}"))
+    if math.isnan(pvalue):
+        return Checked(math.nan, math.nan, math.nan, misfits)
+    tables = [misfits] * (len(misfits) > 0) + ([tabulate(find_changes(compared, rng))[0]] if compared else [])
+    pvalue = counts.pvalue(tolerance) if test is None else pvalue
+    return Checked(pvalue, counts.lower_bound(alpha), counts.estimate, pd.concat(tables, ignore_index=True))
+
+
+def _verdicts(batches: list[Batch], checked: list[Checked], alpha: float) -> pd.DataFrame:
+    pvalues = np.array([each.pvalue for each in checked])
+    adjusted, tested = pvalues.copy(), ~np.isnan(pvalues)
+    adjusted[tested] = adjust(pvalues[tested], "holm")
+    drifted = (adjusted <= alpha) | np.array([bool(batch.misfits) for batch in batches])
+    changed = [
+        tuple(each.features.feature[each.features.changed]) if differs else tuple(batch.misfits)
+        for batch, each, differs in zip(batches, checked, adjusted <= alpha, strict=True)
+    ]
+    return pd.DataFrame(
+        {
+            "batch": [batch.name for batch in batches],
+            "pvalue": pvalues,
+            "adjusted_pvalue": adjusted,
+            "drifted": drifted,
+            "lower_bound": [each.lower_bound for each in checked],
+            "estimate": [each.estimate for each in checked],
+            "rows": [batch.size for batch in batches],
+            "changed": changed,
+        }
+    )
+
+
+def _flat(labels: list[Hashable], name: str) -> pd.Index:
+    return pd.Index(labels, name=name, tupleize_cols=False)
+
+
+def _by_column(reference: Prepared, batches: list[Batch], checked: list[Checked]) -> pd.DataFrame:
+    labels = list(dict.fromkeys([*reference.frame.columns, *(label for b in batches for label in b.misfits)]))
+    lines = [dict(zip(each.features.feature, each.features.importance, strict=True)) for each in checked]
+    cells = [[line.get(label, math.nan) for label in labels] for line in lines]
+    return pd.DataFrame(cells, _flat([batch.name for batch in batches], "batch"), _flat(labels, "column"))
+
+
+def _changes(table: pd.DataFrame, checked: list[Checked]) -> pd.DataFrame:
+    lines = [
+        (name, *line)
+        for name, changed, each in zip(table.batch, table.changed, checked, strict=True)
+        for line in each.features[["feature", *_CHANGES[2:]]].head(len(changed)).itertuples(index=False)
+    ]
+    return pd.DataFrame(lines, columns=_CHANGES).astype({"importance": float})

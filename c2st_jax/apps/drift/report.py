@@ -1,0 +1,116 @@
+"""What `drift_report` returns."""
+
+import base64
+import dataclasses
+import io
+import math
+import os
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_NAMED, _MOST_PRINTED = 4, 40
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class DriftReport:
+    """Many batches against a reference of `n` rows.
+
+    Attributes:
+        table: a line for each batch: `batch`, `pvalue`, `adjusted_pvalue` (Holm), `drifted`, the `lower_bound` and
+            `estimate` of its total variation distance, its `rows`, and the columns that `changed`. A batch has also
+            drifted if a column appeared, vanished or changed its type.
+        columns: each column's importance in each batch, as in an explanation. It is 1 for such a column.
+        changes: a line for each changed column of each drifted batch: `batch`, `column`, `importance`, and in words
+            the `change`, `before` and `after`.
+    """
+
+    table: pd.DataFrame
+    columns: pd.DataFrame
+    changes: pd.DataFrame
+    alpha: float
+    tolerance: float
+    n: int
+    seed: int
+
+    @property
+    def drifted(self) -> bool:
+        """Whether any batch has."""
+        return bool(self.table.drifted.any())
+
+    def plot(self) -> "Figure":
+        """The timeline above the heat map."""
+        from c2st_jax.plots.drift import draw_report  # matplotlib is slow to import
+
+        return draw_report(self.table, self.columns, self.tolerance)
+
+    def plot_timeline(self, *, ax: "Axes | None" = None) -> "Figure":
+        """Each batch's distance from the reference."""
+        from c2st_jax.plots.drift import draw_timeline
+
+        return draw_timeline(self.table, self.tolerance, ax)
+
+    def plot_heatmap(self, top: int = 25, *, ax: "Axes | None" = None) -> "Figure":
+        """The importances of the `top` columns that changed most."""
+        from c2st_jax.plots.drift import draw_columns
+
+        return draw_columns(self.columns, top, ax)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One page that needs no other file and runs no script. It is also written to `path`, if that is given."""
+        import jinja2
+        import matplotlib.pyplot as plt
+
+        figure, picture = self.plot(), io.BytesIO()
+        figure.savefig(picture, format="png", dpi=130)
+        plt.close(figure)
+        source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+        page = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+            report=self,
+            headline=self._headline(),
+            verdicts=self._verdicts(),
+            picture=base64.b64encode(picture.getvalue()).decode(),
+        )
+        if path is not None:
+            Path(path).write_text(page, "utf-8", errors="backslashreplace")
+        return page
+
+    def _headline(self) -> str:
+        beyond = f" beyond a tolerance of {100 * self.tolerance:g}%" if self.tolerance else ""
+        batches = f"{self.table.drifted.sum()} of {len(self.table)} batches"
+        return f"{batches} drifted{beyond} from the reference of {self.n:,} rows, at the {100 * self.alpha:g}% level."
+
+    def _verdicts(self) -> pd.DataFrame:
+        def in_words(line: pd.Series) -> dict[str, str]:
+            tested, names = not math.isnan(line.pvalue), [*map(str, line.changed)]
+            more = [f"{len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
+            return {
+                "batch": str(line.batch),
+                "rows": f"{line.rows:,}",
+                "verdict": "drifted" if line.drifted else "no drift found" if tested else "not tested",
+                "adjusted p": f"{line.adjusted_pvalue:.2g}" if tested else "",
+                "at least": f"{math.floor(1000 * line.lower_bound) / 1000:.1%}" if tested else "",
+                "estimate": f"{line.estimate:.1%}" if tested else "",
+                "columns": ", ".join(names[:_MOST_NAMED] + more) or "none stands out" * bool(line.drifted),
+            }
+
+        return pd.DataFrame([in_words(line) for _, line in self.table.iterrows()])
+
+    def __repr__(self) -> str:
+        told = [f"{line.batch}: {line.column}: {line.change}" for line in self.changes.head(_MOST_PRINTED).itertuples()]
+        told += [f"and {len(self.changes) - _MOST_PRINTED} more"] * (len(self.changes) > _MOST_PRINTED)
+        key = "'at least' and 'estimate' are the share of rows that would have to change."
+        return "\n\n".join(
+            filter(None, [self._headline(), self._verdicts().to_string(index=False), key, "\n".join(told)])
+        )
+
+    def _repr_html_(self) -> str:
+        with pd.option_context("display.max_colwidth", None):
+            tables = self._verdicts(), self.changes.head(_MOST_PRINTED)[["batch", "column", "change"]]
+            return f"<p>{self._headline()}</p>" + "".join(t.to_html(index=False) for t in tables if len(t))

@@ -1,0 +1,131 @@
+"""Check batches against a reference: which drifted, how far, and in which columns."""
+
+import argparse
+import sys
+from collections.abc import Hashable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax.apps.drift.checking import drift_report
+from c2st_jax.apps.drift.report import DriftReport
+from c2st_jax.cli.common import DIFFERENCE_FOUND, add_verdict_arguments, file_names, print_json, records
+from c2st_jax.cli.export import check_writable, write_csv
+from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options, used_columns
+from c2st_jax.data.files import find_column, read_pair, read_table
+from c2st_jax.data.tables import listing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("first", type=Path, metavar="REFERENCE", help="CSV, TSV, Parquet, xlsx, .npy or .npz")
+    add("batches", nargs="*", type=Path, metavar="BATCH", help="files to check against it")
+    add("--by", metavar="COLUMN", help="split the last file into batches by this column")
+    add("--reference", metavar="VALUE", help="with one file, the value of --by to check against (default: the first)")
+    add("--tolerance", type=float, default=0.0, help="the share of rows that may change, such as 0.05 (default: 0)")
+    add_verdict_arguments(parser)
+    add("--columns", action="append", metavar="NAMES", help="use only these columns, separated by commas")
+    add("--exclude", action="append", metavar="NAMES", help="leave out these columns")
+    add("--out", type=Path, metavar="PATH", help="a page ending in .html, or a folder for it, the tables and the plot")
+    add_reading_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.out:
+        check_writable(arguments.out.parent if _is_page(arguments.out) else arguments.out)
+    name, reference, batches = _read(arguments)
+    frames = [reference, *batches.values()]
+    report = drift_report(
+        reference,
+        batches,
+        alpha=arguments.alpha,
+        tolerance=arguments.tolerance,
+        rng=arguments.seed,
+        columns=named_columns(frames, arguments.columns),
+        exclude=named_columns(frames, arguments.exclude),
+        progress=sys.stderr.isatty(),
+    )
+    if arguments.json:
+        facts = {key: getattr(report, key) for key in ("drifted", "alpha", "tolerance", "n", "seed")}
+        tables = {"table": records(report.table), "changes": records(report.changes)}
+        print_json(facts | {"reference": name} | tables | {"columns": report.columns.to_dict("index")})
+    else:
+        print(f"The reference is {name}.\n{report}")
+    if arguments.out:
+        _save(report, arguments.out)
+    if arguments.fail_on_difference and report.drifted:
+        return DIFFERENCE_FOUND
+    return 1 if report.table.pvalue.isna().any() else 0
+
+
+def _read(arguments: argparse.Namespace) -> tuple[str, pd.DataFrame, dict[str, pd.DataFrame]]:
+    first, paths, by = arguments.first, arguments.batches, arguments.by
+    if (by is None and not paths) or (by is not None and len(paths) > 1):
+        raise ValueError("Give a reference and its batches, or one file and --by COLUMN, or two files and --by COLUMN.")
+    if arguments.reference is not None and paths:
+        raise ValueError(f"--reference names a part of one file, and here the reference is {first}. Leave it out.")
+    options, used = read_options(arguments), used_columns(arguments.columns, arguments.exclude, by)
+    if not paths:
+        parts = _split(as_frame(read_table(first, options, used), first), by)
+        chosen = next(iter(parts)) if arguments.reference is None else arguments.reference
+        if chosen not in parts or len(parts) < 2:
+            need = "two values or more" if len(parts) < 2 else f"the value {chosen!r}"
+            raise ValueError(f"Column {by!r} must have {need}, and has {listing(parts)}.")
+        return f"{by} = {chosen}", parts.pop(chosen), parts
+    # Each file is read beside the reference, so that a doubtful cell means the same in both.
+    reference, batches = None, {}
+    for name, path in zip(file_names(paths), paths, strict=True):
+        reading, batch = read_pair(first, path, options, used)
+        batches[name], reading = as_frame(batch, path), as_frame(reading, first)
+        if reference is not None and not reference.equals(reading):
+            raise ValueError(_read_in_two_ways(first, paths[0], path, reference, reading))
+        reference = reading
+    assert reference is not None
+    if by is None:
+        return str(first), reference, batches
+    (whole,) = batches.values()
+    return str(first), reference.drop(columns=find_column(whole, by), errors="ignore"), _split(whole, by)
+
+
+def _read_in_two_ways(reference: Path, a: Path, b: Path, first: pd.DataFrame, second: pd.DataFrame) -> str:
+    differing = [label for label in first if label not in second or not first[label].equals(second[label])]
+    return (
+        f"{reference} reads one way beside {a} and another beside {b}, in {listing(differing)}; save the files alike, "
+        "or settle it with --header, --decimal, --day-first, --month-first or --text"
+    )
+
+
+def _split(frame: pd.DataFrame, by: str) -> dict[str, pd.DataFrame]:
+    """In the order of the values. Names such as months keep the file's order, if each one's rows are together."""
+    labels = frame.pop(find_column(frame, by))
+    if labels.isna().any():
+        raise ValueError(f"Column {by!r} is empty in {labels.isna().sum()} rows. Fill them in, or delete them.")
+    codes, values = pd.factorize(labels)
+    if not pd.api.types.is_string_dtype(labels) or (np.diff(codes) < 0).any():
+        codes, values = pd.factorize(labels, sort=True)
+    names = values.astype(str) if isinstance(values, pd.DatetimeIndex) else map(_value_name, values)
+    return dict(zip(names, (part for _, part in frame.groupby(codes)), strict=True))
+
+
+def _value_name(value: Hashable) -> str:
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _is_page(out: Path) -> bool:
+    return out.suffix.lower() in (".html", ".htm")
+
+
+def _save(report: DriftReport, out: Path) -> None:
+    import matplotlib
+
+    matplotlib.use("Agg")
+    page = out if _is_page(out) else out / "drift.html"
+    page.parent.mkdir(parents=True, exist_ok=True)
+    report.to_html(page)
+    if not _is_page(out):
+        changed = ["; ".join(map(str, names)) for names in report.table.changed]
+        write_csv(report.table.assign(changed=changed), out / "batches.csv")
+        write_csv(report.columns.reset_index(allow_duplicates=True), out / "columns.csv")
+        write_csv(report.changes, out / "changes.csv")
+        report.plot().savefig(out / "drift.png", dpi=110)

@@ -1,0 +1,60 @@
+"""A drift report's timeline and heat map."""
+
+import math
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from c2st_jax.plots.canvas import axes_or_new, figure_of, literal, new_panels
+
+_MOST_TICKS, _MOST_COLUMNS = 40, 25
+
+
+def draw_report(table: pd.DataFrame, columns: pd.DataFrame, tolerance: float) -> Figure:
+    height = 0.7 + 0.24 * min(columns.shape[1], _MOST_COLUMNS)
+    figure, (above, below) = new_panels(2, 1, height_ratios=[2.6, height], sharex=True)
+    figure.set_size_inches(min(6.5 + 0.25 * len(table), 13), 3.6 + height)
+    draw_timeline(table, tolerance, above)
+    return draw_columns(columns, _MOST_COLUMNS, below)
+
+
+def draw_timeline(table: pd.DataFrame, tolerance: float, ax: Axes | None) -> Figure:
+    axes: Axes = axes_or_new(ax)
+    places, drifted = np.arange(len(table)), table.drifted.to_numpy()
+    axes.plot(places, table.estimate, color="#bbbbbb", linewidth=1)
+    for own, colour, label in ((drifted, "#b2182b", "drifted"), (~drifted, "#4d7ea8", "no drift found")):
+        if own.any():
+            part = table[own]
+            reach = [part.estimate - part.lower_bound, np.zeros(len(part))]
+            axes.errorbar(places[own], part.estimate, reach, fmt="o", color=colour, label=label, clip_on=False)
+    if tolerance:
+        axes.axhline(tolerance, color="black", linestyle="--", linewidth=0.8, label="tolerance")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(ylabel="rows that would have to change", ylim=(0, max(axes.get_ylim()[1], 0.05)))
+    axes.set_title("Estimate, with a line down to its lower bound", fontsize="medium", loc="left")
+    axes.legend(fontsize="small")
+    _name_batches(axes, list(table.batch))
+    return figure_of(axes)
+
+
+def draw_columns(columns: pd.DataFrame, top: int, ax: Axes | None) -> Figure:
+    axes: Axes = axes_or_new(ax)
+    shown = columns.iloc[:, np.argsort(-columns.fillna(0).max().to_numpy(), kind="stable")[:top]]
+    image = axes.imshow(shown.T, cmap="OrRd", norm=PowerNorm(0.7, 0, 1), aspect="auto", interpolation="nearest")
+    figure_of(axes).colorbar(image, ax=axes, label="importance")
+    axes.set_facecolor("#dddddd")
+    axes.set_yticks(range(shown.shape[1]), [literal(str(name)[:32]) for name in shown.columns])
+    _name_batches(axes, list(columns.index))
+    return figure_of(axes)
+
+
+def _name_batches(ax: Axes, names: list[object]) -> None:
+    step = math.ceil(len(names) / _MOST_TICKS)
+    labels = [literal(str(name)[:24]) for name in names[::step]]
+    slant = {"rotation": 40, "ha": "right"} if len(labels) * max(map(len, labels)) > 60 else {}
+    ax.set_xticks(range(0, len(names), step), labels, **slant)  # type: ignore[arg-type]
+    ax.set_xlim(-0.5, len(names) - 0.5)
