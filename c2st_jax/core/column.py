@@ -8,12 +8,15 @@ from typing import Self
 
 import numpy as np
 
+_DAY = 86400
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
     """The first `n` values are x's. NaN is missing, and a level is its number in `levels`.
 
     Dates and durations are in seconds. Dates, and integers too wide for a float, count from `origin`.
+    The last `rare` levels each stand for many rare values.
     """
 
     name: Hashable
@@ -22,6 +25,8 @@ class Column:
     kind: str = "numbers"
     levels: tuple[str, ...] = ()
     origin: int = 0
+    rare: int = 0
+    zone: datetime.tzinfo | None = None
 
     @property
     def is_unordered(self) -> bool:
@@ -35,25 +40,36 @@ class Column:
         """The rows of a boolean mask."""
         return dataclasses.replace(self, values=self.values[rows], n=int(rows[: self.n].sum()))
 
-    def show(self, value: float, scale: float) -> str:
-        """With the digits that tell apart values much closer than `scale`."""
+    def show(self, value: float, scale: float = 0) -> str:
+        """With the digits that tell apart values a tenth of `scale` apart, or at 0 with all of them."""
         if self.levels:
             return self.levels[round(value)]
         if self.kind == "dates":
-            unit = "D" if scale >= 3 * 86400 else "m" if scale >= 600 else "s"
-            return str(np.datetime64(self.origin + round(value), "s").astype(f"M8[{unit}]")).replace("T", " ")
-        if self.kind == "durations":
-            return self.show_width(value)
-        return f"{self.origin + round(value):,}" if self.origin else _number(value, scale)
+            return self._date(self.origin + round(value), scale)
+        return f"{self.origin + round(value):,}" if self.origin else self.show_width(value, scale)
 
-    def show_width(self, width: float) -> str:
+    def show_width(self, width: float, scale: float) -> str:
         if self.kind not in ("dates", "durations"):
-            return _number(width, 0)
-        if not 60 <= abs(width) < 3 * 86400:
-            return f"{_number(width, 0)} s" if abs(width) < 60 else f"{_number(width / 86400, 0)} days"
-        return "-" * (width < 0) + str(datetime.timedelta(seconds=round(abs(width))))
+            return _number(width, scale)
+        if abs(width) >= 2 * _DAY:
+            return f"{_number(width / _DAY, scale / _DAY)} days"
+        if abs(width) < 60 or 0 < scale < 10:
+            return f"{_number(width, scale)} s"
+        return ("-" if width < 0 else "") + str(datetime.timedelta(seconds=round(abs(width))))
+
+    def _date(self, seconds: int, scale: float) -> str:
+        if self.zone is not None:
+            local = datetime.datetime.fromtimestamp(seconds, self.zone).replace(tzinfo=datetime.UTC)
+            seconds = round(local.timestamp())
+        unit = "D" if scale >= 10 * _DAY or seconds % _DAY == 0 else "m" if scale >= 600 else "s"
+        text = str(np.datetime64(seconds, "s").astype(f"M8[{unit}]")).replace("T", " ")
+        return f"{text} UTC" if str(self.zone) == "UTC" else text
 
 
 def _number(value: float, scale: float) -> str:
-    extra = math.floor(math.log10(abs(value))) - math.floor(math.log10(scale)) if value and 0 < scale < math.inf else 0
-    return f"{float(f'{value:.{min(3 + max(extra, 0), 15)}g}') + 0:,.15g}"
+    digits = 7
+    if value % 1 == 0 and abs(value) < 1e15:
+        digits = 15
+    elif 0 < scale < math.inf and math.isfinite(value):
+        digits = min(3 + max(math.floor(math.log10(abs(value))) - math.floor(math.log10(scale)), 0), 15)
+    return f"{float(f'{value:.{digits}g}') + 0:,.15g}"

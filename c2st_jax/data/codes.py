@@ -1,5 +1,6 @@
 """What it takes to turn one column into numbers, and the code of a column that holds them already."""
 
+import datetime
 import numbers
 from collections.abc import Callable, Hashable
 from decimal import Decimal
@@ -18,7 +19,7 @@ class Code(NamedTuple):
     """How one column is encoded. `values` takes its present cells, and gives a column for each of `features`.
 
     Holes take `fill`. It is None if the column had none when fitted, and then no feature marks them.
-    `levels` names the indicators, or the values 0, 1 and so on. Other values count from `origin`.
+    The last four fields are those of `Column`, which puts the values back into words.
     """
 
     kind: str
@@ -28,6 +29,8 @@ class Code(NamedTuple):
     fill: float | None = None
     levels: tuple[str, ...] = ()
     origin: int = 0
+    rare: int = 0
+    zone: datetime.tzinfo | None = None
 
     @property
     def has_levels(self) -> bool:

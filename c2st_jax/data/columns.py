@@ -19,5 +19,5 @@ def columns_of(rows: np.ndarray, n: int, sources: Sequence[Hashable], encoder: E
         values = own.argmax(0).astype(np.float64) if code.has_levels else own[0]
         if code.fill is not None:
             values[features[first] > 0], first = np.nan, first + 1
-        columns.append(Column(label, values, n, code.kind, code.levels, code.origin))
+        columns.append(Column(label, values, n, code.kind, code.levels, code.origin, code.rare, code.zone))
     return columns

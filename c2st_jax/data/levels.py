@@ -73,7 +73,13 @@ def fit_levels(label: Hashable, parts: list[pd.Series], kind: str, room: int) ->
     used, slots = np.unique(slots, return_inverse=True)
     slot_of = dict(zip(number_of, slots[list(number_of.values())].tolist(), strict=True))
     values = partial(_indicators, slot_of, len(used))
-    return Code(kind, [features[slot] for slot in used], values, levels=tuple(levels[slot] for slot in used))
+    return Code(
+        kind,
+        [features[slot] for slot in used],
+        values,
+        levels=tuple(levels[slot] for slot in used),
+        rare=int((used >= len(own)).sum()),
+    )
 
 
 def _hash(name: str) -> int:

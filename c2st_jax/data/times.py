@@ -28,7 +28,13 @@ def fit_times(label: Hashable, parts: list[pd.Series], kind: str) -> Code:
         raise _mixed_zones(label)
     seconds = [index.asi8 // TICKS_PER_SECOND[index.unit] for index in indexes]
     origin = pooled_median(seconds).item() if kind == "dates" else 0
-    return Code(kind, [str(label)], partial(_seconds, label, kind, origin), origin=int(origin))
+    return Code(
+        kind,
+        [str(label)],
+        partial(_seconds, label, kind, origin),
+        origin=int(origin),
+        zone=getattr(indexes[0], "tz", None),
+    )
 
 
 def _seconds(label: Hashable, kind: str, origin: int, cells: pd.Series) -> np.ndarray:

@@ -61,8 +61,7 @@ def is_categorical(column: Column) -> bool:
 def _categories(column: Column) -> tuple[list[str], np.ndarray]:
     """Their names, and each row's number among them. If there are many, those that moved most are kept."""
     values, numbers = np.unique(column.values, return_inverse=True)
-    scale = float(np.nanmin(np.r_[np.diff(values), np.inf]))
-    names = ["missing" if np.isnan(value) else literal(column.show(value, scale))[:24] for value in values]
+    names = ["missing" if np.isnan(value) else literal(column.show(value))[:24] for value in values]
     if len(names) <= _MOST_CATEGORIES:
         return names, numbers
     before, after = _shares(numbers, column.n, len(names))

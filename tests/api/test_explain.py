@@ -25,7 +25,7 @@ def test_every_multivariate_method_finds_the_feature_and_the_rows(name, frames):
         else cj.two_sample_test(*frames, name, rng=0)
     )
     found = result.explain()
-    assert list(found.features.columns) == ["feature", "importance"]
+    assert list(found.features.columns[:2]) == ["feature", "importance"]
     assert found.features.feature[0] == NAMES[1]
     assert found.features.importance[0] > 0.2 > 0.1 > found.features.importance[1]
     pooled = pd.concat(frames)

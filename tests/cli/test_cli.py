@@ -116,3 +116,25 @@ def test_figure1_writes_a_plot_and_a_table(c2st, tmp_path, monkeypatch):
     assert table.paper_rejection_rate.tolist() == few.paper_rejection_rate.tolist()
     assert table.rejection_rate[3] == pytest.approx(expected.power.item(), abs=1e-5)
     assert (tmp_path / "figure/figure1.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_pipeline_can_ask_for_the_verdict(rng, c2st):
+    x = rng.normal(size=(60, 2))
+    np.save("x", x), np.save("near", x[:50, ::-1]), np.save("far", rng.normal(3, size=(50, 2)))
+    test = "test", "x.npy", "--method", "hotelling"
+    for name, reject in (("near.npy", False), ("far.npy", True)):
+        status, out, _ = c2st(*test[:2], name, *test[2:], "--json", "--alpha", 0.001)
+        assert (status, json.loads(out)["reject"], json.loads(out)["alpha"]) == (0, reject, 0.001)
+        status, out, _ = c2st(*test[:2], name, *test[2:], "--fail-on-difference", "--alpha", 0.001)
+        assert status == 3 * reject
+        assert "at the 0.1% level" in out
+    assert c2st("test", "x.npy", "far.npy", "--alpha", 5)[0] == 2
+
+
+def test_a_small_alpha_never_passes_for_want_of_permutations(rng, c2st):
+    np.save("x", rng.normal(size=(60, 2))), np.save("y", rng.normal(3, size=(50, 2)))
+    test = "test", "x.npy", "y.npy", "--method", "energy", "--alpha", 0.0005, "--fail-on-difference"
+    assert c2st(*test)[0] == 3
+    status, _, error = c2st(*test, "--set", "permutations=999")
+    assert status == 1
+    assert "can never reject at 0.0005" in error

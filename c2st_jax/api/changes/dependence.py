@@ -11,7 +11,7 @@ from c2st_jax.api.changes.terms import Terms, as_terms, standardised, waves_for
 from c2st_jax.core.column import Column
 
 _MOST_CELLS, _MOST_TERMS, _MOST_FOR_TRIPLES, _MOST_TRIPLE_WORK, _MOST_REGRESSED = 2**25, 2048, 64, 2**29, 512
-_FEWEST_ROWS = 8
+_FEWEST_ROWS, _MOST_OFFSETS = 8, 32
 
 
 class Link(NamedTuple):
@@ -60,8 +60,18 @@ def _some_rows(n: int, m: int, most: int, rng: np.random.Generator) -> np.ndarra
 
 def _pairs(terms: Terms, x: np.ndarray, y: np.ndarray, correlations: tuple[np.ndarray, np.ndarray]) -> list[Link]:
     (n, m), (before, after), firsts = (x.shape[1], y.shape[1]), correlations, terms.firsts
+    influences = _influences(x, before), _influences(y, after)
+    if terms.present is not None:
+        # Holes shrink a correlation by a known factor.
+        in_x, in_y = map(_overlaps, np.split(terms.present, [n], axis=1))
+        before, after, known = before / in_x, after / in_y, np.isfinite(in_x + in_y)
+        before, after = np.clip(before, -1, 1) * known, np.clip(after, -1, 1) * known
+        influences = influences[0] / in_x**2, influences[1] / in_y**2
     squares = (after - before) ** 2
-    variance = (_influences(x, before) + _influences(y, after) + squares * np.float32(n * m / (n + m))) / (n + m)
+    variance = (influences[0] + influences[1]) / (n + m)
+    if terms.present is not None:  # the smaller sample may have many more
+        variance = np.maximum(variance, (influences[0] * (m / n) + influences[1] * (n / m)) / (n + m))
+    variance += squares * np.float32(n * m / (n + m) ** 2)
     variance = np.maximum(variance, 0) + np.float32(1e-4)
     squares /= variance * np.float32(1 / n + 1 / m)
     skews = np.maximum(*(np.abs(np.einsum("tr,tr,tr->t", side, side, side)) / side.shape[1] for side in (x, y)))
@@ -85,6 +95,13 @@ def _pairs(terms: Terms, x: np.ndarray, y: np.ndarray, correlations: tuple[np.nd
         both = (float(before[a, b]), float(after[a, b])) if is_linear else None
         links.append(Link((terms.owners[a], terms.owners[b]), best[i, j] - math.log(2 * len(firsts)), both))
     return links
+
+
+def _overlaps(present: np.ndarray) -> np.ndarray:
+    """Infinite for two terms that share too few rows."""
+    shared = present @ present.T
+    own = np.sqrt(np.maximum(np.diagonal(shared), 1))
+    return np.where(shared >= _FEWEST_ROWS, shared / np.outer(own, own), np.inf)
 
 
 def _influences(side: np.ndarray, correlations: np.ndarray) -> np.ndarray:
@@ -121,7 +138,7 @@ def _triples(terms: Terms, rng: np.random.Generator) -> list[Link]:
 def _offsets(
     terms: Terms, correlations: tuple[np.ndarray, np.ndarray], changed: np.ndarray, threshold: float
 ) -> list[Offset]:
-    """Forward selection. Among correlated columns, a shift too small to see alone stands out from the residuals."""
+    """Among correlated columns, a shift too small to see alone stands out from the residuals."""
     chosen = np.flatnonzero(terms.is_score & ~changed[terms.owners])
     x, y = (side[chosen] for side in terms.sides)
     (count, n), m = x.shape, y.shape[1]
@@ -129,20 +146,34 @@ def _offsets(
         return []
     before, after = (each[np.ix_(chosen, chosen)].astype(np.float64) for each in correlations)
     precision = np.linalg.inv(np.where(np.eye(count, dtype=bool), 1.001, (n * before + m * after) / (n + m)))
-    spreads = np.sqrt((n * x.var(1) + m * y.var(1)) / (n + m))
+    spreads = np.sqrt((n * x.var(1) + m * y.var(1)) / (n + m) + 0.01)
+    if terms.present is not None:
+        spreads /= np.maximum(terms.present[chosen].mean(1), 1e-6)  # as if the holes held the pooled mean
     # An estimated precision is too large by this factor.
     shifts = (y.mean(1) - x.mean(1)) / spreads * math.sqrt((1 - (count + 2) / (n + m)) / (1 / n + 1 / m))
-    owners, offsets = terms.owners[chosen], list[Offset]()
+    owners = terms.owners[chosen]
+    return [
+        Offset(owners[i], found, rose, [Link((owners[i], owners[j]), found) for j in rivals])
+        for i, found, rose, rivals in _select(precision, precision @ shifts, threshold)
+    ]
 
-    def deviates() -> np.ndarray:
-        return precision @ shifts / np.sqrt(np.maximum(np.diagonal(precision), 1e-6))
 
-    z = deviates()
-    while (found := evidence.of_deviate(z) - 1).max() > threshold and len(offsets) < count - 1:
-        best, rose = found.argmax(), z[found.argmax()] > 0
-        precision -= np.outer(precision[best], precision[best]) / precision[best, best]
-        z = deviates()
-        near = np.flatnonzero(found >= max(found[best] - 3, threshold))
-        rivals = [Link((owners[best], owners[other]), found[other]) for other in near if other != best]
-        offsets.append(Offset(owners[best], found[best], rose, rivals))
-    return offsets
+def _select(precision: np.ndarray, scores: np.ndarray, threshold: float) -> list[tuple[int, float, bool, list[int]]]:
+    """The few columns whose shifts account for the scores: the place, evidence, direction and rivals of each."""
+    rivals: dict[int, list[int]] = {}
+    left, rest = precision.copy(), scores.copy()
+    while len(rivals) < min(len(scores), _MOST_OFFSETS):
+        found = evidence.of_deviate(rest / np.sqrt(np.maximum(np.diagonal(left), 1e-6))) - 1
+        if found[best := int(found.argmax())] <= threshold:
+            break
+        rivals[best] = [i for i in np.flatnonzero(found > max(found[best] - 3, threshold)).tolist() if i != best]
+        rest -= left[best] * rest[best] / left[best, best]
+        left -= np.outer(left[best], left[best]) / left[best, best]
+    # An early choice may only have stood in for later ones, as the neighbour of several shifted columns does.
+    while chosen := list(rivals):
+        covariance = np.linalg.inv(precision[np.ix_(chosen, chosen)])
+        z = covariance @ scores[chosen] / np.sqrt(np.diagonal(covariance))
+        if (found := evidence.of_deviate(z) - 1).min() > threshold:
+            return [(i, found[k], z[k] > 0, rivals[i]) for k, i in enumerate(chosen)]
+        del rivals[chosen[found.argmin()]]
+    return []

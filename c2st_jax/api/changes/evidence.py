@@ -13,10 +13,12 @@ def of_shares(in_x: np.ndarray, in_y: np.ndarray, n: int, m: int) -> np.ndarray:
     return _log_ratio(in_x, in_y, n, m) + _log_ratio(n - in_x, m - in_y, n, m)
 
 
-def of_cells(in_x: np.ndarray, in_y: np.ndarray) -> float:
-    """For a partition of the rows."""
-    freedom = int(np.count_nonzero(in_x + in_y)) - 1
-    return float(of_squares(2 * _log_ratio(in_x, in_y, in_x.sum(), in_y.sum()).sum(), freedom)) if freedom > 0 else 0
+def of_cells(counts: np.ndarray, repeats: float) -> float:
+    """For (2, cells) counts that part the rows. What chance gives grows with the rows that are worth one."""
+    in_x, in_y = counts
+    freedom = repeats * (np.count_nonzero(in_x + in_y) - 1)
+    total = 2 * _log_ratio(in_x, in_y, in_x.sum(), in_y.sum()).sum()
+    return float(of_squares(total, float(freedom))) if freedom > 0 else 0
 
 
 def of_squares(total: np.ndarray, freedom: np.ndarray | float) -> np.ndarray:

@@ -41,15 +41,18 @@ class Margin(NamedTuple):
         return np.stack([np.bincount(side.astype(int), minlength=len(self.column.levels)) for side in (self.x, self.y)])
 
 
-def scan_margin(column: Column) -> Margin:
+def scan_margin(column: Column, repeats: float = 1) -> Margin:
+    """So many rows are worth one independent row."""
     given = column.sides
     x, y = (side[: side.searchsorted(np.nan)] for side in map(np.sort, given))
     margin, (n, m) = Margin(column, x, y, []), map(len, given)
     if n and m and len(x) + len(y) < n + m:
         margin.signs.append(_strongest("missing", np.array([[n - len(x)], [m - len(y)]]), n, m, 1))
     if len(x) and len(y) and min(x[0], y[0]) < max(x[-1], y[-1]):
-        margin.signs.extend(_of_levels(margin.level_counts()) if column.is_unordered else _of_values(x, y))
-    return margin
+        margin.signs.extend(
+            _of_levels(margin.level_counts(), repeats) if column.is_unordered else _of_values(x, y, repeats)
+        )
+    return margin._replace(signs=[sign._replace(evidence=sign.evidence / repeats) for sign in margin.signs])
 
 
 def _strongest(
@@ -62,14 +65,14 @@ def _strongest(
     return sign if ends is None else sign._replace(low=ends[0][best], high=ends[1][best])
 
 
-def _of_levels(counts: np.ndarray) -> list[Sign]:
+def _of_levels(counts: np.ndarray, repeats: float) -> list[Sign]:
     common = counts.sum(0) >= _FEWEST_IN_A_BIN
     merged = np.column_stack([counts[:, common], counts[:, ~common].sum(1)])
     single = _strongest("levels", counts, counts[0].sum(), counts[1].sum(), int(np.count_nonzero(counts.sum(0))))
-    return [single, Sign("levels", evidence.of_cells(*merged))]
+    return [single, Sign("levels", evidence.of_cells(merged, repeats))]
 
 
-def _of_values(x: np.ndarray, y: np.ndarray) -> list[Sign]:
+def _of_values(x: np.ndarray, y: np.ndarray, repeats: float) -> list[Sign]:
     (n, m), pooled = (len(x), len(y)), np.sort(np.concatenate([x, y]), kind="stable")
     edges = pooled[_places(n, m)]
     up_to = np.stack([x.searchsorted(edges, "right"), y.searchsorted(edges, "right")])
@@ -80,7 +83,7 @@ def _of_values(x: np.ndarray, y: np.ndarray) -> list[Sign]:
     else:
         above = pooled[min(up_to[:, best].sum(), n + m - 1)]
         tail = tail._replace(counts=(n - up_to[0, best], m - up_to[1, best]), low=above)
-    return [*_smooth(np.diff(up_to, prepend=0), n, m), tail, *_shapes(x, y, pooled), *_repeats(x, y, pooled)]
+    return [*_smooth(np.diff(up_to, prepend=0), n, m), tail, *_shapes(x, y, pooled, repeats), *_ties(x, y, pooled)]
 
 
 @functools.lru_cache(16)
@@ -105,7 +108,7 @@ def _smooth(counts: np.ndarray, n: int, m: int) -> list[Sign]:
     return [Sign("location", location), Sign("spread", spread - 0.5)]
 
 
-def _shapes(x: np.ndarray, y: np.ndarray, pooled: np.ndarray) -> list[Sign]:
+def _shapes(x: np.ndarray, y: np.ndarray, pooled: np.ndarray, repeats: float) -> list[Sign]:
     signs, (n, m) = [], (len(x), len(y))
     for bins in (_BINS // 4, _BINS):
         if min(n, m) >= bins * _FEWEST_IN_A_BIN // 2:
@@ -113,12 +116,13 @@ def _shapes(x: np.ndarray, y: np.ndarray, pooled: np.ndarray) -> list[Sign]:
             up_to = np.stack([x.searchsorted(edges, "right"), y.searchsorted(edges, "right")])
             counts = np.diff(up_to, prepend=0)
             lows = pooled[np.minimum((up_to - counts).sum(0), n + m - 1)]
-            sign = _strongest("shape", counts, n, m, bins, (lows, edges))
-            signs.append(sign._replace(evidence=max(evidence.of_cells(*counts), sign.evidence) - 0.5))
+            ends = np.where(lows > pooled[0], lows, -np.inf), np.where(edges < pooled[-1], edges, np.inf)
+            sign = _strongest("shape", counts, n, m, bins, ends)
+            signs.append(sign._replace(evidence=max(evidence.of_cells(counts, repeats), sign.evidence) - 0.5))
     return signs
 
 
-def _repeats(x: np.ndarray, y: np.ndarray, pooled: np.ndarray) -> list[Sign]:
+def _ties(x: np.ndarray, y: np.ndarray, pooled: np.ndarray) -> list[Sign]:
     later = pooled[FEWEST_TIED - 1 :]
     repeated = later[later == pooled[: len(later)]]
     if not len(repeated):
@@ -126,4 +130,4 @@ def _repeats(x: np.ndarray, y: np.ndarray, pooled: np.ndarray) -> list[Sign]:
     values = repeated[np.r_[True, repeated[1:] > repeated[:-1]]]
     counts = np.stack([side.searchsorted(values, "right") - side.searchsorted(values) for side in (x, y)])
     spike = _strongest("value", counts, len(x), len(y), len(values), (values, values))
-    return [spike, _strongest("repeats", counts.sum(1, keepdims=True), len(x), len(y), 1)]
+    return [spike, _strongest("ties", counts.sum(1, keepdims=True), len(x), len(y), 1)]

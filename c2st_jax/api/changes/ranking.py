@@ -38,27 +38,28 @@ def find_changes(
     last_resort: Callable[[], np.ndarray | None] = lambda: None,
 ) -> list[Change]:
     """In the columns' order. `last_resort` may give each column's evidence, and is asked if nothing else is found."""
-    threshold, margins = threshold_for(len(columns)), [*map(scan_margin, columns)]
-    repeats = np.array([_design_effect(column, group) for column in columns])
-    own = np.array([margin.evidence for margin in margins]) / repeats
-    alone = own > threshold
-    links, offsets = scan_dependence(columns, alone, threshold * repeats.max(), rng)
-    links = [link._replace(evidence=link.evidence / repeats[[*link.members]].max()) for link in links]
+    threshold, repeats = threshold_for(len(columns)), np.array([_design_effect(column, group) for column in columns])
+    margins = [*map(scan_margin, columns, repeats)]
+    own = np.array([margin.evidence for margin in margins])
+    alone, n, rows = own > threshold, columns[0].n, len(columns[0].values)
+    # Groups may share a slope even if they share no level, so one row stands for each.
+    independent = columns if group == 1 else [column.where(np.arange(rows) % group == 0) for column in columns]
+    links, offsets = scan_dependence(independent, alone, threshold, rng)
     totals, hints = own.copy(), [rival for offset in offsets for rival in offset.rivals]
     for offset in offsets:
-        totals[offset.column] = max(totals[offset.column], offset.evidence / repeats.max())
+        totals[offset.column] = max(totals[offset.column], offset.evidence)
     blamed = _blame(links, totals > threshold, threshold)
     for column, link in blamed.items():
         totals[column] = max(totals[column], link.evidence)
     # The partners of a changed column come after every changed one, and before the rest.
+    ceiling = threshold - 1.5
     for link in (*links, *hints):
-        capped = threshold - np.logaddexp(0, threshold - link.evidence) - 1 / (2 + max(link.evidence, 0))
+        capped = min(link.evidence, ceiling - 1 / (2 + max(link.evidence, 0)))
         totals[[*link.members]] = np.maximum(totals[[*link.members]], capped)
     if totals.max() <= threshold and (more := last_resort()) is not None:
-        totals = np.maximum(totals, more / repeats.max())
-    n, rows = columns[0].n, len(columns[0].values)
-    uncertainty = rows * entr([n / rows, 1 - n / rows]).sum() / repeats
-    importances = np.sqrt(np.minimum(np.logaddexp(0, totals - threshold) / uncertainty.max(), 1))
+        totals = np.maximum(totals, more / group)
+    uncertainty = rows * entr([n / rows, 1 - n / rows]).sum() / repeats.max()
+    importances = np.sqrt(np.minimum(np.logaddexp(0, totals - threshold) / uncertainty, 1))
     offset_of = {offset.column: offset for offset in offsets}
     return [
         Change(margin, totals[i], importances[i], totals[i] > threshold, alone[i], blamed.get(i), offset_of.get(i))
@@ -95,4 +96,6 @@ def _design_effect(column: Column, group: int) -> float:
         return 1.0
     ranks = np.unique(column.values, return_inverse=True)[1].astype(np.float64)
     centred = np.concatenate([side - side.mean() for side in np.split(ranks, [column.n])])
-    return float(np.clip(group * centred.reshape(-1, group).mean(1).var() / (centred.var() or 1), 1, group))
+    level_and_spread = centred, np.abs(centred)
+    effects = [group * each.reshape(-1, group).mean(1).var() / (each.var() or 1) for each in level_and_spread]
+    return float(np.clip(max(effects), 1, group))

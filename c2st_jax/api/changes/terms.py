@@ -15,7 +15,7 @@ class Terms(NamedTuple):
     """`values` is (terms, rows), and the first n rows are x. The terms of a column are consecutive.
 
     `owners` numbers each term's column. `costs` is the log of how unlikely a place to look it is within its column.
-    `is_score` marks the normal scores.
+    `is_score` marks the normal scores. `present` is (terms, rows) too, or None if there are no holes.
     """
 
     values: np.ndarray
@@ -23,6 +23,7 @@ class Terms(NamedTuple):
     owners: np.ndarray
     costs: np.ndarray
     is_score: np.ndarray
+    present: np.ndarray | None
 
     @property
     def sides(self) -> tuple[np.ndarray, np.ndarray]:
@@ -44,22 +45,24 @@ def as_terms(columns: Sequence[Column], changed: np.ndarray) -> Terms:
     normal = ndtri((np.arange(2 * rows) + 0.5) / (2 * rows))
     # A rank is a place in these tables.
     tables = np.vstack([normal, np.cos(np.outer(np.arange(2, waves + 1) * np.pi, np.arange(2 * rows) / (2 * rows)))])
-    tables, blocks, owners, costs, is_score = tables.astype(np.float32), [], [], [], []
+    tables, blocks, owners, costs, is_score, present = tables.astype(np.float32), [], [], [], [], []
     for owner, column in enumerate(columns):
         missing = np.isnan(column.values)
-        marks = [*(_level_marks(column, missing) if column.is_unordered else ()), *[missing] * _is_common(missing)]
-        own = np.array(marks, np.float32).reshape(-1, rows)
-        count = 0
-        if not column.is_unordered:
+        if column.is_unordered:
+            own = np.array(_level_marks(column, missing), np.float32).reshape(-1, rows)
+            costs += [*np.log(np.full(len(own), len(own)))]
+        else:
             parts = [_places(part, 2 * rows) for part in (column.sides if changed[owner] else [column.values])]
-            count = min(waves, *(shapes for _, shapes in parts))
-            smooth = tables[:count, np.concatenate([places for places, _ in parts])]
-            own = np.vstack([_filled(smooth, missing, n), own])
-        blocks.append(own)
-        owners += [owner] * len(own)
-        costs += [*np.log(np.arange(1, count + 1)) * 2, *np.log(np.full(len(marks), len(marks)))]
-        is_score += [count > 0 and place == 0 for place in range(len(own))]
-    return Terms(np.vstack(blocks), n, np.array(owners, int), np.array(costs), np.array(is_score, bool))
+            own = tables[: min(waves, *(shapes for _, shapes in parts)), np.concatenate([part[0] for part in parts])]
+            costs += [*2 * np.log(np.arange(1, len(own) + 1))]
+        marked = int(_is_common(missing))
+        blocks += [_filled(own, missing, n), *[missing[None].astype(np.float32)] * marked]
+        owners += [owner] * (len(own) + marked)
+        costs += [0.0] * marked
+        is_score += [place == 0 and not column.is_unordered for place in range(len(own))] + [False] * marked
+        present += [~missing] * len(own) + [np.ones(rows, bool)] * marked
+    holes = None if all(map(np.all, present)) else np.array(present, np.float32)
+    return Terms(np.vstack(blocks), n, np.array(owners, int), np.array(costs), np.array(is_score, bool), holes)
 
 
 def _is_common(marked: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ from c2st_jax.core.column import Column
 
 NO_CHANGE = "no clear change"
 # The plainest kind is named, if it has this share of the strongest one's evidence.
-_PLAINEST = {"value": 0.9, "repeats": 0.9, "location": 0.35, "spread": 0.35}
+_PLAINEST = {"value": 0.9, "ties": 0.9, "location": 0.35, "spread": 0.35, "tail": 0.7}
 _CLEAR, _MOST_LEVELS_NAMED = 5.0, 3
 
 
@@ -29,7 +29,7 @@ class Segment(NamedTuple):
 
 def describe(change: Change, number: int, columns: Sequence[Column], segment: Segment | None) -> str:
     """Of the column with that number."""
-    parts = [margin_words(change.margin)] * bool(change.alone)
+    parts = [margin_words(change.margin)] if change.alone else []
     if change.offset is not None:
         parts.append(f"{'higher' if change.offset.rose else 'lower'} than the other columns predict")
     if change.link is not None:
@@ -41,7 +41,10 @@ def _link_words(link: Link, number: int, columns: Sequence[Column], segment: Seg
     others = " and ".join(_name(columns[member]) for member in link.members if member != number)
     if link.correlations is not None:
         before, after = link.correlations
-        return _moved(f"rank correlation with {others}", before < after, f"{before:.2f}", f"{after:.2f}")
+        digits = 2 if abs(after - before) > 0.02 else 4
+        return _moved(
+            f"rank correlation with {others}", before < after, f"{before:z.{digits}f}", f"{after:z.{digits}f}"
+        )
     if segment is None:
         return f"depends on {others} in a different way"
     subject = "" if segment.of == number else f"{_name(columns[segment.of])}: "
@@ -73,7 +76,8 @@ def _segments(column: Column) -> Iterator[tuple[str, np.ndarray]]:
     if missing.any():
         yield "missing", missing
     if column.levels or len(distinct) <= 3:
-        yield from ((column.show(value, np.ptp(distinct)), values == value) for value in distinct)
+        named = distinct[distinct < len(column.levels) - column.rare] if column.rare else distinct
+        yield from ((column.show(value), values == value) for value in named)
     else:
         low, high = np.quantile(values[~missing], [1 / 3, 2 / 3], method="lower")
         first, second = (column.show(edge, high - low) for edge in (low, high))
@@ -99,11 +103,13 @@ def margin_words(margin: Margin) -> str:
 def _value_words(margin: Margin, strongest: Sign, signs: list[Sign]) -> str:
     column, x, y, _ = margin
     if column.is_unordered or (column.levels and len(column.levels) <= 2):
-        counts = margin.level_counts()
-        return ", ".join(_share(column.levels[i], counts[:, i], len(x), len(y)) for i in _moved_levels(counts))
+        names, counts = _named_levels(margin)
+        if evidence.of_shares(counts[0], counts[1], len(x), len(y)).sum() < strongest.evidence / 2:
+            return "the mix of rare values changed"
+        return ", ".join(_share(names[i], counts[:, i], len(x), len(y)) for i in _moved_levels(counts))
     plain = [
         each for kind, share in _PLAINEST.items() for each in signs
-        if each.kind == kind and each.evidence >= share * strongest.evidence
+        if each.kind == kind and each.evidence >= max(share * strongest.evidence, _CLEAR)
     ]  # fmt: skip
     sign, (before, after), scale = (*plain, strongest)[0], map(quartiles, (x, y)), _scale(x, y)
     if sign.kind == "location":
@@ -114,21 +120,28 @@ def _value_words(margin: Margin, strongest: Sign, signs: list[Sign]) -> str:
         name, a, b = "interquartile range", before[2] - before[0], after[2] - after[0]
         if abs(b - a) <= 0.1 * max(a, b):
             name, a, b = "standard deviation", x.std(), y.std()
-        return _moved(name, a < b, column.show_width(a), column.show_width(b))
+        return _moved(name, a < b, *(column.show_width(value, 10 * abs(b - a)) for value in (a, b)))
     if sign.kind in ("location", "spread"):
         sign = next(each for each in signs if each.kind == "tail")
     return _share(_set_words(column, sign, scale), sign.counts, len(x), len(y))
 
 
 def _set_words(column: Column, sign: Sign, scale: float) -> str:
-    if sign.kind == "repeats":
+    if sign.kind == "ties":
         return "values that repeat exactly"
-    ends = [column.show(end, scale) for end in (sign.low, sign.high) if math.isfinite(end)]
     if sign.low == sign.high:
-        return f"the value {ends[0]}"
+        return f"the value {column.show(sign.low)}"
+    ends = [column.show(end, scale) for end in (sign.low, sign.high) if math.isfinite(end)]
     if len(ends) == 2:
         return f"values between {ends[0]} and {ends[1]}"
     return f"values of {ends[0]} or {'more' if math.isfinite(sign.low) else 'less'}"
+
+
+def _named_levels(margin: Margin) -> tuple[list[str], np.ndarray]:
+    """And their (2, levels) counts. The groups that rare values share mean nothing to a reader, so they are one."""
+    column, counts = margin.column, margin.level_counts()
+    own = len(column.levels) - column.rare
+    return [*column.levels[:own], "rare values"], np.column_stack([counts[:, :own], counts[:, own:].sum(1)])
 
 
 def _moved_levels(counts: np.ndarray) -> list[int]:
@@ -137,7 +150,11 @@ def _moved_levels(counts: np.ndarray) -> list[int]:
     if len(used) == 2:
         return [used[np.argmax(counts[1, used] / m - counts[0, used] / n)]]
     each = evidence.of_shares(counts[0], counts[1], n, m)
-    return [i for i in np.argsort(-each, kind="stable")[:_MOST_LEVELS_NAMED] if each[i] >= each.max() / 3]
+    return _largest(each if each.max() > 1e-6 else counts.sum(0))
+
+
+def _largest(values: np.ndarray) -> list[int]:
+    return [i for i in np.argsort(-values, kind="stable")[:_MOST_LEVELS_NAMED] if values[i] >= values.max() / 3]
 
 
 def _share(name: str, counts: Sequence[int] | np.ndarray, n: int, m: int) -> str:
@@ -169,11 +186,9 @@ def states(margin: Margin) -> list[str]:
     """Each sample in brief: the median and the quartiles, or the levels that moved most, and the share missing."""
     column, *sides, _ = margin
     if (column.is_unordered or 0 < len(column.levels) <= 2) and any(map(len, sides)):
-        counts = margin.level_counts()
-        named = _moved_levels(counts) if counts.sum(1).all() else np.argsort(-counts.sum(0))[:_MOST_LEVELS_NAMED]
-        told = [
-            ", ".join(f"{column.levels[i]} {_percent(own[i] / max(own.sum(), 1))}" for i in named) for own in counts
-        ]
+        names, counts = _named_levels(margin)
+        named = _moved_levels(counts) if counts.sum(1).all() else _largest(counts.sum(0))
+        told = [", ".join(f"{names[i]} {_percent(own[i] / max(own.sum(), 1))}" for i in named) for own in counts]
     else:
         shown = (
             [column.show(value, _scale(side)) for value in quartiles(side)] if len(side) else [""] * 3 for side in sides

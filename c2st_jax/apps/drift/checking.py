@@ -12,7 +12,7 @@ from c2st_jax.api.changes.ranking import find_changes
 from c2st_jax.api.changes.table import tabulate
 from c2st_jax.api.corrections import MOST_ADDED_PERMUTATIONS, adjust, permutations_for
 from c2st_jax.api.notices import warn_of_dependence, warn_of_failures
-from c2st_jax.apps.drift.batches import Batch, as_named, read_batches
+from c2st_jax.apps.drift.batches import Batch, as_named, group_keys, read_batches
 from c2st_jax.apps.drift.distance import TOLERANCE, measure
 from c2st_jax.apps.drift.report import DriftReport
 from c2st_jax.apps.drift.scorers import FEWEST_ROWS
@@ -63,7 +63,7 @@ def drift_report(
     TOLERANCE.check("tolerance", tolerance)
     seed, named = as_seed(rng), as_named(batches)
     test = None if tolerance else _test_for(alpha, len(named))
-    prepared, read = read_batches(reference, named, columns, exclude)
+    prepared, read = read_batches(reference, named, columns, exclude, group_keys(batches))
     if small := [batch.name for batch in read if batch.rows is None]:
         warn(f"Batches of fewer than {FEWEST_ROWS} rows cannot be tested, so {listing(small)} got no p-value.")
     checked = [
