@@ -6,6 +6,7 @@ python -m bench.explanations ranking names cost first
 import argparse
 import contextlib
 import statistics
+import sys
 import tempfile
 import warnings
 
@@ -160,7 +161,7 @@ def names(arguments):
 def cost(arguments):
     """A warm explanation, in warm tests."""
     lines = []
-    for n, d in ((500, 10), (500, 100), (500, 1000), (10_000, 100), (100_000, 10)):
+    for n, d in ((500, 10), (500, 1000), (10_000, 100), (100_000, 10)):
         x, y = np.random.default_rng(0).normal(size=(2, n, d))
         y[:, 0] += 1
         lines.append({"Rows a side": n, "d": d})
@@ -171,6 +172,7 @@ def cost(arguments):
                 rounds.append((test, timed(result.explain, progress=False)[0]))
             test, explaining = map(statistics.median, zip(*rounds[1:], strict=True))
             lines[-1][name] = f"{explaining / test:.1f} ({explaining:.2g} s)"
+        print(lines[-1], file=sys.stderr)
     return lines
 
 

@@ -16,7 +16,7 @@ from c2st_jax.core.rules import BOOLEAN, FRACTION
 from c2st_jax.core.seeds import Stream
 from c2st_jax.core.sizes import train_rows
 from c2st_jax.engine.execution import run_one
-from c2st_jax.methods.base import check_split
+from c2st_jax.methods.base import check_split, witness_fraction
 from c2st_jax.methods.classifier.base import ClassifierTest, HeldOutScores
 from c2st_jax.numerics.host_scaling import HostScaler
 
@@ -122,7 +122,8 @@ class EstimatorRunner:
         return self.method.smallest_pvalue(n, m)
 
     def for_explaining(self, shape: Shape) -> "EstimatorRunner":
-        return EstimatorRunner(dataclasses.replace(self.method, train_fraction=0.9, null="exact", permutations=1))
+        fraction = witness_fraction(shape)
+        return EstimatorRunner(dataclasses.replace(self.method, train_fraction=fraction, null="exact", permutations=1))
 
     def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
         self.method.validate(Shape(len(x), len(y), x.shape[1], group))

@@ -45,6 +45,11 @@ class BaseMethod(AbstractMethod):
         return dataclasses.replace(self, permutations=1)
 
 
+def witness_fraction(shape: Shape) -> float:
+    """The share of a fold that trains. With much data it is as many rows as the test itself trains on, and as quick."""
+    return 0.9 if (shape.n + shape.m) * shape.d < 50_000 else 0.6
+
+
 def check_split(shape: Shape, fraction: float, *, train: int, test: int) -> None:
     for name, rows in (("x", shape.n), ("y", shape.m)):
         units = rows // shape.group

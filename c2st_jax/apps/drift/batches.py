@@ -82,7 +82,7 @@ def read_batches(
 
 
 def _like(reference: pd.DataFrame, batch: object, title: str) -> pd.DataFrame:
-    if not is_table(batch) and np.shape(batch)[:1] == (0,):  # type: ignore[arg-type]
+    if isinstance(batch, np.ndarray | list) and len(batch) == 0:
         return reference.iloc[:0]
     return as_frames({"reference": reference, title: batch})[title]
 

@@ -87,8 +87,12 @@ class DriftReport:
         return f"{batches} drifted{beyond} from the reference of {self.n:,} rows, at the {100 * self.alpha:g}% level."
 
     def _verdicts(self) -> pd.DataFrame:
+        misfits = self.changes[self.changes.before == ""]
+        notes = {(line.batch, line.column): f" ({line.change})" for line in misfits.itertuples()}
+
         def in_words(line: pd.Series) -> dict[str, str]:
-            tested, names = not math.isnan(line.pvalue), [*map(str, line.changed)]
+            tested = not math.isnan(line.pvalue)
+            names = [f"{name}{notes.get((line.batch, name), '')}" for name in line.changed]
             more = [f"{len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
             return {
                 "batch": str(line.batch),

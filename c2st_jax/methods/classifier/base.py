@@ -16,7 +16,7 @@ from c2st_jax.core.sizes import as_float, indices, mean_of, zero_padding
 from c2st_jax.core.task import Details
 from c2st_jax.core.units import Invariance
 from c2st_jax.core.words import subkeys
-from c2st_jax.methods.base import BaseMethod, check_split, report, row_counts
+from c2st_jax.methods.base import BaseMethod, check_split, report, row_counts, witness_fraction
 from c2st_jax.numerics.permutations import PValue, mean_difference_pvalue
 from c2st_jax.numerics.scaling import Scaler, draw_probe, fit_resistant_scaler
 from c2st_jax.numerics.tails import log_fair_binomial_tail, log_hypergeometric_tail, log_normal_tail
@@ -121,7 +121,7 @@ class ClassifierTest(HeldOutScores, AbstractLearner[Scaled[Classifier]]):
         """log P(y) / P(x) for the first `count` scaled rows, with the classes weighted equally."""
 
     def for_witness(self, shape: Shape) -> Self:
-        return dataclasses.replace(super().for_witness(shape), train_fraction=0.9, null="exact")
+        return dataclasses.replace(super().for_witness(shape), train_fraction=witness_fraction(shape), null="exact")
 
     def fit(self, key: Array, batch: Batch) -> Fit[Scaled[Classifier]]:
         probe = draw_probe(key, batch.rows, batch.total)

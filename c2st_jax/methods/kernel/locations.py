@@ -14,7 +14,7 @@ from c2st_jax.core.loops import at_width, halves, matmul
 from c2st_jax.core.rules import BOOLEAN, NON_NEGATIVE, NONE, POSITIVE, at_least, one_of
 from c2st_jax.core.sizes import as_float, indices, mean_of
 from c2st_jax.core.words import subkeys
-from c2st_jax.methods.base import check_split, report, row_counts
+from c2st_jax.methods.base import check_split, report, row_counts, witness_fraction
 from c2st_jax.methods.kernel.base import MEDIAN_ROWS, Coordinates, KernelMethod, rough_median_distance
 from c2st_jax.numerics.fitting import minimise
 from c2st_jax.numerics.linear import combine_rows, diagonal_mask, solve, whitener
@@ -120,7 +120,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         return max(2**14 // floats_a_step, 1)
 
     def for_witness(self, shape: Shape) -> Self:
-        return dataclasses.replace(super().for_witness(shape), train_fraction=0.9)
+        return dataclasses.replace(super().for_witness(shape), train_fraction=witness_fraction(shape))
 
     def score(self, model: Discriminant, rows: Array, count: Count | None = None) -> Array:
         return model.middle - matmul(model.direction, self._features(model.parameters, self._lift(model.scaler(rows))))
