@@ -165,7 +165,7 @@ def cost(arguments):
         x, y = np.random.default_rng(0).normal(size=(2, n, d))
         y[:, 0] += 1
         lines.append({"Rows a side": n, "d": d})
-        for name in arguments.methods:
+        for name in (name for name in arguments.methods if name != "hotelling" or d < n):
             rounds = []
             for _ in range(4 if n < 10_000 else 2):
                 test, result = timed(cj.two_sample_test, x, y, name, rng=0)
