@@ -11,7 +11,7 @@ from c2st_jax.api.changes.dependence import Link, Offset, scan_dependence
 from c2st_jax.api.changes.margins import Margin, scan_margin
 from c2st_jax.core.column import Column
 
-# Between samples of one law, about one scan in this many names a column.
+# Between samples of one law, each kind of evidence names a column in about one scan of this many.
 _RARITY = 100
 
 
