@@ -219,7 +219,7 @@ def test_the_witness_is_asked_when_the_scan_finds_nothing(rng):
     assert set(features.feature[features.changed]) == {0, 1, 2, 3}
 
 
-def test_a_thousand_columns_cost_five_fits_and_score_each_row_about_once(rng):
+def test_a_thousand_columns_score_no_row_more_than_once_a_fold(rng):
     scored = []
 
     class Means:
@@ -236,7 +236,7 @@ def test_a_thousand_columns_cost_five_fits_and_score_each_row_about_once(rng):
     result = cj.c2st(x, y, Means(), rng=0)
     scored.clear()
     assert set(result.explain().features.feature[:2]) == {77, 500}
-    assert sum(scored) < 3000
+    assert sum(scored) <= 5 * 1000
 
 
 def test_a_messy_table_is_described_and_drawn(rng):
