@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # Compiling takes most of the tests' time, and two processes fill two cores with it.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: figure1 test test-slow test-lowest lint notebooks test-install examples golden bench gpu-report gpu-compile
+.PHONY: figure1 test test-costly test-slow test-lowest lint notebooks test-install examples golden bench gpu-report gpu-compile
 
 figure1: $(VENV)/.installed
 	$(BIN)/c2st figure1 --out out
 
 test: $(VENV)/.installed-test
 	$(PYTEST) $(TESTS)
+
+test-costly: $(VENV)/.installed-test
+	$(PYTEST) -m 'costly and not slow' $(TESTS)
 
 test-slow: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -m slow $(TESTS)

@@ -12,13 +12,14 @@ from c2st_jax.engine import programs
 
 matplotlib.use("Agg")
 
+QUICK_SUITES = "not (slow or costly)", "costly and not slow"
 QUICK_TO_COMPILE = "--xla_cpu_use_fusion_emitters=false", "--xla_backend_optimization_level=1"
 
 
 def pytest_configure(config):
     # The tests' processes share a store, and leave the user's own alone.
     os.environ["C2ST_CACHE"] = str(config.rootpath / ".program_cache")
-    if config.option.markexpr == "not slow" and jax.__version_info__ < (0, 11):
+    if config.option.markexpr in QUICK_SUITES and jax.__version_info__ < (0, 11):
         # Compiling is most of the quick suite, and XLA's older code generator, while it lasts, takes half as long.
         os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*os.environ.get("XLA_FLAGS", "").split(), *QUICK_TO_COMPILE]))
 

@@ -19,9 +19,12 @@ MULTIVARIATE = tuple(name for name in cj.methods.NAMES if name not in UNIVARIATE
 DISTINCT = tuple(name for name in cj.methods.NAMES if name not in ("c2st_score", "me_grid", "scf_grid"))
 
 
-def quick_only(names, quick):
-    """Parameters of which the rest are left to the slow suite."""
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+def quick_only(names, quick, costly=()):
+    """Parameters of which the rest are left to the slow suite, or to the costly one."""
+    return [
+        name if name in quick else pytest.param(name, marks=pytest.mark.costly if name in costly else pytest.mark.slow)
+        for name in names
+    ]
 
 
 def most_rejections(trials, rate, checks=1):

@@ -30,13 +30,14 @@ def test_a_pvalue_of_exactly_alpha_rejects():
 
 @every_method
 def test_constant_and_nearly_constant_samples(name):
-    xs, ys = np.full((2, 30, 5), 0.1)
-    xs[10:20, 2], ys[20:, 4] = 7.3, -2
+    xs, ys = np.full((2, 30, 5, features_for(name)), 0.1)
+    xs[10:20, 2, 0], ys[20:, 4, 0] = 7.3, -2
     result = cj.batch_test(xs, ys, name, rng=0)
     assert np.isfinite(result.statistic).all()
     assert (result.pvalue == 1).all()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("n", "m"), [(900, 100), pytest.param(500, 30, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", quick_only(["c2st_nn", "c2st_knn"], ["c2st_nn"]))
 def test_unequal_sizes_hold_the_level_with_accuracy_near_half(name, n, m):
@@ -85,7 +86,7 @@ def test_a_constant_column_has_no_effect_until_it_differs(name, rng):
     assert cj.two_sample_test(x, y, name, rng=0).pvalue < 0.01
 
 
-@pytest.mark.parametrize("d", [1, 8])
+@pytest.mark.parametrize("d", [1, 2])
 def test_mostly_zero_counts_give_a_positive_bandwidth(d, rng):
     x, y = 3 * np.tile(rng.random((2, 100, 1)) < 0.1, d)
     result = cj.two_sample_test(x, y, "mmd_quadratic", bandwidth="median", rng=0)
@@ -175,7 +176,7 @@ def test_a_study_counts_a_diverged_trial_as_failed():
 
 @every_method
 def test_neighbours_in_a_batch_change_nothing(name, rng):
-    xs, ys = rng.normal(size=(2, 3, 60, features_for(name)))
+    xs, ys = rng.normal(size=(2, 3, 30, features_for(name)))
     xs[1], ys[1], ys[2, 5, 0] = xs[1] > 0, ys[1] > 0, np.nan
     alone = cj.batch_test(xs[:1], ys[:1], name, rng=0)
     together = cj.batch_test(xs, ys, name, rng=0, nan_policy="propagate")

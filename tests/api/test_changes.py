@@ -174,6 +174,7 @@ def test_the_neighbour_of_shifted_columns_is_not_blamed(rng):
     assert blamed <= most_rejections(40, 0.15)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("law", [people, correlated, counts, holed])
 def test_one_law_rarely_has_a_changed_column(law, rng):
     named = sum(scan(law(rng, 400), law(rng, 100)).changed.any() for _ in range(100))

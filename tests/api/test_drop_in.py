@@ -61,6 +61,7 @@ def test_bad_classifiers_are_named(rng):
         cj.two_sample_test(*pair, "mmd_quadratic", kernel=lambda a, b: np.exp(a - b))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", ["mmd_linear", "me"])
 def test_linear_time_tests_take_a_users_kernel(name, rng):
     def cauchy(a, b, bandwidth):
@@ -69,6 +70,7 @@ def test_linear_time_tests_take_a_users_kernel(name, rng):
     assert cj.two_sample_test(*shifted_pair(rng, name, shift=3), name, kernel=cauchy, rng=0).pvalue <= 0.01
 
 
+@pytest.mark.costly
 def test_model_selection_picks_the_better_classifier_and_holds_the_level():
     method = cj.methods.SelectedC2ST([cj.methods.KnnC2ST(k=130), cj.methods.KnnC2ST(k=9)])
     result = study(cj.problems.VarianceShift(1), method, n=200, sweep={"ratio": [1, 25]}, trials=1000, keep="selected")
@@ -83,6 +85,7 @@ def scikit_score(x, y):
     return cross_val_score(network, rows, labels, cv=KFold(5, shuffle=True, random_state=1)).mean()
 
 
+@pytest.mark.costly
 def test_sbibm_score_reaches_the_best_accuracy_and_has_no_pvalue(rng):
     x, y = rng.normal(size=(2, 4001, 2))
     result = cj.sbibm_c2st(x, y + np.array([1, 0]), rng=0)

@@ -49,12 +49,14 @@ def test_five_planted_outliers_come_first(name, rng):
     assert sorted(rows.index[:5]) == [100, 101, 102, 103, 104]
 
 
+@pytest.mark.costly
 def test_scores_are_cross_fitted(rng):
     """One neighbour is always right on its own training rows."""
     rows = cj.c2st(*rng.normal(size=(2, 150, 3)), "knn", k=1, rng=0).explain().rows
     assert (rows.typicality > 0).mean() == pytest.approx(0.5, abs=0.15)
 
 
+@pytest.mark.costly
 def test_maps_show_the_witness_and_the_objective(frames):
     found = cj.two_sample_test(*frames, "me", rng=0).explain()
     line = found.plot_map(NAMES[1]).axes[0].lines[0]

@@ -53,6 +53,7 @@ def test_rare_events_in_many_rows(method, rng):
     assert (row.test, row.statistic) == ("fisher", pytest.approx(expected))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "method", ["ks", *(pytest.param(m, marks=pytest.mark.slow) for m in ("kuiper", "mann_whitney"))]
 )
@@ -85,6 +86,7 @@ def test_one_level_that_takes_over_is_rejected_at_the_defaults(rng):
     assert (table.pvalue[["c2", "c2=a"]] < 1e-300).all()
 
 
+@pytest.mark.costly
 def test_whole_columns_of_levels_hold_the_level(rng):
     x, y = (pd.DataFrame(np.minimum(rng.zipf(1.8, (rows, 300)), 9)).astype("category") for rows in (150, 50))
     table = by_feature(x, y)

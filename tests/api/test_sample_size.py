@@ -95,6 +95,7 @@ def test_a_large_pilot_is_simulated(rng):
     assert not plan.extrapolated
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("method", "pilots"), [(ZTest(), 10), pytest.param("c2st_knn", 150, marks=pytest.mark.slow)], ids=["z", "knn"]
 )

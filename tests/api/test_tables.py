@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import signal, stats
-from support import DISTINCT, features_for, holds_level, study
+from support import DISTINCT, features_for, holds_level, quick_only, study
 
 import c2st_jax as cj
 
@@ -28,6 +28,7 @@ def test_new_missing_values_are_detected_and_named(rng):
     assert result.explain().features.feature[0] == "age"
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", ["auto", "mmd_quadratic"])
 def test_changed_levels_are_detected_and_column_order_is_not(name, rng):
     x, y = people(rng, "ab"), people(rng, "bc")
@@ -89,13 +90,7 @@ def test_dependent_rows_warn_unless_grouped(rng, recwarn):
             cj.two_sample_test(*pair, "hotelling")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        n if n in ("c2st_knn", "ks", "me_grid", "hotelling") else pytest.param(n, marks=pytest.mark.slow)
-        for n in DISTINCT
-    ],
-)
+@pytest.mark.parametrize("name", quick_only(DISTINCT, ["hotelling"], costly=["c2st_knn", "ks"]))
 def test_groups_hold_the_level_on_chains_and_keep_power(name, rng):
     def pvalue(shift):
         x, y = (chains(rng, features_for(name)) for _ in "xy")

@@ -96,6 +96,7 @@ def test_a_groupby_loses_its_key(key, rng):
     assert not found.drifted
 
 
+@pytest.mark.costly
 def test_one_bad_batch_spoils_no_other(rng):
     def batch(days, **columns):
         times = pd.Timestamp("2026-01-01") + pd.to_timedelta(days + 30 * rng.random(100), "D")

@@ -17,7 +17,7 @@ from c2st_jax.numerics.pairings import draw_pairings
 
 ROWS = 60
 # One method of each construction always runs.
-METHODS = quick_only(MULTIVARIATE, ["auto", "mmd_quadratic", "hotelling", "c2st_knn"])
+METHODS = quick_only(MULTIVARIATE, ["auto", "hotelling"], costly=["mmd_quadratic", "c2st_knn"])
 LAWS = {"gaussian": lambda z: z, "lognormal": np.exp, "binary": lambda z: z > 1}
 
 

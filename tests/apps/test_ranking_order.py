@@ -51,6 +51,7 @@ def test_a_narrower_float_gives_nothing_away(rng):
     assert table.giveaways.tolist() == [(), ()]
 
 
+@pytest.mark.costly
 def test_columns_that_differ_only_together_are_named(rng):
     def frame(count, linked):
         table = pd.DataFrame(rng.normal(size=(count, 13))).add_prefix("c")

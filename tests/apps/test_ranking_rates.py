@@ -64,6 +64,7 @@ def test_accuracies_are_covered_and_luck_in_training_splits_no_tie(method, rng):
         assert max(own, splits) <= most_rejections(trials, 0.05, 2 * len(GENERATORS))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("name", "trials"), [("shifted", 40), *(pytest.param(name, 300, marks=SLOW) for name in GENERATORS)]
 )

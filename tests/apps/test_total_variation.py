@@ -21,6 +21,7 @@ def flags(rng, n, m, distance):
     return (np.c_[rng.random(rows) < share, np.ones(rows)] for rows, share in ((n, 0.3), (m, 0.3 + distance)))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("law", "n", "m", "distance"),
     [(shifted, 300, 200, 0.0), (shifted, 60, 440, 0.5), (replaced, 440, 60, 0.3), (flags, 250, 250, 0.4)],

@@ -106,6 +106,7 @@ def gaussians(shift=0.0):
     return cj.problems.JaxSampler(sample)
 
 
+@pytest.mark.costly
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_another_process_goes_on_after_kill_9_with_the_seed_and_a_users_code(folder, ran):
     assert subprocess.run([sys.executable, "-c", KILLED, folder]).returncode == -signal.SIGKILL

@@ -121,6 +121,7 @@ def run_python(code, **environment):
     return done.stdout.strip()
 
 
+@pytest.mark.costly
 @pytest.mark.cpu
 def test_several_devices_share_the_work_and_give_the_same_pvalues():
     code = """

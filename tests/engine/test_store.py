@@ -151,6 +151,7 @@ print([cj.two_sample_test(x, y, name, rng=0).statistic for name in sys.argv[1:]]
 """
 
 
+@pytest.mark.costly
 def test_processes_share_the_store_and_load_without_flax(tmp_path):
     """Hotelling's test calls LAPACK, which a process that has lowered nothing has not set up."""
     command = [sys.executable, "-c", FRESH, "hotelling", "c2st_nn"]

@@ -35,6 +35,7 @@ def test_an_unknown_field_lists_the_valid_ones():
         study(PROBLEM, "c2st_nn", n=30, sweep={"lr": [0.1]})
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("method", "shape", "width"),
     [

@@ -25,6 +25,7 @@ def assert_close(a, b):
     np.testing.assert_allclose(np.exp(a.log_pvalue), np.exp(b.log_pvalue), rtol=0.02, atol=0.003)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", quick_only(DISTINCT, ["mmd_quadratic", "ks"]))
 def test_a_batch_equals_a_loop(name):
     method, (keys, xs, ys) = short(name), trials(name)
@@ -54,6 +55,7 @@ def test_lowers_for_accelerators_without_callbacks(name):
     assert isinstance(method, cj.methods.NeuralC2ST) or all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", quick_only(DISTINCT, ["mmd_quadratic", "kuiper"]))
 def test_accelerator_kernels_give_the_same_test(name):
     method, trial = short(name), [each[0] for each in trials(name)]

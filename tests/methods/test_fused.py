@@ -37,6 +37,7 @@ def test_the_default_test_names_the_kind_of_difference_and_its_place(change, kin
     assert differences.set_index("kind")["where"].head(2)[kind] == where
 
 
+@pytest.mark.costly
 def test_the_effect_size_is_the_shift_in_standard_deviations(rng):
     """Two blocks of rows are summed here, and more rows than the features are fitted to."""
     x, y = rng.normal(size=(2, 10_000))
@@ -45,6 +46,7 @@ def test_the_effect_size_is_the_shift_in_standard_deviations(rng):
         assert cj.two_sample_test(x, y + shift, rng=0).effect_size == pytest.approx(shift, abs=5 * error)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("sizes", [(200, 200), (3000, 200), (200, 3000), (3000, 3000), (5000, 30)], ids=str)
 def test_the_effect_size_of_a_blatant_shift_does_not_depend_on_the_sizes(sizes, rng):
     x, y = (rng.normal(size=rows) for rows in sizes)
@@ -100,6 +102,7 @@ def chained(rows):
     return np.cumsum(rows * np.r_[1, np.full(rows.shape[1] - 1, 0.1)], axis=1)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "draw",
     [

@@ -116,6 +116,7 @@ def test_locations_and_bandwidth_are_in_the_users_units(pair):
     np.testing.assert_allclose(details["locations"], start, atol=1e26)
 
 
+@pytest.mark.costly
 def test_per_feature_bandwidths_find_the_one_feature_that_differs():
     method = cj.methods.MeanEmbedding(n_locations=1, per_feature=True)
     result = study(cj.problems.VarianceShift(8, 4.0), method, n=500, trials=40, keep="bandwidth")

@@ -82,6 +82,7 @@ class ScoresItsTrainingRows(cj.methods.NeuralC2ST):
         return self._judge(key, batch.with_rows(log_odds[:, None]), {})
 
 
+@pytest.mark.costly
 def test_scoring_the_training_rows_fails_the_same_check():
     gaussian, lognormal, _ = null_pvalues(ScoresItsTrainingRows(), 2, 20, 20)
     assert not holds_level(gaussian, CHECKS)

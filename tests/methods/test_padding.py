@@ -58,7 +58,7 @@ def draws(rng, d, sizes=None):
     ]
 
 
-@pytest.mark.parametrize("name", quick_only(DISTINCT, set(DISTINCT) - {"scf"}))
+@pytest.mark.parametrize("name", quick_only(DISTINCT, ["c2st_nn", "mmd_quadratic", "ks"], set(DISTINCT) - {"scf"}))
 def test_every_method(name, rng):
     assert_unchanged(short(name), draws(rng, features_for(name)))
 

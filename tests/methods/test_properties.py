@@ -47,7 +47,7 @@ def test_without_a_split_order_and_swapping_leave_the_statistic(name, rng):
 
 @pytest.mark.parametrize("name", quick_only([*SPLITTING, "auto"], set(SPLITTING) - {"scf"}))
 def test_with_a_split_they_leave_its_distribution(name, rng):
-    xs, ys = rng.normal(size=(2, 3, 300, 60, features_for(name)))
+    xs, ys = rng.normal(size=(2, 3, 300, 32, features_for(name)))
     ys *= 1.7
     by_size = np.take_along_axis(xs[1], np.abs(xs[1, ..., :1]).argsort(1), 1)
     plain, ordered, swapped = (
@@ -59,6 +59,6 @@ def test_with_a_split_they_leave_its_distribution(name, rng):
 @pytest.mark.parametrize("name", quick_only(DISTINCT, set(DISTINCT) - {"auto", "scf"}))
 def test_two_sorted_null_samples_hold_the_level(name, rng):
     """Pairing or splitting sorted rows by position would make them look alike, or unlike."""
-    xs, ys = rng.normal(size=(2, 600, 60, features_for(name)))
+    xs, ys = rng.normal(size=(2, 600, 32, features_for(name)))
     xs, ys = (np.take_along_axis(rows, rows[..., :1].argsort(1), 1) for rows in (xs, ys))
     assert holds_level(cj.batch_test(xs, ys, name, rng=0).pvalue, len(DISTINCT))

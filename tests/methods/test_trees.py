@@ -70,6 +70,7 @@ def test_blatant_changes_are_found_and_placed(change, least, pair):
     assert 2 in np.argsort(result.details["split_gain"])[-2:]
 
 
+@pytest.mark.costly
 def test_a_messy_table_is_explained(rng):
     def frame(west):
         income = np.where(rng.random(500) < 0.1, np.nan, rng.lognormal(10, 2, 500))
@@ -81,6 +82,7 @@ def test_a_messy_table_is_explained(rng):
     assert result.explain().features.feature[0].startswith("region")
 
 
+@pytest.mark.costly
 def test_a_few_rows_against_thousands_are_told_apart(rng):
     x, y = rng.normal(size=(30_000, 2)), rng.normal(50, size=(6, 2))
     assert cj.c2st(x, y, "trees", rng=0).pvalue < 1e-3
@@ -93,6 +95,7 @@ def test_a_sweep_of_the_rate_and_the_penalty_is_one_program(compiled):
     assert len(compiled) <= 2  # the problem, and the method
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("n", "m", "d"), [(30_000, 3000, 2), pytest.param(1500, 1500, 300, marks=pytest.mark.slow)], ids=["long", "wide"]
 )

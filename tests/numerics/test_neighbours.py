@@ -36,6 +36,7 @@ def test_votes_with_few_ties_and_with_many(d, rng):
             check(votes, x, y, queries, k)
 
 
+@pytest.mark.costly
 @pytest.mark.cpu
 @pytest.mark.parametrize("d", quick_only([2, 3], [3]))
 def test_skipping_far_leaves_changes_no_vote(d, rng):
