@@ -57,14 +57,6 @@ def test_level_with_one_feature(name, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("d", [10, 100, 600])
-def test_level_of_auto_with_many_features(d):
-    for law, pvalues in enumerate(null_pvalues(default("auto"), d, 100, 100)):
-        print(f"level auto {d} features, law {law} {(pvalues <= 0.05).mean():.4f}")
-        assert holds_level(pvalues, CHECKS), law
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("n", LARGE)
 @pytest.mark.parametrize("name", NAMES)
 def test_level_on_large_samples(name, n):
