@@ -10,6 +10,7 @@ import c2st_jax as cj
 from c2st_jax.apps.independence import for_independence
 from c2st_jax.core import with_fields
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.problem import HostProblem
 from c2st_jax.core.seeds import trial_keys
 from c2st_jax.engine.calls import to_capacity
 from c2st_jax.engine.chunks import ChunkFunction
@@ -46,7 +47,9 @@ def assert_unchanged(task, pairs, group=1, mixed=False):
     found = Outcomes().on_host(in_a_larger_batch(task, pairs, group, mixed), [task], None)
     usual = [run_one(task, x, y, 0, group) for x, y in pairs]
     assert np.isfinite(found.pvalue).all()
-    np.testing.assert_allclose(found.statistic, [each.statistic for each in usual], rtol=0.01, atol=1e-5)
+    # A network's kinks start on rows, so one rounding error decides a gradient, and can move its score by over 1%.
+    rtol = 0.03 if isinstance(task, cj.methods.NeuralC2ST) and task.statistic == "score" else 0.01
+    np.testing.assert_allclose(found.statistic, [each.statistic for each in usual], rtol=rtol, atol=1e-5)
     np.testing.assert_allclose(found.pvalue, [each.pvalue for each in usual], rtol=0.02, atol=0.0021)
 
 
@@ -93,9 +96,9 @@ def test_independence(name, rng):
 
 PROBLEMS = [
     *(
-        getattr(cj.problems, name)()
-        for name in cj.problems.__all__
-        if name not in ("JaxSampler", "NumpySampler", "Resample")
+        kind()
+        for kind in (getattr(cj.problems, name) for name in cj.problems.__all__)
+        if kind not in (cj.problems.JaxSampler, cj.problems.Resample) and not issubclass(kind, HostProblem)
     ),
     cj.problems.StudentT(iid=True),
     cj.problems.Sinusoid(iid=True),
