@@ -5,6 +5,7 @@ After raising it, run `make golden`. That adds new cases, and refuses to rewrite
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -34,6 +35,8 @@ METHODS = {name: short(name) for name in cj.methods.NAMES}
 METHODS["selected"] = cj.methods.SelectedC2ST([cj.methods.KnnC2ST(k=3), cj.methods.KnnC2ST(k=15)])
 METHODS["permutation test"] = cj.methods.PermutationTest(lambda x, y: abs(x.mean(0) - y.mean(0)).max())
 CASES = {f"{name}, {size}": (method, size) for name, method in METHODS.items() for size in SIZES}
+# Rounding tips the kinks that start on rows, which flips answers among many. c2st_score keeps the kinks.
+CASES["c2st_nn, large"] = replace(METHODS["c2st_nn"], hidden=()), "large"
 CASES |= {name: (problem, None) for name, problem in PROBLEMS.items()}
 
 
