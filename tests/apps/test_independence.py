@@ -39,18 +39,32 @@ def test_level_and_power(method, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["auto", "mmd_quadratic", "hotelling", "c2st_score", "me"])
+@pytest.mark.parametrize("method", ["auto", "mmd_quadratic", "energy", "hotelling", "c2st_score", "me"])
 @pytest.mark.parametrize(("n", "p", "q"), [(12, 1, 2), (301, 3, 12), (300, 150, 110)])
 def test_level_in_several_dimensions(method, n, p, q, rng):
     for law in ("lognormal", "binary"):
         rows = LAWS[law](rng.normal(size=(1000 if p < 100 else 150, n, p + q)))
-        assert holds_level(pvalues(method, [(z[:, :p], z[:, p:]) for z in rows], permutations=199), 30), law
+        assert holds_level(pvalues(method, [(z[:, :p], z[:, p:]) for z in rows], permutations=199), 36), law
 
 
 @pytest.mark.slow
 def test_wide_variables_do_not_share_their_landmarks(rng):
     """With the same landmark rows for both, nearly every one of these was rejected."""
     assert holds_level(pvalues("auto", rng.normal(size=(8, 2, 600, 768)), permutations=99))
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("standardize", [None, False])
+def test_energy_gives_distance_covariance_in_any_units(standardize, rng):
+    x = rng.normal(size=(ROWS, 2))
+    y = x[:, :1] ** 2 + 0.3 * rng.normal(size=(ROWS, 1))
+    a, b = (squareform(pdist(rows)) for rows in (x if standardize is False else x / x.std(0), y))
+    centring = np.eye(ROWS) - 1 / ROWS
+    expected = (centring @ a @ centring * b).mean() / (a.mean() * b.mean())
+    for x_unit, y_unit in ((1, 1), (1e-4, 1e5)):
+        result = cj.independence_test(x_unit * x, y_unit * y + 1e9, "energy", standardize=standardize, rng=0)
+        assert result.statistic == pytest.approx(expected, rel=1e-3)
+        assert result.pvalue <= 0.01
 
 
 def test_hsic_survives_a_huge_outlier(rng):

@@ -85,7 +85,7 @@ def test_several_sizes_in_one_chunk_as_on_an_accelerator(name, rng):
 
 
 @pytest.mark.parametrize(
-    "name", quick_only(["auto", "mmd_quadratic", "hotelling", "c2st_knn", "me", "mmd_linear"], ["hotelling"])
+    "name", quick_only(["auto", "mmd_quadratic", "energy", "hotelling", "c2st_knn", "me", "mmd_linear"], ["hotelling"])
 )
 def test_independence(name, rng):
     tables = [

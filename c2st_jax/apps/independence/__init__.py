@@ -1,13 +1,14 @@
 """Tests of independence, each made from a two-sample method."""
 
 from c2st_jax.apps.independence.base import Independence
-from c2st_jax.apps.independence.hsic import HSIC
+from c2st_jax.apps.independence.hsic import HSIC, DistanceCovariance
 from c2st_jax.apps.independence.learned import HalvedRows, HeldOutPairs
 from c2st_jax.apps.independence.moments import CanonicalCorrelations, FusedIndependence
 from c2st_jax.core import AbstractMethod
 from c2st_jax.methods.classifier.base import ClassifierTest
 from c2st_jax.methods.fused import Fused
 from c2st_jax.methods.hotelling import Hotelling
+from c2st_jax.methods.kernel.energy import Energy
 from c2st_jax.methods.kernel.linear_mmd import LinearMMD
 from c2st_jax.methods.kernel.locations import LocationTest
 from c2st_jax.methods.kernel.quadratic_mmd import QuadraticMMD
@@ -24,6 +25,8 @@ def for_independence(method: AbstractMethod, x_width: int) -> Independence:
         return FusedIndependence(method, x_width)
     if isinstance(method, QuadraticMMD):
         return HSIC(method, x_width)
+    if isinstance(method, Energy):
+        return DistanceCovariance(method, x_width)
     if isinstance(method, Hotelling):
         return CanonicalCorrelations(method, x_width)
     if isinstance(method, ClassifierTest | LocationTest | LinearMMD):

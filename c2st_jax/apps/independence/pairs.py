@@ -66,7 +66,8 @@ def independence_test(
 
     Args:
         x, y: (n, p) and (n, q) arrays or DataFrames, paired row by row. A 1-D array is one feature.
-        method: any multivariate method, by name or as an object. "mmd_quadratic" gives HSIC.
+        method: any multivariate method, by name or as an object. "mmd_quadratic" gives HSIC, and
+            "energy" distance covariance.
         rng, nan_policy, memory_limit, **fields: as in `two_sample_test`.
 
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))

@@ -15,7 +15,7 @@ from c2st_jax.methods.base import MAX_QUADRATIC_ROWS, MAX_ROWS, BaseMethod, chec
 from c2st_jax.methods.kernel.base import MeanKernels
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.permutations import EPS, relabellings, resampled_pvalue
-from c2st_jax.numerics.scaling import draw_probe, fit_resistant_scaler
+from c2st_jax.numerics.scaling import Scaler, draw_probe, fit_resistant_scaler
 from c2st_jax.numerics.tiles import fold_upper_tiles, tile_rows, tiled_memory
 
 
@@ -51,11 +51,14 @@ class Energy(BaseMethod):
     def memory(self, shape: Shape) -> int:
         return super().memory(shape) + tiled_memory(shape, self.permutations)
 
+    def scaler(self, key: Array, rows: Array, count: Count) -> Scaler:
+        """Brings the rows near unit size. Only standardised rows have their wild values drawn in."""
+        scaler = fit_resistant_scaler(rows, count, draw_probe(key, rows, count), per_feature=bool(self.standardize))
+        return scaler if self.standardize else scaler._replace(limit=None)
+
     def test(self, key: Array, batch: Batch) -> Outcome:
         order_key, null_key, probe_key, shuffle_key = subkeys(key, 4)
-        probe = draw_probe(probe_key, batch.rows, batch.total)
-        scaler = fit_resistant_scaler(batch.rows, batch.total, probe, per_feature=bool(self.standardize))
-        scaler = scaler if self.standardize else scaler._replace(limit=None)
+        scaler = self.scaler(probe_key, batch.rows, batch.total)
         # Rounding depends on a row's position in an array, so the position must not tell its sample.
         order = choose(order_key, batch.total // batch.group, batch.capacity // batch.group)
         mixed = at(scaler(batch.rows).reshape(len(order), -1), order).reshape(batch.rows.shape)
