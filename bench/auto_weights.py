@@ -56,7 +56,7 @@ class Surveyor:
         return Batch(to_capacity(np.concatenate([x, y]), self.capacity), (np.int32(len(x)), np.int32(len(y))))
 
     def _measure(self, words, batch):
-        survey = Fused(permutations=PERMUTATIONS)._survey(jax.random.wrap_key_data(words), batch)
+        survey = Fused(permutations=PERMUTATIONS)._surveyor(jax.random.wrap_key_data(words), batch)(batch)
         members = survey.unweighted()
         self.names = members.names
         owns = np.float32(np.arange(len(members.names))[:, None] == members.statistic[None])

@@ -5,6 +5,7 @@ from c2st_jax.api.batch import batch_test
 from c2st_jax.api.explanation import Explanation
 from c2st_jax.api.per_feature import feature_tests
 from c2st_jax.api.results import BatchResult, C2STResult, Result
+from c2st_jax.api.several import KSampleResult, k_sample_test
 from c2st_jax.api.single import c2st, two_sample_test
 from c2st_jax.api.theory import c2st_power
 from c2st_jax.apps.causal.direction import cause_effect
@@ -52,6 +53,7 @@ __all__ = [
     "Explanation",
     "Fit",
     "IndependenceResult",
+    "KSampleResult",
     "Method",
     "Outcome",
     "Problem",
@@ -69,6 +71,7 @@ __all__ = [
     "drift_report",
     "feature_tests",
     "independence_test",
+    "k_sample_test",
     "methods",
     "power",
     "problems",

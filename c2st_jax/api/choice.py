@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from pandas.api.types import is_list_like
+
 from c2st_jax.api.estimators import EstimatorTest
 from c2st_jax.core import AbstractMethod, field_values, with_fields
 from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.host_method import HostMethod
 from c2st_jax.core.rules import one_of
+from c2st_jax.core.schemes import Scheme
 from c2st_jax.data.samples import Samples
 from c2st_jax.data.tables import is_table
 from c2st_jax.methods import Energy, NeuralC2ST, PermutationTest, SelectedC2ST
@@ -19,9 +22,14 @@ from c2st_jax.methods.names import NAMES, by_name, name_of
 
 DEFAULT_METHOD = "auto"
 _THIRD_SAMPLE = (
-    "Data were given where the method goes, and this test takes two samples. For more, call two_sample_test on each "
-    "pair, batch_test on many pairs, or rank_models to compare several with one reference."
+    "Data were given where the method goes, and this test takes two samples. For more, call k_sample_test on all at "
+    "once, batch_test on many pairs, or rank_models to compare several with one reference."
 )
+_NO_WEIGHTS = (
+    "Sampling weights are not supported: rows of different weights are not exchangeable, so permuting them gives "
+    "p-values that are too small. If the samples were drawn at different rates from known strata, pass strata=."
+)
+_SCHEME_WORDS = {"pairs": "pairs", "strata": "strata", "several": "more than two samples"}
 
 
 def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
@@ -35,7 +43,23 @@ def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
         method = EstimatorTest.of(method)
     elif not callable(method):
         raise TypeError(f"method must be a method object or one of {', '.join(NAMES)}; got {method!r}.")
+    for name in {"weights", "sample_weight", "sample_weights"}.intersection(fields or ()):
+        if name not in field_values(method) or is_list_like((fields or {})[name]):  # an estimator may have a rule
+            raise TypeError(_NO_WEIGHTS)
     return with_fields(method, fields or {})
+
+
+def takes(method: object, scheme: Scheme) -> bool:
+    return scheme.kind in (method if isinstance(method, AbstractMethod) else AbstractMethod).schemes
+
+
+def check_scheme(method: object, scheme: Scheme) -> None:
+    if not takes(method, scheme):
+        able = [name for name in NAMES if takes(by_name(name), scheme)]
+        raise ValueError(
+            f"{name_of(method)} cannot test {_SCHEME_WORDS[scheme.kind]}. Use one of {', '.join(able)}, or a "
+            "scikit-learn classifier."
+        )
 
 
 def _is_sample(value: object) -> bool:

@@ -13,6 +13,7 @@ from c2st_jax.api.runners import Runner, Witness
 from c2st_jax.core import Shape
 from c2st_jax.core.errors import Message, message_of
 from c2st_jax.core.method import Finding
+from c2st_jax.core.schemes import PAIRS
 from c2st_jax.core.sizes import ceil_div
 from c2st_jax.data.samples import Samples
 
@@ -75,16 +76,17 @@ def cross_fit(
     group, is_y = samples.group, np.arange(len(rows)) >= len(samples.x)
     units = [len(side) // group for side in (samples.x, samples.y)]
     folds = min(folds, *units)
-    fold_of = np.repeat(np.concatenate([rng.permutation(count) % folds for count in units]), group)
+    drawn = [rng.permutation(count) % folds for count in units]
+    fold_of = np.repeat(np.concatenate([drawn[0], drawn[0]] if samples.scheme == PAIRS else drawn), group)
     # Every fold trains on as many rows as the largest leaves, and scores as many, so that all share one compilation.
     sizes = [(count - ceil_div(count, folds)) * group for count in units]
     scored_rows, probe = len(rows) - sum(sizes) + min(_PROBE_ROWS, len(rows)), rng.permutation(len(rows))[:_PROBE_ROWS]
-    runner = runner.for_explaining(Shape(sizes[0], sizes[1], rows.shape[1], group))
+    runner = runner.for_explaining(Shape(sizes[0], sizes[1], rows.shape[1], group, samples.scheme))
     found = CrossFit(np.empty(len(rows)), [])
     for fold in tqdm(range(folds), desc="explaining", unit="fold", disable=not progress, delay=2, leave=False):
         x, y = (rows[np.flatnonzero((fold_of != fold) & (is_y == side))[:size]] for side, size in enumerate(sizes))
         try:
-            fit = runner.run(x, y, group, int(rng.integers(2**53)))
+            fit = runner.run(x, y, group, int(rng.integers(2**53)), samples.scheme)
         except ValueError as error:
             raise ValueError(
                 Message(f"Too few rows are left to fit one of {folds} folds: ", message_of(error))

@@ -13,8 +13,10 @@ from c2st_jax.api.runners import Run
 from c2st_jax.core import Shape, static
 from c2st_jax.core.host_method import HostMethod, HostOutcome
 from c2st_jax.core.rules import BOOLEAN, FRACTION
+from c2st_jax.core.schemes import EVERY_KIND, INDEPENDENT, Scheme
 from c2st_jax.core.seeds import Stream
-from c2st_jax.core.sizes import train_rows
+from c2st_jax.core.sizes import rows_of_units, train_rows
+from c2st_jax.data.strata import matched_pairs
 from c2st_jax.engine.execution import run_one
 from c2st_jax.methods.base import check_split, witness_fraction
 from c2st_jax.methods.classifier.base import ClassifierTest, HeldOutScores
@@ -29,6 +31,7 @@ class EstimatorTest(HostMethod):
     """
 
     min_rows = ClassifierTest.min_rows
+    schemes = EVERY_KIND
 
     estimator: Any
     statistic: str = "accuracy"
@@ -74,32 +77,32 @@ class EstimatorTest(HostMethod):
         if not any(hasattr(self.estimator, name) for name in ("predict_proba", "decision_function", "predict")):
             raise TypeError(f"{self.label} has no predict, so it cannot be a test. Give a classifier.")
 
-    def test_on_host(self, rng: np.random.Generator, x: np.ndarray, y: np.ndarray, group: int) -> HostOutcome:
-        results = self.fit_and_judge(x, y, group, int(rng.integers(2**53))).results
-        details = {name: results.details[name] for name in self.blank_details}
+    def test_on_host(self, rng: np.random.Generator, x: np.ndarray, y: np.ndarray, shape: Shape) -> HostOutcome:
+        results = self.fit_and_judge(x, y, shape, int(rng.integers(2**53))).results
+        details = {name: results.details.get(name, blank) for name, blank in self.blank_details.items()}
         return HostOutcome(float(results.statistic), float(results.pvalue), details, int(results.resamples))
 
-    def fit_and_judge(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
-        rng = Stream.ESTIMATOR.generator(seed)
-        (x_train, x_test), (y_train, y_test) = (self._split(rows, group, rng) for rows in (x, y))
-        training = np.concatenate([x_train, y_train])
-        finite = np.isfinite(x).all() and np.isfinite(y).all()
-        scaling = HostScaler.fit(training) if self.standardize and finite else None
-        training = training if scaling is None else scaling(training)
-        fitted = _fit(self.estimator, self.params, training, len(x_train), rng) if finite else None
-        witness = functools.partial(_log_odds, fitted, scaling)
-        scores = np.tanh(witness(np.concatenate([x_test, y_test])) / 2).astype(np.float32)[:, None]
-        results = run_one(self._judge, scores[: len(x_test)], scores[len(x_test) :], seed, group)
+    def fit_and_judge(self, x: np.ndarray, y: np.ndarray, shape: Shape, seed: int) -> Run:
+        rng, rows = Stream.ESTIMATOR.generator(seed), np.concatenate([x, y], dtype=np.float64)
+        training, tested = _split(shape, self.train_fraction, rng)
+        finite, scores, n = np.isfinite(rows).all(), [], np.count_nonzero(tested < shape.n)
+        for sides in _to_learn_from(shape, training, rng):
+            own = rows[np.concatenate(sides)]
+            scaling = HostScaler.fit(own) if self.standardize and finite else None
+            own = own if scaling is None else scaling(own)
+            fitted = _fit(self.estimator, self.params, own, len(sides[0]), rng) if finite else None
+            witness = functools.partial(_log_odds, fitted, scaling)
+            scores.append(np.tanh(witness(rows[tested]) / 2).astype(np.float32))
+        held_out, scheme = np.column_stack(scores), shape.scheme.among(tested)
+        results = run_one(self._judge, held_out[:n], held_out[n:], seed, shape.group, scheme=scheme)
+        if scheme.kind == "several":
+            return Run(results, None)
         return Run(results._replace(details=results.details | {"estimator": fitted}), witness)
 
     def witness_of(self, x: np.ndarray, y: np.ndarray, seed: int) -> Callable[[np.ndarray], np.ndarray]:
         """The log odds of y, from a clone fitted to all these rows as they are."""
         fitted = _fit(self.estimator, self.params, np.concatenate([x, y]), len(x), Stream.ESTIMATOR.generator(seed))
         return functools.partial(_log_odds, fitted, None)
-
-    def _split(self, rows: np.ndarray, group: int, rng: np.random.Generator) -> list[np.ndarray]:
-        shuffled = rng.permutation(rows.reshape(len(rows) // group, -1)).reshape(rows.shape)
-        return np.split(shuffled.astype(np.float64), [train_rows(len(rows), self.train_fraction, group)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,9 +128,41 @@ class EstimatorRunner:
         fraction = witness_fraction(shape)
         return EstimatorRunner(dataclasses.replace(self.method, train_fraction=fraction, null="exact", permutations=1))
 
-    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
-        self.method.validate(Shape(len(x), len(y), x.shape[1], group))
-        return self.method.fit_and_judge(x, y, group, seed)
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int, scheme: Scheme = INDEPENDENT) -> Run:
+        shape = Shape(len(x), len(y), x.shape[1], group, scheme)
+        self.method.validate(shape)
+        return self.method.fit_and_judge(x, y, shape, seed)
+
+
+def _split(shape: Shape, fraction: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The pooled rows to train on, and to test. Groups and pairs stay whole, and each stratum is split evenly."""
+    group, scheme, parts = shape.group, shape.scheme, []
+    sizes = scheme.sizes or [shape.n, shape.m]
+    starts = rng.random(scheme.parts) if scheme.kind == "strata" else None
+    for sample, size in enumerate(sizes):
+        if scheme.kind != "pairs" or sample == 0:
+            order = rng.permutation(size // group)
+        if starts is not None:
+            counts = np.array(scheme.counts[sample]) // group
+            strata = np.arange(len(counts)).repeat(counts)
+            order = order[np.argsort(strata[order], kind="stable")]
+            along = (np.arange(len(order)) - (counts.cumsum() - counts - starts)[strata]) / counts[strata]
+            order = order[np.argsort(along)]
+        parts.append(np.split(sum(sizes[:sample]) + rows_of_units(order, group), [train_rows(size, fraction, group)]))
+    training, tested = map(np.concatenate, zip(*parts, strict=True))
+    return (np.sort(training), np.sort(tested)) if scheme.kind == "strata" else (training, tested)
+
+
+def _to_learn_from(shape: Shape, training: np.ndarray, rng: np.random.Generator) -> list[list[np.ndarray]]:
+    """The rows of both classes, for each classifier. See `Batch.to_learn_from`."""
+    scheme = shape.scheme
+    if scheme.kind == "several":
+        owners = scheme.numbers()[training]
+        return [[training[owners == sample], training[owners != sample]] for sample in range(scheme.parts)]
+    sides = [training[training < shape.n], training[training >= shape.n]]
+    if scheme.kind == "strata" and len((pairs := matched_pairs(scheme.among(training), shape.group, rng))[0]):
+        return [[side[own] for side, own in zip(sides, pairs, strict=True)]]
+    return [sides]
 
 
 def _fit(estimator: Any, params: dict[str, object], rows: np.ndarray, n: int, rng: np.random.Generator) -> Any:

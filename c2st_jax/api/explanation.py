@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from c2st_jax.api.runners import Run, Runner
 from c2st_jax.core import suggest
 from c2st_jax.core.column import Column
 from c2st_jax.core.rules import at_least
+from c2st_jax.core.schemes import PAIRS
 from c2st_jax.core.seeds import Stream
-from c2st_jax.data.columns import columns_of
 from c2st_jax.data.samples import Samples, rows_like
+from c2st_jax.data.strata import matched_pairs
 
 _MOST_PANELS = 5
 
@@ -65,14 +66,14 @@ class Explanation:
 
         if len(self.features) == 1:
             return self.plot_map()
-        titles: dict[tuple[int, ...], str] = {}
-        for line, view in zip(self.features.itertuples(), self._views, strict=True):
-            if len(titles) < _MOST_PANELS and (line.changed or not titles):
-                titles.setdefault(view, f"{line.feature}: {line.change}")
-        figure, (first, *others) = new_panels(1 + len(titles), 2 if len(titles) == 3 else 3)
+        lines: dict[tuple[int, ...], int] = {}
+        for line, (changed, view) in enumerate(zip(self.features.changed, self._views, strict=True)):
+            if len(lines) < _MOST_PANELS and (changed or not lines):
+                lines.setdefault(view, line)
+        figure, (first, *others) = new_panels(1 + len(lines), 2 if len(lines) == 3 else 3)
         self.plot_importance(ax=first)
-        columns = self._columns()
-        for (view, title), ax in zip(titles.items(), others, strict=True):
+        for (view, line), ax in zip(lines.items(), others, strict=True):
+            title, columns = self._panel(line)
             draw_change([columns[number] for number in view], title, ax)
         return figure
 
@@ -90,7 +91,7 @@ class Explanation:
         from c2st_jax.plots.columns import draw_pair, draw_single, is_categorical
         from c2st_jax.plots.explanations import draw_map
 
-        columns = self._columns()
+        columns = self._columns
         shown = [columns[number] for number in self._chosen(features, columns)]
         if len(shown) < len(columns) or self._samples.mixed or any(map(is_categorical, shown)):
             ax = axes_or_new(ax)
@@ -135,16 +136,20 @@ class Explanation:
         elif self.discriminative_feature is not None:
             title, values = "discriminative feature (red: larger in y)", self.discriminative_feature
         elif self._fit.objective is not None:
-            mean = np.concatenate([self._samples.x, self._samples.y]).mean(0)
+            mean = self._samples.pooled.mean(0)
             title, values = "location 0 less the mean", self._fit.results.details["locations"][0] - mean
         else:
             importance_of = dict(zip(self.features.feature, self.features.importance, strict=True))
-            title, values = "importance", [importance_of[column.name] for column in self._columns()]
+            title, values = "importance", [importance_of[column.name] for column in self._columns]
         return draw_image(np.asarray(values, np.float64), shape, title, ax)
 
+    @functools.cached_property
     def _columns(self) -> list[Column]:
-        samples = self._samples
-        return columns_of(np.concatenate([samples.x, samples.y]), len(samples.x), samples.sources, samples.encoder)
+        return self._samples.columns()
+
+    def _panel(self, line: int) -> tuple[str, list[Column]]:
+        """The title for a line of `features`, and the columns that it is about."""
+        return f"{self.features.feature[line]}: {self.features.change[line]}", self._columns
 
     def _chosen(self, features: Any, columns: list[Column]) -> list[int]:
         """The numbers of the user's columns to draw."""
@@ -166,7 +171,7 @@ class Explanation:
         from c2st_jax.plots.explanations import View
 
         samples = self._samples
-        pooled = np.concatenate([samples.x, samples.y]).astype(np.float64)
+        pooled = samples.pooled.astype(np.float64)
         axes = [*map(self._feature, self._wanted(features))]
         axes = sorted(axes) if features is None else axes
         anchor = np.median(pooled, axis=0) if anchor is None else anchor
@@ -181,9 +186,12 @@ class Explanation:
         x, y = samples.x[:, columns], samples.y[:, columns]
         return columns[int(np.argmax(np.abs(x.mean(0) - y.mean(0)) / (np.concatenate([x, y]).std(0) + 1e-300)))]
 
+    def _leading(self) -> pd.DataFrame:
+        return self.features.head(int(np.clip(self.features.changed.sum(), 3, 10)))
+
     def _parts(self) -> list[tuple[str, pd.DataFrame]]:
         kinds = [] if self.differences is None else [("Kinds of difference", self.differences.head(4))]
-        shown = self.features.head(int(np.clip(self.features.changed.sum(), 3, 10)))
+        shown = self._leading()
         title = f"Columns that changed from x to y: {self.features.changed.sum()} of {len(self.features)}"
         return [
             (title, shown[["feature", "importance", "change"]]),
@@ -204,23 +212,37 @@ class Explanation:
         return "".join(f"<p>{title}</p>{table}" for title, table in parts)
 
 
-def explain(runner: Runner, fit: Run, samples: Samples, seed: int, folds: int, progress: bool) -> Explanation:
+def explain(
+    runner: Runner,
+    fit: Run,
+    samples: Samples,
+    seed: int,
+    folds: int,
+    progress: bool,
+    sample_names: Sequence[Hashable] | None = None,
+    scans: int = 1,
+) -> Explanation:
+    """`sample_names` has one for each pooled row. This is the strongest of so many `scans`."""
     at_least(2).check("folds", folds)
     if fit.witness is None:
         raise ValueError(f"{runner.label} has no witness to explain it. Use a multivariate method, such as 'c2st_nn'.")
-    rng, pooled, n = Stream.FOLDS.generator(seed), np.concatenate([samples.x, samples.y]), len(samples.x)
+    rng, given, n = Stream.FOLDS.generator(seed), samples, len(samples.x)
+    used = np.arange(n + len(samples.y))
+    if is_matched := samples.scheme.kind == "strata":  # pairs from one stratum have the same mix in x and y
+        x_rows, y_rows = matched_pairs(samples.scheme, samples.group, rng)
+        samples, used = samples.rearranged(x_rows, n + y_rows, PAIRS), np.r_[x_rows, n + y_rows]
+    pooled = samples.pooled
     found = cross_fit(runner, samples, pooled, folds, rng, progress)
-    shuffling = functools.partial(found.shuffling_evidence, pooled, n, samples.sources, rng)
-    columns = columns_of(pooled, n, samples.sources, samples.encoder)
-    features, views = tabulate(find_changes(columns, rng, samples.group, shuffling))
-    sample = np.repeat(["x", "y"], [len(samples.x), len(samples.y)])
+    shuffling = functools.partial(found.shuffling_evidence, pooled, len(samples.x), samples.sources, rng)
+    changes = find_changes(samples.columns(), rng, samples.group, shuffling, samples.scheme == PAIRS, scans)
+    features, views = tabulate(changes, "matched pairs" if is_matched else "pairs")
+    scores = found.witness(given.pooled) if is_matched else found.scores  # no fold saw the rows left unmatched
+    scores[used] = found.scores
+    is_y = np.arange(len(scores)) >= n
+    sample = np.where(is_y, "y", "x") if sample_names is None else sample_names
     rows = pd.DataFrame(
-        {
-            "sample": sample,
-            "score": found.scores,
-            "typicality": np.where(sample == "y", found.scores, -found.scores),
-        },
-        index=samples.x_index.append(samples.y_index),
+        {"sample": sample, "score": scores, "typicality": np.where(is_y, scores, -scores)},
+        index=given.x_index.append(given.y_index),
     )
     locations, weights = (fit.results.details.get(name) for name in ("locations", "discriminative_feature"))
     return Explanation(

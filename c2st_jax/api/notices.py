@@ -1,11 +1,12 @@
 """The warnings that follow a run, in the same words whichever function made it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from c2st_jax.core.errors import Field, Message, warn
-from c2st_jax.data.dependence import dependence_warnings
+from c2st_jax.core.schemes import INDEPENDENT, Scheme
+from c2st_jax.data.dependence_warnings import dependence_warnings, warnings_among
 from c2st_jax.engine.reports import Results
 
 Samples = np.ndarray | Sequence[np.ndarray]
@@ -35,18 +36,29 @@ def warn_of_results(
 
 
 def warn_of_few_rows(
-    label: str, results: Results, smallest_pvalue: Callable[[int, int], float], n: int, m: int, group: int | None = None
+    label: str,
+    results: Results,
+    smallest_pvalue: Callable[[int, int], float],
+    n: int,
+    m: int,
+    group: int | None = None,
+    scheme: Scheme = INDEPENDENT,
 ) -> None:
     """The samples have n and m rows, in groups of that size if the user gave any."""
     if not (results.pvalue > 0.05).any() or (results.pvalue <= 0.05).any():
         return
-    tested = results.details.get("rows_tested", ())
-    if np.shape(tested)[np.ndim(results.pvalue) :] == (2,):
-        n, m = np.reshape(tested, (-1, 2))[0].tolist()
+    held_out = results.details.get("rows_tested", ())
+    if np.shape(held_out)[np.ndim(results.pvalue) :] == (2,):
+        n, m = np.reshape(held_out, (-1, 2))[0].tolist()
     n, m, units = int(n) // (group or 1), int(m) // (group or 1), "rows" if group is None else "groups"
-    if smallest_pvalue(n, m) > 0.05:
+    smallest, tested = smallest_pvalue(n, m), f"{n} and {m} {units}"
+    if scheme.kind == "pairs":
+        # Swapping every pair ties with the data, save for a classifier, which says which sample is which.
+        units, ties = units.replace("rows", "pairs"), 1 if "accuracy" in results.details else 2
+        smallest, tested = max(smallest, ties * 0.5**n), f"{n} {units}"
+    if smallest > 0.05:
         warn(
-            f"{label} tests only {n} and {m} {units} here, too few to reject at 0.05 however much the samples "
+            f"{label} tests only {tested} here, too few to reject at 0.05 however much the samples "
             f"differ. Give more {units}, or use a method that needs no split, such as 'auto'."
         )
 
@@ -58,7 +70,15 @@ def warn_of_few_permutations(label: str, permutations: int, alpha: float = 0.05)
         warn(Message(f"{cause}, so it can never reject at {alpha}. Use ", enough, " or more."))
 
 
-def warn_of_dependence(x: np.ndarray, y: np.ndarray, names: tuple[str, str] | None = None) -> None:
+def warn_of_dependence(
+    x: np.ndarray, y: np.ndarray, names: tuple[str, str] | None = None, scheme: Scheme = INDEPENDENT
+) -> None:
     if np.isfinite(x).all() and np.isfinite(y).all():
-        for message in dependence_warnings(np.asarray(x, np.float64), np.asarray(y, np.float64), names):
+        for message in dependence_warnings(np.asarray(x, np.float64), np.asarray(y, np.float64), names, scheme):
+            warn(message)
+
+
+def warn_of_dependence_among(samples: Mapping[str, np.ndarray]) -> None:
+    if all(np.isfinite(rows).all() for rows in samples.values()):
+        for message in warnings_among({name: np.asarray(rows, np.float64) for name, rows in samples.items()}):
             warn(message)

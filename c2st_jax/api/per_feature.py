@@ -16,9 +16,9 @@ from c2st_jax.core import AbstractMethod, Shape, with_fields
 from c2st_jax.core.errors import warn
 from c2st_jax.core.rules import FRACTION, one_of
 from c2st_jax.core.seeds import Stream, as_seed
-from c2st_jax.data.groups import Blocks, as_blocks, check_labels
+from c2st_jax.data.groups import Blocks, as_blocks, separate_groups
 from c2st_jax.data.per_column import Feature, Pair, as_features
-from c2st_jax.data.samples import with_group_labels
+from c2st_jax.data.row_labels import find_labels
 from c2st_jax.data.tables import listing
 from c2st_jax.engine.adapters import adapted_method, as_given
 from c2st_jax.engine.execution import Execution, Pairs
@@ -84,9 +84,9 @@ def feature_tests(
     one_of("holm", "bh").check("correction", correction)
     FRACTION.check("alpha", alpha)
     chosen, seed, execution = adapted_method(as_method(method, fields)), as_seed(rng), Execution(workers)
-    x, y, groups = with_group_labels(x, y, groups)
-    features, a, b = as_features(x, y, nan_policy, columns, exclude)
-    labels = None if groups is None else check_labels(groups, len(a.rows), len(b.rows))
+    given, exclude, named = find_labels({"x": x, "y": y}, exclude, groups=groups)
+    features, a, b = as_features(given["x"], given["y"], nan_policy, columns, exclude)
+    labels = None if groups is None else separate_groups(named["groups"], [len(a.rows), len(b.rows)])
     cases = _cases(features, chosen, (len(a.rows), len(b.rows)), labels, seed)
     found = {i: result for i, case in cases.items() if (result := _on_host(features[i], case))}
     found |= _on_device({i: case for i, case in cases.items() if i not in found}, execution, seed, labels is not None)
@@ -121,18 +121,19 @@ def feature_tests(
 
 
 def _cases(
-    features: list[Feature], method: AbstractMethod, sizes: tuple[int, int], labels: Pair | None, seed: int
+    features: list[Feature], method: AbstractMethod, sizes: tuple[int, int], labels: list[np.ndarray] | None, seed: int
 ) -> dict[int, _Case]:
     """By number, the features that have enough values. If all the rows are too few, that is an error."""
 
     def blocks(present: Pair | None) -> Blocks | None:
         if labels is None:
             return None
-        own = labels if present is None else (labels[0][present[0]], labels[1][present[1]])
-        return as_blocks(*own, Stream.GROUP_BLOCKS.generator(seed))
+        own = labels if present is None else [labels[0][present[0]], labels[1][present[1]]]
+        return as_blocks({"x": own[0], "y": own[1]}, Stream.GROUP_BLOCKS.generator(seed))
 
     complete, cases = blocks(None), {}
-    method.validate(Shape(*sizes, 1) if complete is None else Shape(*map(len, complete[:2]), 1, complete.size))  # type: ignore[call-arg]
+    n, m = sizes if complete is None else map(len, complete.rows)
+    method.validate(Shape(n, m, 1, 1 if complete is None else complete.size))
     for number, feature in enumerate(features):
         try:
             rows = complete if feature.present is None else blocks(feature.present)
@@ -140,7 +141,7 @@ def _cases(
             if rows is not None:
                 if feature.indicators is not None and rows.size > 1:
                     case = _Case(Fused(), *feature.indicators, 1)
-                case = _Case(case.method, case.x[rows.x_rows], case.y[rows.y_rows], rows.size)
+                case = _Case(case.method, case.x[rows.rows[0]], case.y[rows.rows[1]], rows.size)
             if feature.present is not None:
                 case.method.validate(Shape(len(case.x), len(case.y), case.x.shape[1], case.group))
         except ValueError:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.api.intervals import balanced_accuracy_interval
+from c2st_jax.core.schemes import INDEPENDENT, Scheme
 
 if TYPE_CHECKING:
     from c2st_jax.api.explanation import Explanation
@@ -52,6 +53,21 @@ class BaseResult:
         return f"<p>{html.escape(repr(self))}</p>"
 
 
+def describe_test(result: BaseResult, data: str, measure: str, alpha: float) -> str:
+    heading = f"{result._title[0].upper()}{result._title[1:]} on {data}"
+    if not result.ok:
+        return f"{heading} failed, and has no p-value."
+    verdict = "The samples differ" if result.pvalue <= alpha else "No difference was found"
+    pvalue = describe_pvalue(result.pvalue, result.log_pvalue, result.permutations)
+    return f"{heading}: {measure}, {pvalue}. {verdict} at the {100 * alpha:g}% level{describe_left_out(result)}."
+
+
+def describe_left_out(result: BaseResult) -> str:
+    fates = {"rows_omitted": "with missing values were dropped", "rows_unused": "were not used"}
+    left_out = [f"{count:,} rows {fate}" for name, fate in fates.items() if (count := np.sum(result.details[name]))]
+    return f" ({'; '.join(left_out)})" if left_out else ""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Result(BaseResult):
     """The result of one test. It rejects at level alpha when `pvalue <= alpha`.
@@ -62,6 +78,7 @@ class Result(BaseResult):
 
     m: int
     _explain: Callable[[int, bool], "Explanation"]
+    _scheme: Scheme = INDEPENDENT
 
     @property
     def effect_size(self) -> float | None:
@@ -86,21 +103,8 @@ class Result(BaseResult):
         return self._describe(0.05)
 
     def _describe(self, alpha: float) -> str:
-        heading = f"{self._title[0].upper()}{self._title[1:]} on {self.n:,} and {self.m:,} rows"
-        if not self.ok:
-            return f"{heading} failed, and has no p-value."
-        verdict = "The samples differ" if self.pvalue <= alpha else "No difference was found"
-        pvalue = describe_pvalue(self.pvalue, self.log_pvalue, self.permutations)
-        left_out = [
-            f"{sum(counts):,} rows {fate}"
-            for counts, fate in (
-                (self.details["rows_omitted"], "with missing values were dropped"),
-                (self.details["rows_unused"], "were not used"),
-            )
-            if sum(counts)
-        ]
-        note = f" ({'; '.join(left_out)})" if left_out else ""
-        return f"{heading}: {self._measure()}, {pvalue}. {verdict} at the {100 * alpha:g}% level{note}."
+        within = {"pairs": ", in pairs", "strata": f", within {self._scheme.parts:,} strata"}.get(self._scheme.kind, "")
+        return describe_test(self, f"{self.n:,} and {self.m:,} rows{within}", self._measure(), alpha)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -11,6 +11,7 @@ import numpy as np
 from c2st_jax.api.exact_tails import with_exact_tails, without_idle_permutations
 from c2st_jax.core import AbstractMethod, Shape
 from c2st_jax.core.method import Finding
+from c2st_jax.core.schemes import INDEPENDENT, Scheme
 from c2st_jax.core.task import Details
 from c2st_jax.engine.adapters import as_given
 from c2st_jax.engine.calls import Call, host_batch, to_capacity
@@ -52,7 +53,7 @@ class Runner(Protocol):
     @property
     def gives_log_odds(self) -> bool: ...
 
-    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run: ...
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int, scheme: Scheme = INDEPENDENT) -> Run: ...
 
     def smallest_pvalue(self, n: int, m: int) -> float: ...
 
@@ -78,10 +79,10 @@ class DeviceTest:
     def gives_log_odds(self) -> bool:
         return isinstance(self.method, ClassifierTest)
 
-    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int) -> Run:
+    def run(self, x: np.ndarray, y: np.ndarray, group: int, seed: int, scheme: Scheme = INDEPENDENT) -> Run:
         method = self.method
         results = run_one(
-            without_idle_permutations(method, len(x), len(y), group), x, y, seed, group, self.memory_limit
+            without_idle_permutations(method, len(x), len(y), group), x, y, seed, group, self.memory_limit, scheme
         )
         results = with_exact_tails(method, results, x, y, group)
         return Run(

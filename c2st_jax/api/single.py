@@ -1,17 +1,19 @@
 """One test on one pair of samples."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from c2st_jax.api.choice import DEFAULT_METHOD, as_classifier_test, as_method, suited_to
+from c2st_jax.api.choice import DEFAULT_METHOD, as_classifier_test, as_method, check_scheme, suited_to
 from c2st_jax.api.estimators import EstimatorRunner, EstimatorTest
 from c2st_jax.api.explanation import explain
 from c2st_jax.api.intervals import balanced_accuracy_interval
 from c2st_jax.api.notices import warn_of_dependence, warn_of_few_rows, warn_of_results
 from c2st_jax.api.results import C2STResult, Result, plain
 from c2st_jax.api.runners import DeviceTest, Run, Runner
+from c2st_jax.core import Method
 from c2st_jax.core.seeds import as_seed
 from c2st_jax.data.samples import Samples, as_samples
 from c2st_jax.engine.adapters import adapted_method
@@ -27,6 +29,8 @@ def two_sample_test(
     columns: Any = None,
     exclude: Any = None,
     groups: Any = None,
+    paired: Hashable = False,
+    strata: object = None,
     memory_limit: float | None = None,
     **fields: Any,
 ) -> Result:
@@ -40,6 +44,9 @@ def two_sample_test(
             missingness is a feature unless this is "omit".
         columns, exclude: the columns to use, or to leave out.
         groups: (labels of x's rows, labels of y's rows), or a column's name, when rows are dependent.
+        paired: True if row i of x goes with row i of y, or the name of a column of ids to pair the rows by.
+        strata: (labels of x's rows, labels of y's rows), or one or more columns' names. The test then asks whether
+            the samples differ within the strata, whatever their mix.
         memory_limit: the bytes that the test may need before it is refused; by default the device's.
         **fields: fields of the method, such as `permutations=9999`.
 
@@ -49,19 +56,24 @@ def two_sample_test(
     """
     chosen = as_method(method, fields)
     seed = as_seed(rng)
-    samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=groups, seed=seed)
-    if isinstance(chosen, EstimatorTest):
-        runner: Runner = EstimatorRunner(chosen)
-    else:
-        runner = DeviceTest(adapted_method(suited_to(chosen, samples)), memory_limit)
-    fit, label = runner.run(samples.x, samples.y, samples.group, seed), runner.label
+    drawn = {"groups": groups, "paired": paired, "strata": strata}
+    samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, seed=seed, **drawn)
+    runner, scheme = runner_for(chosen, samples, memory_limit), samples.scheme
+    fit, label = runner.run(samples.x, samples.y, samples.group, seed, scheme), runner.label
     results = fit.results
     warn_of_results(label, results, samples.x, samples.y)
     if groups is None:
-        warn_of_dependence(samples.x, samples.y)
+        warn_of_dependence(samples.x, samples.y, scheme=scheme)
     group = None if groups is None else samples.group
-    warn_of_few_rows(label, results, runner.smallest_pvalue, len(samples.x), len(samples.y), group)
+    warn_of_few_rows(label, results, runner.smallest_pvalue, len(samples.x), len(samples.y), group, scheme)
     return _as_result(runner, fit, samples, seed)
+
+
+def runner_for(method: Method | EstimatorTest, samples: Samples, memory_limit: float | None) -> Runner:
+    check_scheme(method, samples.scheme)
+    if isinstance(method, EstimatorTest):
+        return EstimatorRunner(method)
+    return DeviceTest(adapted_method(suited_to(method, samples)), memory_limit)
 
 
 def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: Any) -> C2STResult:
@@ -97,13 +109,16 @@ def _as_result(runner: Runner, fit: Run, samples: Samples, seed: int) -> Result:
         "seed": seed,
         "details": details,
         "_title": runner.title,
+        "_scheme": samples.scheme,
         "_explain": functools.partial(explain, runner, fit, samples, seed),
     }
     if "accuracy" not in details or not {"recall", "rows_tested"} <= pairs:
         return Result(**common)
-    # The device's float32 shares are whole counts, which give the accuracy to the last digit.
-    tested = np.array(details["rows_tested"])
-    recall = np.rint(details["recall"] * tested) / tested + (np.nan if np.isnan(results.pvalue) else 0)
+    tested, recall = np.array(details["rows_tested"]), details["recall"] + (np.nan if np.isnan(results.pvalue) else 0)
+    if samples.scheme.kind == "strata":
+        tested = details["effective_rows"]
+    else:  # the device's float32 shares are whole counts, which give the accuracy to the last digit
+        recall = np.rint(recall * tested) / tested
     if common["statistic"] == details["accuracy"]:
         common["statistic"] = float(recall.mean())
     details |= {"recall": recall, "accuracy": float(recall.mean())}

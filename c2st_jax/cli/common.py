@@ -40,8 +40,9 @@ def _as_flag(part: str | Argument) -> str:
         return part
     if isinstance(part, Field):
         return f"--set {part}"
-    flag = f"--{part.name.replace('_', '-')}"
-    return flag if part.value is ... else f"{flag} {quoted(str(part.value))}"
+    by_id = part.name == "paired" and part.value is not ... and part.value is not True
+    flag = "--pair-by" if by_id else f"--{part.name.replace('_', '-')}"
+    return flag if part.value is ... or part.value is True else f"{flag} {quoted(str(part.value))}"
 
 
 def names_in(texts: list[str]) -> list[str]:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from c2st_jax.core.labels import Exchangeable, LabelRule
+from c2st_jax.core.labels import AmongSeveral, Exchangeable, LabelRule, WithinPairs, WithinStrata
 from c2st_jax.core.loops import at, pad_rows
 from c2st_jax.core.platform import on_cpu
-from c2st_jax.core.shuffles import choose_from_each
-from c2st_jax.core.sizes import Count, Shape, as_float, indices, least, train_rows, zero_padding
+from c2st_jax.core.sizes import Count, Shape, as_float, indices, least, rows_of_units, train_rows, zero_padding
+from c2st_jax.core.strata import Strata
 
 
 @jax.tree_util.register_dataclass
@@ -96,11 +96,45 @@ class Batch:
         taken = type(self)(at(self.rows, positions), counts, self.group, self.rule.take(positions))
         return taken.with_rows(taken.rows)
 
+    def _take_units(self, units: Array, counts: tuple[Count, ...]) -> Self:
+        return self.take(rows_of_units(units, self.group), counts)
+
     def shuffled(self, key: Array) -> Self:
-        """Each sample in a random order of whole groups."""
-        n, m, capacity = self.n // self.group, self.m // self.group, self.capacity // self.group
-        order = choose_from_each(key, (n, m), n, capacity, capacity)
-        return self.take((order[:, None] * self.group + indices(self.group)[None]).ravel(), self.counts)
+        """Each sample in a random order of whole groups. Pairs stay pairs."""
+        units = self.units()
+        return self._take_units(units.rule.shuffle(key, units.counts, units.capacity), self.counts)
+
+    def strata(self) -> Strata:
+        """What the rule holds fixed, for each unit."""
+        units = self.units()
+        return units.rule.strata(units.counts, units.capacity)
+
+    def observed(self) -> Array:
+        """(units,) booleans: those that count as x in the data. Of several samples, that is the chosen one."""
+        units = self.units()
+        place = indices(units.capacity)
+        return units.rule.observed(units.counts, place) & (place < units.total)
+
+    def to_learn_from(self) -> Self:
+        """Two samples, x before y, that differ only in what the rule tests. Each keeps the order of its rows.
+
+        Strata give pairs from one stratum, so that their mix says nothing. Of several samples, the chosen one is x.
+        """
+        units = self.units()
+        rule, place = units.rule, indices(units.capacity)
+        if isinstance(rule, AmongSeveral):
+            order = jnp.argsort(jnp.where(place < units.total, jnp.int32(~self.observed()), 2), stable=True)
+            n = jnp.maximum(rule.x_count(units.counts), 1) * self.group
+            return dataclasses.replace(self, rule=Exchangeable())._take_units(order, (n, self.total - n))
+        if not isinstance(rule, WithinStrata):
+            return self
+        bins, of_y = rule.bins(units.counts), 2 * rule.numbers + 1
+        has_partner = (place < units.n) & (bins.ranks < at(bins.sizes, of_y))
+        partners = at(bins.order, jnp.where(has_partner, at(bins.starts, of_y) + bins.ranks, 0))
+        pairs = jnp.maximum(has_partner.sum(dtype=jnp.int32), 1)
+        firsts = at(jnp.argsort(~has_partner, stable=True), jnp.where(place < pairs, place, place - pairs))
+        order = jnp.where(place < pairs, firsts, at(partners, firsts))
+        return dataclasses.replace(self, rule=WithinPairs())._take_units(order, (pairs * self.group,) * 2)
 
     def section(self, firsts: tuple[Count, Count], counts: tuple[Count, Count], capacity: int) -> Self:
         """`counts` consecutive rows of each sample, from its row `firsts` on."""

@@ -29,7 +29,7 @@ class HostMethod(AbstractMethod):
     min_rows = 1
 
     @abc.abstractmethod
-    def test_on_host(self, rng: np.random.Generator, x: np.ndarray, y: np.ndarray, group: int) -> HostOutcome:
+    def test_on_host(self, rng: np.random.Generator, x: np.ndarray, y: np.ndarray, shape: Shape) -> HostOutcome:
         """One trial on finite (n, d) and (m, d) arrays, which it may change. An exception makes it a failed trial."""
 
     @property

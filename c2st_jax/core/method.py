@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from c2st_jax.core.alignment import coarsest_float, in_order_of
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.fields import pytree
+from c2st_jax.core.schemes import Kind
 from c2st_jax.core.sizes import Count, Shape
 from c2st_jax.core.task import Details, Task
 
@@ -95,9 +96,18 @@ class AbstractMethod(Task[Outcome]):
 
     Attributes:
         min_rows: the fewest rows, or groups, that each sample must have.
+        schemes: the ways of drawing samples that `test` is valid for, of "independent", "pairs", "strata" and
+            "several". A subclass with its own `test` must name them again.
     """
 
     min_rows: ClassVar[int] = 4
+    schemes: ClassVar[tuple[Kind, ...]] = ("independent",)
+
+    def __init_subclass__(cls) -> None:
+        # New code may ignore the batch's rule, and would then test pairs or strata as independent rows.
+        if "schemes" not in vars(cls) and {"test", "run", "__call__"} & vars(cls).keys():
+            cls.schemes = AbstractMethod.schemes
+        super().__init_subclass__()
 
     @abc.abstractmethod
     def test(self, key: Array, batch: Batch) -> Outcome:
@@ -190,7 +200,10 @@ class AbstractLearner(AbstractMethod, Generic[Model]):
 
 
 def check_rows(title: str, shape: Shape, fewest: int) -> None:
-    for name, rows in (("x", shape.n), ("y", shape.m)):
+    if shape.scheme.kind == "pairs" and shape.n != shape.m:
+        raise ValueError(f"Pairs need as many rows of y as of x; got {shape.n:,} and {shape.m:,}.")
+    several = [("The smallest sample", min(shape.scheme.sizes))] if shape.scheme.kind == "several" else []
+    for name, rows in (*several, ("x", shape.n), ("y", shape.m)):
         if rows // shape.group < fewest:
             unit = "rows" if shape.group == 1 else "groups"
             raise ValueError(f"{name} has {rows // shape.group} {unit}, and {title} needs at least {fewest}.")

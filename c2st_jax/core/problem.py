@@ -12,6 +12,7 @@ from c2st_jax.core.fields import check_fields, pytree, static
 from c2st_jax.core.limits import check_room
 from c2st_jax.core.loops import at
 from c2st_jax.core.rules import BOOLEAN
+from c2st_jax.core.schemes import INDEPENDENT, Scheme
 from c2st_jax.core.shuffles import choose
 from c2st_jax.core.sizes import Count
 from c2st_jax.core.units import Invariance, Units
@@ -61,6 +62,10 @@ class AbstractProblem(abc.ABC):
     def exact_sizes(self) -> bool:
         """True for a class with its own `sample`, which the engine then compiles for each pair of sizes."""
         return type(self).sample is not AbstractProblem.sample
+
+    def drawn_as(self, n: int, m: int) -> Scheme:
+        """Whether the rows are independent samples, pairs, in strata or from several samples. Tests follow it."""
+        return INDEPENDENT
 
     def null(self) -> Self:
         """The matching problem in which both samples come from the pooled law."""

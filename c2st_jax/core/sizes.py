@@ -4,12 +4,16 @@ import fractions
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from c2st_jax.core.schemes import INDEPENDENT, Scheme
 
 # A number of rows. It is traced in the engine. Under a user's own jit it is a Python integer, and the functions
 # here keep it one, so that every loop has a known length and can be differentiated.
 Count = int | Array
 C = TypeVar("C", int, Count)
+Positions = TypeVar("Positions", Array, np.ndarray)
 
 # Capacities grow eightfold or fourfold while padding costs less than compiling would, then twofold, then by eighths.
 _LEAST_ON_CPU, _LEAST_ON_ACCELERATOR, _LEAST_WHEN_WIDE = 64, 4096, 8
@@ -19,12 +23,13 @@ _ACCELERATOR_PADDING_CELLS = 2**15
 
 
 class Shape(NamedTuple):
-    """The size of one trial: rows of x, rows of y, features, and rows in a group."""
+    """The size of one trial: rows of x, rows of y, features, rows in a group, and how they were drawn."""
 
     n: int
     m: int
     d: int
     group: int = 1
+    scheme: Scheme = INDEPENDENT
 
     def capacity(self, cpu: bool = True) -> int:
         """The rows of the padded batch. Small trials cannot fill an accelerator, so there they share the least."""
@@ -110,3 +115,8 @@ def zero_padding(values: Array, count: Count) -> Array:
 def mean_of(values: Array, count: Count) -> Array:
     """The mean of the first `count` rows."""
     return zero_padding(values, count).sum(0) / as_float(count)
+
+
+def rows_of_units(units: Positions, group: int) -> Positions:
+    """The positions of these groups' rows."""
+    return units if group == 1 else (units[:, None] * group + np.arange(group, dtype=np.int32)[None]).ravel()

@@ -35,14 +35,16 @@ def as_stacks(xs: object, ys: object, nan_policy: str) -> tuple[np.ndarray, np.n
     return rounded_to(x, precision), rounded_to(y, precision)
 
 
-def each_pair(xs: object, ys: object, nan_policy: str, columns: Columns, exclude: Columns) -> Iterator[Samples]:
+def each_pair(
+    xs: object, ys: object, nan_policy: str, columns: Columns, exclude: Columns, paired: object = False
+) -> Iterator[Samples]:
     """Each pair is prepared and encoded on its own, so that none can change the result of another."""
     sides = _listed(xs, "xs"), _listed(ys, "ys")
     if len(sides[0]) != len(sides[1]):
         raise ValueError(f"xs has {len(sides[0])} samples and ys has {len(sides[1])}. Give one y for each x.")
     for number, (x, y) in enumerate(zip(*sides, strict=True)):
         try:
-            samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude)
+            samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude, paired=paired)
         except (ValueError, TypeError) as error:
             raise in_pair(number, error) from error
         if nan_policy == "propagate" and samples.encoder is not None:

@@ -1,15 +1,14 @@
-"""Warnings about rows that are not independent draws.
+"""Signs that rows are not independent draws.
 
 Discrete data repeat rows by chance, so no check counts duplicates alone. Each one looks for a pattern
 that is improbable under any i.i.d. law.
 """
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import bdtrc, gammaln
-
-from c2st_jax.core.errors import Argument, Message
 
 _CHANCE = 1e-6  # a pattern is reported when independent rows would show it less often than this
 _HASHED_ROWS = 50_000
@@ -18,62 +17,56 @@ _SERIAL_ROWS = 2_000
 _MAX_COLUMNS = 32
 _BLOCK_CELLS = 2**15  # temporaries of this size stay in the cache
 
-_HARM = "The test assumes independent rows, so its p-value may be far too small."
-_USE_GROUPS = Message(_HARM, " Pass ", Argument("groups"), " to label the rows that belong together")
+
+class Patterns(NamedTuple):
+    """`repeated` and `serial` say it of each sample."""
+
+    shared: bool
+    repeated: list[bool]
+    serial: list[bool]
 
 
-def dependence_warnings(x: np.ndarray, y: np.ndarray, names: tuple[str, str] | None = None) -> list[str]:
-    """Return a message for each sign of dependence in two finite 2-D float64 samples.
-
-    `names` are the samples' in a function that takes no groups.
-    """
-    x_name, y_name = names or "xy"
+def find_patterns(x: np.ndarray, y: np.ndarray) -> Patterns:
+    """In two finite 2-D float64 samples."""
     if min(len(x), len(y)) < 2 or x.shape[1] == 0:
-        return []
+        return Patterns(False, [False] * 2, [False] * 2)
     hashes = np.concatenate([_row_hashes(x), _row_hashes(y)])
     first_rows, in_x, in_y = _count_distinct_rows(hashes, len(x))
-
-    messages = []
-    if _has_shared_rows(in_x, in_y, hashes, len(x)) or _has_near_copies(x, y, hashes):
-        messages.append(
-            f"{x_name} and {y_name} have shared rows: many rows of one are copies or near copies of rows of the other. "
-            "The test assumes independent samples, so it may miss a difference, and accuracy may fall "
-            "below 0.5. Remove the overlap."
-        )
-
-    repeated, correlated = [], []
-    for name, sample, offset, own, other in ((x_name, x, 0, in_x, in_y), (y_name, y, len(x), in_y, in_x)):
-        share = len(sample) / len(hashes)
-        if _has_equal_repeats(own) or _has_private_repeats(sample, first_rows - offset, own, other, share):
-            repeated.append(name)
-        elif _has_serial_correlation(sample):
-            correlated.append(name)
-    if repeated:
-        found = f"Rows are repeated in {' and '.join(repeated)} more than chance explains. "
-        messages.append(
-            Message(found, f"{_HARM} Drop" if names else Message(_USE_GROUPS, ", or drop"), " the duplicates.")
-        )
-    if correlated:
-        found = f"Consecutive rows of {' and '.join(correlated)} are serially correlated"
-        fix = f"{_HARM} Thin" if names else Message(_USE_GROUPS, ", or thin")
-        messages.append(Message(found, ", as in a chain or a time series. ", fix, " the rows."))
-    return messages
+    repeated = [
+        _has_equal_repeats(own)
+        or _has_private_repeats(sample, first_rows - offset, own, other, len(sample) / len(hashes))
+        for sample, offset, own, other in ((x, 0, in_x, in_y), (y, len(x), in_y, in_x))
+    ]
+    serial = [not copies and has_serial_correlation(sample) for sample, copies in zip((x, y), repeated, strict=True)]
+    return Patterns(_has_shared_rows(in_x, in_y, hashes, len(x)) or _has_near_copies(x, y, hashes), repeated, serial)
 
 
-def pairing_warnings(x: np.ndarray, y: np.ndarray) -> list[str]:
-    """The same for two variables on one set of rows. Dependent rows do harm only when both have them."""
+def looks_paired(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether row i of x tells more of row i of y than it does of the next row, as a shared trend would not."""
+    if len(x) != len(y) or len(x) < 2:
+        return False
+    columns = _richest_columns(x, y)
+    a, b = (_one_side_of_median(sample[:_SERIAL_ROWS, columns]) for sample in (x, y))
+    n, in_a, in_b, both = len(a), a.sum(0), b.sum(0), (a & b).sum(0)
+    excess, nearby = (count - in_a * in_b / n for count in (both, (a & np.roll(b, 1, axis=0)).sum(0)))
+    log_chance = _log_choose(in_a, both) + _log_choose(n - in_a, in_b - both) - _log_choose(n, in_b)
+    return bool(((np.exp(log_chance) * a.shape[1] < _CHANCE) & (np.abs(excess) > 2 * np.abs(nearby))).any())
+
+
+def has_repeated_units(x: np.ndarray, y: np.ndarray) -> bool:
+    """Of two variables on one set of rows."""
     counts = np.unique(_row_hashes(np.concatenate([x, y], axis=1)), return_counts=True)[1]
     # Discrete variables tie in one of x and y more often than in both.
     only_whole_rows = all(len(np.unique(_row_hashes(side))) >= 0.98 * len(counts) for side in (x, y))
-    if _has_equal_repeats(counts) or (only_whole_rows and 20 <= len(counts) <= 0.95 * counts.sum()):
-        return [f"Rows are repeated more than chance explains. {_HARM} Drop the duplicates."]
-    serial, ordered = ([check(side) for side in (x, y)] for check in (_has_serial_correlation, _has_sorted_column))
+    return _has_equal_repeats(counts) or (only_whole_rows and 20 <= len(counts) <= 0.95 * counts.sum())
+
+
+def are_both_serial(x: np.ndarray, y: np.ndarray) -> bool:
+    serial, ordered = ([check(side) for side in (x, y)] for check in (has_serial_correlation, _has_sorted_column))
     # Sorting by x also orders a y that depends on it, but leaves y's noise white.
-    if all(serial) or any(
+    return all(serial) or any(
         ordered[1 - i] and (serial[i] or ordered[i]) and _wanders(side) for i, side in enumerate((x, y))
-    ):
-        return [f"Both x and y are serially correlated, as time series are. {_HARM} Thin or difference the rows."]
-    return []
+    )
 
 
 def _has_sorted_column(sample: np.ndarray) -> bool:
@@ -231,7 +224,7 @@ def _has_private_repeats(
     return len(distinct_rows) >= 20 and int(continuous.sum()) >= 2
 
 
-def _has_serial_correlation(sample: np.ndarray) -> bool:
+def has_serial_correlation(sample: np.ndarray) -> bool:
     """An exact runs test about each column's median, so tails and ties do not matter."""
     window = sample[:_SERIAL_ROWS]
     monotone = (window[1:] >= window[:-1]).all(axis=0) != (window[1:] <= window[:-1]).all(axis=0)
@@ -243,12 +236,17 @@ def _has_serial_correlation(sample: np.ndarray) -> bool:
         window = window[:, ~monotone]
     window = window[:, _richest_columns(window)]
     n, columns = window.shape
-    median = np.partition(window, n // 2, axis=0)[n // 2]
-    above, below = window > median, window < median
-    marked = np.where(above.sum(axis=0) >= below.sum(axis=0), above, below)
+    marked = _one_side_of_median(window)
     count = marked.sum(axis=0)
     runs = marked[0] + (marked[1:] & ~marked[:-1]).sum(axis=0)
     clustered = runs < 0.8 * count * (n - count + 1) / n  # weaker correlation does little harm
     count, runs = count[clustered], runs[clustered]
     log_chance = _log_choose(count - 1, runs - 1) + _log_choose(n - count + 1, runs) - _log_choose(n, count)
     return bool((np.exp(log_chance) * columns < _CHANCE).any())
+
+
+def _one_side_of_median(rows: np.ndarray) -> np.ndarray:
+    """In each column, the side that has more rows."""
+    median = np.partition(rows, len(rows) // 2, axis=0)[len(rows) // 2]
+    above, below = rows > median, rows < median
+    return np.where(above.sum(axis=0) >= below.sum(axis=0), above, below)

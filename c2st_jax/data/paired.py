@@ -5,8 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.seeds import Stream
+from c2st_jax.data.groups import LABEL_EACH, as_blocks
 from c2st_jax.data.missing import unusable
 from c2st_jax.data.prepare import prepare
+from c2st_jax.data.row_labels import find_labels
 from c2st_jax.data.tables import as_table, is_table
 
 
@@ -18,12 +22,16 @@ class Variable(NamedTuple):
 
 
 class Paired(NamedTuple):
+    """Each `group` consecutive rows are one group. To make the groups equal, `unused` rows were left out."""
+
     x: Variable
     y: Variable
     omitted: int
+    unused: int = 0
+    group: int = 1
 
 
-def as_paired(x: object, y: object, nan_policy: str) -> Paired:
+def as_paired(x: object, y: object, nan_policy: str, groups: object = None, seed: int = 0) -> Paired:
     """As with two samples, missingness in a frame is a feature unless `nan_policy` is "omit"."""
     given = {"x": x, "y": y}
     tables = {name: pd.DataFrame({name: v}) if _holds_labels(v) else as_table(v, name) for name, v in given.items()}
@@ -37,13 +45,31 @@ def as_paired(x: object, y: object, nan_policy: str) -> Paired:
             "x and y have different indexes, so it is unclear which rows belong together. Pair them by label with "
             "y.loc[x.index], or by position with y.set_axis(x.index)."
         )
+    labels = None if groups is None else _take_groups(tables, x, groups)
     kept = np.ones(len(tables["x"]), bool)
     if nan_policy == "omit":
         kept &= ~(unusable(tables["x"]).any(1) | unusable(tables["y"]).any(1))
     if kept.sum() < 2:
         raise ValueError(f"x and y have {kept.sum()} complete rows, which is too few.")
-    variables = (_as_variable(tables[name][kept], values, name, nan_policy) for name, values in given.items())
-    return Paired(next(variables), next(variables), int((~kept).sum()))
+    variables = [_as_variable(tables[name][kept], values, name, nan_policy) for name, values in given.items()]
+    if labels is None:
+        return Paired(variables[0], variables[1], int((~kept).sum()))
+    (rows,), size = as_blocks({"x": labels[kept]}, Stream.GROUP_BLOCKS.generator(seed))
+    first, second = (each._replace(rows=each.rows[rows]) for each in variables)
+    return Paired(first, second, int((~kept).sum()), int(kept.sum()) - len(rows), size)
+
+
+def _take_groups(tables: dict[str, pd.DataFrame | np.ndarray], x: object, groups: object) -> np.ndarray:
+    """Each row's label. A column that holds them is taken out of the tables."""
+    if not pd.api.types.is_list_like(groups):
+        frames = {name: table for name, table in tables.items() if isinstance(table, pd.DataFrame) and groups in table}
+        if not frames:
+            fault = " is not a column of x or y. Name one, or pass a label for each row."
+            raise ValueError(Message(Argument("groups", groups), fault))
+        tables |= {name: frame.drop(columns=[groups]) for name, frame in frames.items()}
+        groups = next(iter(frames.values()))[groups]
+    found = find_labels({"x": x}, None, groups=[groups]).labels["groups"]
+    return found.complete([len(tables["x"])], LABEL_EACH)[0]
 
 
 def _holds_labels(values: object) -> bool:

@@ -1,18 +1,26 @@
-"""Two independent samples, whose rows may come in groups."""
+"""Samples as a test takes them: encoded, and laid out by group, pair, stratum or sample."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from c2st_jax.core.column import Column
 from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.schemes import INDEPENDENT, PAIRS, Scheme
 from c2st_jax.core.seeds import Stream
+from c2st_jax.core.sizes import Shape
 from c2st_jax.data.arrays import as_matrix, as_numeric
+from c2st_jax.data.columns import columns_of
 from c2st_jax.data.encoder import Encoder
-from c2st_jax.data.groups import as_blocks, check_labels
+from c2st_jax.data.groups import LABEL_EACH, Blocks, as_blocks, separate_groups
 from c2st_jax.data.missing import require_finite
-from c2st_jax.data.prepare import prepare
+from c2st_jax.data.partners import is_by_id, is_paired, partners_by_id, partners_in_order
+from c2st_jax.data.prepare import Prepared, prepare
+from c2st_jax.data.row_labels import RowLabels, find_labels, numbered
+from c2st_jax.data.strata import by_stratum, check_nested
 from c2st_jax.data.tables import Columns, as_frames, in_pandas, is_table, listing
 
 
@@ -22,6 +30,7 @@ class Samples:
 
     `mixed` says that columns were encoded, so that their units cannot be compared. Each `group`
     consecutive rows are one group. `given` counts the rows passed, and `omitted` those with missing values.
+    Of several samples, x is the first and y the others.
     """
 
     x: np.ndarray
@@ -35,6 +44,29 @@ class Samples:
     omitted: tuple[int, int] = (0, 0)
     group: int = 1
     encoder: Encoder | None = None
+    scheme: Scheme = INDEPENDENT
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(len(self.x), len(self.y), self.x.shape[1], self.group, self.scheme)
+
+    @property
+    def pooled(self) -> np.ndarray:
+        return np.concatenate([self.x, self.y])
+
+    def each(self) -> list[np.ndarray]:
+        """The rows of each sample."""
+        return [self.x, *np.split(self.y, np.cumsum(self.scheme.sizes[1:-1], dtype=int))]
+
+    def columns(self) -> list[Column]:
+        return columns_of(self.pooled, len(self.x), self.sources, self.encoder)
+
+    def rearranged(self, x_rows: np.ndarray, y_rows: np.ndarray, scheme: Scheme = INDEPENDENT) -> Self:
+        """Two samples of these pooled rows."""
+        rows, index = self.pooled, self.x_index.append(self.y_index)
+        return dataclasses.replace(
+            self, x=rows[x_rows], y=rows[y_rows], x_index=index[x_rows], y_index=index[y_rows], scheme=scheme
+        )
 
 
 def as_samples(
@@ -45,29 +77,78 @@ def as_samples(
     columns: Columns = None,
     exclude: Columns = None,
     groups: object = None,
+    paired: object = False,
+    strata: object = None,
     seed: int = 0,
 ) -> Samples:
-    x, y, groups = with_group_labels(x, y, groups)
-    a, b = prepare({"x": x, "y": y}, nan_policy, columns, exclude)
-    n, m = len(a.kept), len(b.kept)
-    omitted = n - len(a.rows), m - len(b.rows)
-    samples = Samples(a.rows, b.rows, a.labels, b.labels, a.features, a.sources, a.mixed, (n, m), omitted, 1, a.encoder)
+    if is_paired(paired) and strata is not None:
+        fault = "A pair is compared only with itself, which already holds its stratum fixed. Drop "
+        raise ValueError(Message(fault, Argument("strata"), "."))
+    arguments = {"groups": groups, "strata": strata, "paired": paired if is_by_id(paired) else None}
+    given, exclude, labels = find_labels({"x": x, "y": y}, exclude, **arguments)
+    prepared = prepare(given, nan_policy, columns, exclude)
+    sizes = [len(each.kept) for each in prepared]
+    if is_paired(paired):
+        partners = partners_by_id(labels["paired"], *sizes) if is_by_id(paired) else partners_in_order(x, y, *sizes)
+        return _in_pairs(prepared, partners, labels.get("groups"), seed)
+    blocks = _blocks(prepared, labels.get("groups"), seed)
+    if strata is None:
+        return _laid_out(prepared, blocks, INDEPENDENT)
+    of_rows = labels["strata"].checked(sizes)
+    if groups is not None:
+        check_nested(of_rows, labels["groups"].checked(sizes))
+    rows, size = blocks or Blocks([np.arange(len(each.rows)) for each in prepared], 1)
+    orders, scheme = by_stratum([own[each.kept][i] for own, each, i in zip(of_rows, prepared, rows, strict=True)])
+    return _laid_out(prepared, Blocks([i[order] for i, order in zip(rows, orders, strict=True)], size), scheme)
+
+
+def as_several(
+    given: Mapping[str, object], nan_policy: str, columns: Columns, exclude: Columns, groups: object, seed: int
+) -> tuple[Samples, list[int]]:
+    """And the rows given for each. The keys are the names that messages use."""
+    given, exclude, labels = find_labels(given, exclude, groups=groups)
+    prepared = prepare(given, nan_policy, columns, exclude)
+    blocks = _blocks(prepared, labels.get("groups"), seed)
+    used = blocks.rows if blocks else [each.rows for each in prepared]
+    return _laid_out(prepared, blocks, Scheme.of_samples([*map(len, used)])), [len(each.kept) for each in prepared]
+
+
+def _blocks(prepared: list[Prepared], groups: RowLabels | None, seed: int) -> Blocks | None:
     if groups is None:
-        return samples
-    x_labels, y_labels = check_labels(groups, n, m)
-    i, j, size = as_blocks(x_labels[a.kept], y_labels[b.kept], Stream.GROUP_BLOCKS.generator(seed))
-    return dataclasses.replace(samples, x=a.rows[i], y=b.rows[j], x_index=a.labels[i], y_index=b.labels[j], group=size)
+        return None
+    labels = zip(groups.given, separate_groups(groups, [len(each.kept) for each in prepared]), prepared, strict=True)
+    return as_blocks({name: own[each.kept] for name, own, each in labels}, Stream.GROUP_BLOCKS.generator(seed))
 
 
-def with_group_labels(x: object, y: object, groups: object) -> tuple[object, object, object]:
-    """If `groups` names a column, it is taken out of both tables."""
-    if groups is None or isinstance(groups, tuple | list) or not (is_table(x) or is_table(y)):
-        return x, y, groups
-    a, b = as_frames({"x": x, "y": y}).values()
-    if groups not in a.columns or groups not in b.columns:
-        fault = " is not a column of both frames. Name one, or give (x's labels, y's labels)."
-        raise ValueError(Message(Argument("groups", groups), fault))
-    return a.drop(columns=groups), b.drop(columns=groups), (a[groups], b[groups])
+def _in_pairs(prepared: list[Prepared], partners: list[np.ndarray], groups: RowLabels | None, seed: int) -> Samples:
+    """A pair with a row that was omitted is dropped. The pairs of a group swap together."""
+    (x, y), size = prepared, 1
+    whole = np.flatnonzero(x.kept[partners[0]] & y.kept[partners[1]])
+    if not len(whole):
+        raise ValueError("Every pair has a missing value, so none is left to test. Exclude the empty columns.")
+    if groups is not None:
+        of_x, of_y = numbered(groups.complete([len(x.kept), len(y.kept)], LABEL_EACH))
+        if (of_x[partners[0]] != of_y[partners[1]]).any():
+            raise ValueError("The two rows of a pair must be in one group. Give both the same label.")
+        (chosen,), size = as_blocks({"x": of_x[partners[0][whole]]}, Stream.GROUP_BLOCKS.generator(seed))
+        whole = whole[chosen]
+    rows = [each.kept.cumsum()[own[whole]] - 1 for each, own in zip(prepared, partners, strict=True)]
+    lost = int(np.count_nonzero(~(x.kept[partners[0]] & y.kept[partners[1]])))
+    return dataclasses.replace(_laid_out(prepared, Blocks(rows, size), PAIRS), omitted=(lost, lost))
+
+
+def _laid_out(prepared: list[Prepared], blocks: Blocks | None, scheme: Scheme) -> Samples:
+    places: Sequence[np.ndarray | slice] = (
+        blocks.rows if blocks else [slice(None)] * len(prepared)
+    )  # a slice copies nothing
+    x, *ys = (each.rows[i] for each, i in zip(prepared, places, strict=True))
+    x_index, y_index, *later = (each.labels[i] for each, i in zip(prepared, places, strict=True))
+    y, y_index = (np.concatenate(ys), y_index.append(later)) if later else (ys[0], y_index)
+    first, *others = prepared
+    given = len(first.kept), sum(len(each.kept) for each in others)
+    omitted = given[0] - len(first.rows), given[1] - sum(len(each.rows) for each in others)
+    described = first.features, first.sources, first.mixed, given, omitted
+    return Samples(x, y, x_index, y_index, *described, blocks.size if blocks else 1, first.encoder, scheme)
 
 
 def rows_like(samples: Samples, given: object) -> np.ndarray:

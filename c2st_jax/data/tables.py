@@ -124,6 +124,11 @@ def select_columns(
     return {name: frame.iloc[:, [places[name][label] for label in kept]] for name, frame in frames.items()}
 
 
+def also_excluding(exclude: Columns, more: list[Hashable], frames: Iterable[pd.DataFrame]) -> list[Hashable]:
+    known = dict.fromkeys(label for frame in frames for label in frame.columns)
+    return more if exclude is None else [*_known_names(exclude, _EXCLUDE, known), *more]
+
+
 def _known_names(choice: Columns, argument: Argument, known: Collection[Hashable]) -> list[Hashable]:
     is_label = isinstance(choice, tuple) and choice in known
     is_list = pd.api.types.is_list_like(choice) and not is_label

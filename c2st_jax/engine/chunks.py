@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from c2st_jax.core import Batch, Count
+from c2st_jax.core.labels import rule_of
 from c2st_jax.core.loops import at, repeat
+from c2st_jax.core.schemes import Kind
 from c2st_jax.core.sizes import ceil_div
 from c2st_jax.core.words import as_key
 from c2st_jax.engine.reports import Report
@@ -23,7 +25,8 @@ class ChunkFunction:
     """With the shapes of its arguments, this is all that a built-in's program depends on.
 
     `exact_counts` are compiled in for a user's own function. With `mixed`, the trials may differ in size.
-    Otherwise they share their counts, and loops over rows stay scalar under vmap.
+    Otherwise they share their counts, and loops over rows stay scalar under vmap. `scheme` is its kind and room,
+    and its numbers follow a trial's two counts.
     """
 
     structure: Hashable
@@ -32,13 +35,15 @@ class ChunkFunction:
     report: Report
     exact_counts: tuple[int, int] | None
     mixed: bool
+    scheme: tuple[Kind, int] = ("independent", 0)
 
     def __call__(self, leaves: list[Array], keys: Array, rows: Array, counts: Array, real: Count) -> Any:
         """The outputs of a chunk, of which the first `real` trials are wanted."""
         size, width = len(keys), self.width
 
         def trial(leaves: list[Array], key: Array, rows: Array, counts: Array) -> Any:
-            batch = Batch(rows, self.exact_counts or tuple(counts), self.group)
+            rule = rule_of(self.scheme[0], counts[2:], self.scheme[1])
+            batch = Batch(rows, self.exact_counts or (counts[0], counts[1]), self.group, rule)
             return self.report.on_device(unflatten(self.structure, leaves).run(as_key(key), batch.with_rows(rows)))
 
         def batch_of_trials(leaves: list[Array], keys: Array, rows: Array, counts: Array) -> Any:

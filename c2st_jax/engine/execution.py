@@ -14,6 +14,7 @@ from c2st_jax.core.host_method import HostMethod
 from c2st_jax.core.limits import MOST_CHUNK_TRIALS, MOST_WORKERS
 from c2st_jax.core.platform import local_devices
 from c2st_jax.core.rules import NONE, POSITIVE, at_least
+from c2st_jax.core.schemes import INDEPENDENT, Scheme
 from c2st_jax.engine.blas import one_blas_thread
 from c2st_jax.engine.host_jobs import HostJob
 from c2st_jax.engine.jobs import Job, join
@@ -35,6 +36,7 @@ class Pairs(NamedTuple):
     ys: np.ndarray
     group: int = 1
     numbers: np.ndarray | None = None
+    scheme: Scheme = INDEPENDENT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +76,10 @@ class Execution:
         group: int,
         report: Report,
         processes: Processes | None = None,
+        scheme: Scheme = INDEPENDENT,
     ) -> Job:
         """Trial i of every task has xs[i] and ys[i]."""
-        shape, machine = Shape(xs.shape[1], ys.shape[1], xs.shape[2], int(group)), this_machine()
+        shape, machine = Shape(xs.shape[1], ys.shape[1], xs.shape[2], int(group), scheme), this_machine()
         tasks[0].validate(shape)
         todo = np.ones((len(xs), len(tasks)), bool)
         chunking = self.chunking(tasks[0], shape, todo.size, machine)
@@ -97,8 +100,8 @@ class Execution:
     def test_pairs(self, stacks: Sequence[Pairs], seed: int) -> list[Results]:
         """The stacks may differ in size, and run side by side."""
         jobs, processes = [], Processes(self.workers)
-        for test, xs, ys, group, numbers in stacks:
-            jobs.append(self.pairs_job([test], xs, ys, seed, group, Outcomes(EVERY_DETAIL), processes))
+        for test, xs, ys, group, numbers, scheme in stacks:
+            jobs.append(self.pairs_job([test], xs, ys, seed, group, Outcomes(EVERY_DETAIL), processes, scheme))
             jobs[-1].numbers = numbers
         return self._gather(*jobs)
 
@@ -112,10 +115,16 @@ class Execution:
 
 
 def run_one(
-    test: Task[Outcome], x: np.ndarray, y: np.ndarray, seed: int, group: int = 1, memory_limit: float | None = None
+    test: Task[Outcome],
+    x: np.ndarray,
+    y: np.ndarray,
+    seed: int,
+    group: int = 1,
+    memory_limit: float | None = None,
+    scheme: Scheme = INDEPENDENT,
 ) -> Results:
     """Trial 0 alone, on the calling thread, with every detail and the fitted model."""
     execution = Execution(chunk_size=1, memory_limit=memory_limit, alone=True)
-    job = execution.pairs_job([test], x[None], y[None], seed, group, Outcomes(None))
+    job = execution.pairs_job([test], x[None], y[None], seed, group, Outcomes(None), scheme=scheme)
     with one_blas_thread():
         return jax.tree.map(lambda a: a[0], job.run(Cells(*np.zeros((2, 1), int)), local_devices()[0]))

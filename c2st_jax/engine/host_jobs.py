@@ -17,7 +17,7 @@ import numpy as np
 
 from c2st_jax.core.errors import warn
 from c2st_jax.core.host_method import HostMethod, HostOutcome
-from c2st_jax.core.sizes import ceil_div
+from c2st_jax.core.sizes import Shape, ceil_div
 from c2st_jax.engine.clock import CompileClock
 from c2st_jax.engine.jobs import Job
 from c2st_jax.engine.processes import Processes
@@ -46,12 +46,12 @@ def _unpacked(packed: bytes) -> HostMethod:
     return pickle.loads(packed)
 
 
-def _run_in_worker(packed: bytes, keys: np.ndarray, xs: np.ndarray, ys: np.ndarray, group: int) -> list[_Trial]:
+def _run_in_worker(packed: bytes, keys: np.ndarray, xs: np.ndarray, ys: np.ndarray, shape: Shape) -> list[_Trial]:
     try:
         method = _unpacked(packed)
     except (ImportError, AttributeError) as error:
         raise _Unreadable(error.name if isinstance(error, ImportError) else None) from None
-    return _run_trials(method, keys, xs, ys, group)
+    return _run_trials(method, keys, xs, ys, shape)
 
 
 def _packed(method: HostMethod, by_value: str | None = None) -> bytes | None:
@@ -69,7 +69,7 @@ def _packed(method: HostMethod, by_value: str | None = None) -> bytes | None:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
-def _run_trials(test: HostMethod, keys: np.ndarray, xs: np.ndarray, ys: np.ndarray, group: int) -> list[_Trial]:
+def _run_trials(test: HostMethod, keys: np.ndarray, xs: np.ndarray, ys: np.ndarray, shape: Shape) -> list[_Trial]:
     trials, clock = [], CompileClock()
     for key, *pair in zip(keys, xs, ys, strict=True):
         # These are copies, so that a function which sorts its input spoils no other trial.
@@ -78,7 +78,7 @@ def _run_trials(test: HostMethod, keys: np.ndarray, xs: np.ndarray, ys: np.ndarr
         if np.isfinite(x).all() and np.isfinite(y).all():
             try:
                 with clock.charged():
-                    outcome = test.test_on_host(np.random.default_rng(key), x, y, group)
+                    outcome = test.test_on_host(np.random.default_rng(key), x, y, shape)
             except Exception as raised:
                 error = _described(raised)
         compiling = clock.take()
@@ -113,7 +113,7 @@ class HostJob(Job):
         for _ in range(2):
             if packed := _packed(self._method, lacking):
                 try:
-                    self.processes.map(_run_in_worker, [(packed, none, none, none, 1)])
+                    self.processes.map(_run_in_worker, [(packed, none, none, none, self.shapes[0])])
                     return packed
                 except _Unreadable as error:
                     lacking = error.args[0]
@@ -149,17 +149,17 @@ class HostJob(Job):
         return self._with_times(results, np.array(seconds)) if self.timed else results
 
     def _trials(self, keys: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> list[_Trial]:
-        group, processes = self.shapes[0].group, self.processes
+        shape, processes = self.shapes[0], self.processes
         if processes is None:
-            return _run_trials(self._method, keys, xs, ys, group)
+            return _run_trials(self._method, keys, xs, ys, shape)
         if processes.count > 1 and (packed := self._shipment):
             step = int(np.clip(_SECONDS_A_CALL / self._seconds_a_trial, 1, ceil_div(len(keys), processes.count)))
             parts = [slice(first, first + step) for first in range(0, len(keys), step)]
-            found = processes.map(_run_in_worker, [(packed, keys[i], xs[i], ys[i], group) for i in parts])
+            found = processes.map(_run_in_worker, [(packed, keys[i], xs[i], ys[i], shape) for i in parts])
             return [trial for part in found for trial in part]
         trials = []
         for i in range(len(keys)):
             with processes.turn:
                 processes.check_wanted()
-                trials += _run_trials(self._method, keys[i : i + 1], xs[i : i + 1], ys[i : i + 1], group)
+                trials += _run_trials(self._method, keys[i : i + 1], xs[i : i + 1], ys[i : i + 1], shape)
         return trials

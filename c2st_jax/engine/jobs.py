@@ -46,7 +46,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self._leaves = stacking.stack(self.tasks)
-        self._counts = np.array([shape[:2] for shape in self.shapes], np.int32)
+        self._counts = np.array([_counts_and_numbers(shape, self.cpu) for shape in self.shapes], np.int32)
         self._programs: dict[Hashable, Program] = {}
         self._clock = CompileClock()
 
@@ -66,11 +66,12 @@ class Job:
                 [jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype) for leaf in self._leaves],
                 jax.ShapeDtypeStruct((size, 2), np.uint32),
                 jax.ShapeDtypeStruct((size, shape.capacity(self.cpu), shape.d), np.float32),
-                jax.ShapeDtypeStruct((size, 2), np.int32),
+                jax.ShapeDtypeStruct((size, self._counts.shape[1]), np.int32),
                 jax.ShapeDtypeStruct((), np.int32),
             )
             exact = shape[:2] if task.exact_sizes else None
-            function = ChunkFunction(stacking.flatten(task)[1], width, shape.group, self.report, exact, not self.cpu)
+            structure, scheme = stacking.flatten(task)[1], (shape.scheme.kind, shape.scheme.room)
+            function = ChunkFunction(structure, width, shape.group, self.report, exact, not self.cpu, scheme)
             key = None if stacking.holds_user_code(task) else function
             program = Program(function, arguments, device, key, alone=self.alone, capacity=shape.capacity(self.cpu))
             self._programs.setdefault((chunking, device), program)
@@ -157,6 +158,12 @@ class Job:
     def _with_times(self, results: Results, seconds: np.ndarray) -> Results:
         compiling = np.full(len(seconds), self._clock.take() / len(seconds), np.float32)
         return results._replace(seconds=seconds.astype(np.float32), compile_seconds=compiling)
+
+
+def _counts_and_numbers(shape: Shape, cpu: bool) -> Sequence[int] | np.ndarray:
+    if not shape.scheme.counts:
+        return shape[:2]
+    return np.r_[shape[:2], shape.scheme.numbers(), np.zeros(shape.capacity(cpu) - shape.n - shape.m, np.int32)]
 
 
 def join(parts: Sequence[T]) -> T:

@@ -109,3 +109,21 @@ def _check_logarithms(values: np.ndarray, task: Task) -> None:
             f"{getattr(task, 'title', 'The method')} returned log_pvalue={values[wrong][0]:.3g}. That field holds the "
             "natural logarithm of the p-value, which is at most 0. Give pvalue=jnp.minimum(pvalue, 1) instead."
         )
+
+
+def joined(parts: Sequence[Results], order: np.ndarray) -> Results:
+    """A detail whose shape depends on the pair is left out."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def join(arrays: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate(list(arrays))[order]
+
+    shapes = [{(name, a.shape[1:]) for name, a in part.details.items() if isinstance(a, np.ndarray)} for part in parts]
+    shared = {name for name, _ in set.intersection(*shapes)}
+    details = {name: join(part.details[name] for part in parts) for name in parts[0].details if name in shared}
+    errors = None if parts[0].errors is None else join(np.asarray(part.errors) for part in parts)
+    statistic, pvalue, log_pvalue, resamples = (
+        join(arrays) for arrays in zip(*(part[:4] for part in parts), strict=True)
+    )
+    return Results(statistic, pvalue, log_pvalue, resamples, details, errors=errors)

@@ -39,7 +39,9 @@ class BaseMethod(AbstractMethod):
         super().validate(shape)
 
     def memory(self, shape: Shape) -> int:
-        return super().memory(shape) + (BYTES_A_PERMUTATION + 8 * shape.d) * self.permutations
+        room = shape.scheme.room  # strata keep a count for each permutation, and several samples a score for each row
+        numbered = 12 * room * (self.permutations if shape.scheme.kind == "strata" else shape.n + shape.m)
+        return super().memory(shape) + (BYTES_A_PERMUTATION + 8 * shape.d) * self.permutations + numbered
 
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(self, permutations=1)

@@ -6,13 +6,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
+from c2st_jax.core.errors import Field, Message
+from c2st_jax.core.labels import AmongSeveral
 from c2st_jax.core.loops import matmul
 from c2st_jax.core.rules import one_of
+from c2st_jax.core.schemes import EVERY_KIND
 from c2st_jax.core.sizes import as_float, mean_of, zero_padding
+from c2st_jax.core.task import Details
 from c2st_jax.methods.base import BaseMethod, report, row_counts
 from c2st_jax.numerics.linear import principal_axes
-from c2st_jax.numerics.permutations import EPS, PValue, permuted_sums, resampled_pvalue, sum_tolerance
+from c2st_jax.numerics.permutations import EPS, PValue, centred, permuted_sums, resampled_pvalue, sum_tolerance
 from c2st_jax.numerics.scaling import Scaler, fit_scaler
+from c2st_jax.numerics.several import between_samples
 from c2st_jax.numerics.tails import log_f_tail
 
 
@@ -27,24 +32,30 @@ class Hotelling(BaseMethod):
     """T^2 = n m / (n + m) (mean x - mean y)' S^-1 (mean x - mean y), with S the pooled covariance.
 
     It sees differences of means only. Constant and collinear features are left out.
-    `null="asymptotic"` is the F distribution, which is exact for Gaussian data.
+    `null="asymptotic"` is the F distribution, which is exact for Gaussian data. Pairs and strata are first centred
+    each on its own mean, which for one feature gives the paired t test. Several samples give Pillai's trace.
 
     >>> Hotelling().null
     'permutation'
     """
 
     title = "Hotelling's test"
+    schemes = EVERY_KIND
 
     null: str = static(default="permutation", rule=one_of("permutation", "asymptotic", "auto"))
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
-        units = (shape.n + shape.m) // shape.group
-        if shape.d > units - 2:
+        units, kind = (shape.n + shape.m) // shape.group, shape.scheme.kind
+        means = {"independent": 2, "pairs": units // 2 + 1, "strata": shape.scheme.parts + 1}.get(kind)
+        means = means or shape.scheme.parts
+        if shape.d > units - means:
             raise ValueError(
-                f"{self.title} needs at least d + 2 = {shape.d + 2} independent rows in all, and x and y have "
-                f"{units}. Use fewer features, or a method such as 'mmd_quadratic'."
+                f"{self.title} needs at least d + {means} = {shape.d + means} independent rows in all, and x and y "
+                f"have {units}. Use fewer features, or a method such as 'mmd_quadratic'."
             )
+        if kind == "several" and self.null == "asymptotic":
+            raise ValueError(Message("The F distribution is for two samples. Use ", Field("null", "permutation"), "."))
 
     def memory(self, shape: Shape) -> int:
         return super().memory(shape) + 24 * shape.d**2 + 2**25
@@ -54,26 +65,38 @@ class Hotelling(BaseMethod):
         return matmul(model.scaler(rows), model.direction) - model.middle
 
     def test(self, key: Array, batch: Batch) -> Outcome:
-        units = batch.units()
-        n, total = as_float(units.n), as_float(units.total)
+        units, strata = batch.units(), batch.strata()
         # Whitening by the total scatter ignores the labels, so one factorisation serves every permutation.
-        white, scaler, whitener, kept = whitening(units.rows, units.total)
-        x_mean, y_mean = units.means(white)
-        shift = y_mean - x_mean
+        white, scaler, whitener, kept = whitening(
+            (centred(units) if units.rule.stratified else units).rows, units.total
+        )
+        rank, tolerance = kept.sum(dtype=jnp.float32), sum_tolerance(white)
+        details: Details = {"rank": rank.astype(jnp.int32), "rows_used": row_counts(*batch.counts)}
+        if isinstance(batch.rule, AmongSeveral):
+            return report(*self._pillai_trace(key, units.with_rows(white), tolerance), details)
+        towards_y, information = -strata.contrast(units.is_x[:, None])[:, 0], strata.information
+        shift = matmul(towards_y, white) / information
         along = matmul(white, shift)
-        x_along, y_along = units.means(along)
-        between = n * (total - n) / total * (y_along - x_along) ** 2
-        within = (zero_padding(along - jnp.where(units.is_x, x_along, y_along), units.total) ** 2).sum()
+        slope = matmul(towards_y, along) / information
+        between, within = information * slope**2, ((along - slope * towards_y) ** 2).sum()
         ratio = jnp.where(between == 0, 0, between / jnp.maximum(within, EPS**2 * between))
-        rank = kept.sum(dtype=jnp.float32)
+        freedom = as_float(units.total) - jnp.rint(zero_padding(1 / strata.sizes, units.total).sum())
         if self.null == "asymptotic":
-            pvalue = PValue.from_formula(jnp.where(rank > 0, log_f_tail(ratio, rank, total - rank - 1), 0))
+            pvalue = PValue.from_formula(jnp.where(rank > 0, log_f_tail(ratio, rank, freedom - rank), 0))
         else:
             lengths = jnp.linalg.norm(permuted_sums(key, units.with_rows(white), self.permutations), axis=0)
-            pvalue = resampled_pvalue(lengths, sum_tolerance(white))
-        model = LinearDiscriminant(scaler, matmul(whitener, shift), matmul(shift, x_mean + y_mean) / 2)
-        details = {"model": model, "rank": rank.astype(jnp.int32), "rows_used": row_counts(*batch.counts)}
-        return report((total - 2) * ratio, pvalue, details)
+            pvalue = resampled_pvalue(lengths, tolerance)
+        direction = matmul(whitener, shift)
+        middle = units.means(matmul(scaler(units.rows), direction)).mean()
+        return report((freedom - 1) * ratio, pvalue, details | {"model": LinearDiscriminant(scaler, direction, middle)})
+
+    def _pillai_trace(self, key: Array, white: Batch, tolerance: Array) -> tuple[Array, PValue]:
+        def squared_distances(chosen: Batch) -> tuple[Array, Array]:
+            sums, scale = permuted_sums(key, chosen, self.permutations), chosen.strata().information ** -2
+            return scale * (sums**2).sum(0), scale * tolerance**2
+
+        squares, rounding = between_samples(white, squared_distances)
+        return as_float(white.total) * squares[0], resampled_pvalue(jnp.sqrt(squares), jnp.sqrt(rounding))
 
 
 class Whitening(NamedTuple):

@@ -59,7 +59,7 @@ class NumpyMethod(HostMethod):
             return given | {"rng": rng}
         return given | {"random_state": int(rng.integers(2**31))} if "random_state" in unset else given
 
-    def test_on_host(self, rng: np.random.Generator, x: np.ndarray, y: np.ndarray, group: int) -> HostOutcome:
+    def test_on_host(self, rng: np.random.Generator, x: np.ndarray, y: np.ndarray, shape: Shape) -> HostOutcome:
         if x.shape[1] == 1:
             x, y = x[:, 0], y[:, 0]
         return _as_outcome(self.function(x, y, **self._keywords(rng)))

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from c2st_jax.core import Batch, Outcome, pytree, static, traced
 from c2st_jax.core.fields import function_name
+from c2st_jax.core.labels import WithinPairs
 from c2st_jax.core.loops import at
 from c2st_jax.core.rules import CALLABLE, PARAMS
 from c2st_jax.core.shuffles import choose
@@ -24,9 +25,10 @@ _DRAWS_A_BLOCK = 50
 class PermutationTest(BaseMethod):
     """Ranks `statistic(x, y, **params)` among its values on relabelled rows. Larger must mean more different.
 
-    The statistic is written in `jax.numpy`, and gets (n, d) and (m, d) arrays whose rows are in random order. It is
-    evaluated on one relabelling at a time, so the test needs little more memory than the statistic. `sweep=` can
-    vary the `params` by name. Floats and arrays are traced; integers and strings are compiled in.
+    The statistic is written in `jax.numpy`, and gets (n, d) and (m, d) arrays whose rows are in random order. Pairs
+    keep their places. It is evaluated on one relabelling at a time, so the test needs little more memory than the
+    statistic. `sweep=` can vary the `params` by name. Floats and arrays are traced; integers and strings are
+    compiled in.
 
     >>> import numpy as np, c2st_jax as cj
     >>> gap = PermutationTest(lambda x, y, p: (abs(x.mean(0) - y.mean(0)) ** p).sum(), params={"p": 1.0})
@@ -35,6 +37,7 @@ class PermutationTest(BaseMethod):
     """
 
     min_rows = 1
+    schemes = ("independent", "pairs", "strata")
 
     statistic: Callable[..., Array] = static(rule=CALLABLE)
     params: dict[str, object] | None = traced(default=None, rule=PARAMS)
@@ -61,6 +64,9 @@ class PermutationTest(BaseMethod):
         n, m = (int(count) // batch.group for count in batch.counts)
         # With the pooled rows in random order the test is exact even if the statistic, or its rounding, depends on it.
         order, places = choose(order_key, n + m, n + m), indices(n + m)
+        rule = batch.units().rule
+        if is_paired := isinstance(rule, WithinPairs):
+            order = places
         units = at(batch.rows.reshape(-1, batch.group, batch.d), order)
         blocks = ceil_div(self.permutations + 1, _DRAWS_A_BLOCK)
         draws = ceil_div(self.permutations + 1, blocks)
@@ -68,11 +74,13 @@ class PermutationTest(BaseMethod):
         def of_labelling(is_x: Array) -> Array:
             xs_so_far = jnp.cumsum(is_x, dtype=jnp.int32)
             targets = jnp.where(is_x, xs_so_far - 1, n + places - xs_so_far)
+            if is_paired:
+                targets = places % n + jnp.where(is_x, 0, n)
             rows = at(units, jnp.zeros_like(places).at[targets].set(places, unique_indices=True))
             return self._evaluate(rows[:n].reshape(-1, batch.d), rows[n:].reshape(-1, batch.d))
 
         def of_block(block: Array) -> Array:
-            labeller = batch.rule.labeller(jax.random.fold_in(null_key, block), (n, m), n + m, draws)
+            labeller = rule.labeller(jax.random.fold_in(null_key, block), (n, m), n + m, draws)
             observed = (block == 0) & (indices(draws) == 0)
             drawn = labeller.label(labeller.start, places, order)[1]
             return lax.map(of_labelling, jnp.where(observed[:, None], (order < n)[None], drawn.T))

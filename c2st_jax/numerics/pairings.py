@@ -3,6 +3,7 @@
 Drawing a whole permutation costs more than most statistics do. So a few orders are drawn, the first being
 the observed one, and each stands for all its cyclic shifts. When the rows are in random order and the
 variables independent, the observed pairing is equally likely to be any of these, and the p-value is exact.
+Groups of rows move whole, and keep the order of their rows.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from jax import Array
 
 from c2st_jax.core.loops import at
 from c2st_jax.core.shuffles import choose, swap_or_not
-from c2st_jax.core.sizes import Count, ceil_div, indices
+from c2st_jax.core.sizes import Count, ceil_div, indices, quotient, rows_of_units
 from c2st_jax.core.words import subkeys
 
 FEWEST_ROWS = 4
@@ -25,10 +26,11 @@ class Pairings(NamedTuple):
     order: Array
     shift: Array
     rows: Count
+    group: int = 1
 
     @property
     def order_count(self) -> Count:
-        return ceil_div(len(self.order), self.rows)
+        return ceil_div(len(self.order), quotient(self.rows, self.group))
 
     def partners(self, order: Count, shift: Count, rows: Array) -> Array:
         """The row of y for each of these rows of x. A row of padding gets some real row."""
@@ -36,8 +38,11 @@ class Pairings(NamedTuple):
         return at(self.orders, order * self.rows + jnp.where(moved < self.rows, moved, moved - self.rows))
 
 
-def draw_pairings(key: Array, rows: Count, capacity: int, permutations: int) -> Pairings:
+def draw_pairings(key: Array, rows: Count, capacity: int, permutations: int, group: int = 1) -> Pairings:
     """The first is the observed one."""
+    if group > 1:
+        units = draw_pairings(key, quotient(rows, group), capacity // group, permutations)
+        return Pairings(rows_of_units(units.orders, group), units.order, units.shift * group, rows, group)
     order_key, choice_key = subkeys(key, 2)
     most, cells = ceil_div(permutations + 1, FEWEST_ROWS), ceil_div(permutations + 1, rows) * rows
     # Only samples smaller than the number of permutations need more than the observed order.

@@ -61,16 +61,16 @@ def fold_relabellings(
     order: Array | None = None,
 ) -> T:
     """`state = add(block, state)` over blocks of `size` units, in bounded memory. They are visited in `order`."""
-    counts, capacity = tuple(count // batch.group for count in batch.counts), batch.capacity // batch.group
-    total, observed = batch.total // batch.group, (indices(permutations + 1) == 0)[None]
-    labeller = batch.rule.labeller(key, counts, capacity, permutations + 1)
+    of_units, observed = batch.units(), (indices(permutations + 1) == 0)[None]
+    rule, counts, total, capacity = of_units.rule, of_units.counts, of_units.total, of_units.capacity
+    labeller = rule.labeller(key, counts, capacity, permutations + 1)
 
     def add_block(number: Array, carried: tuple[Array, T]) -> tuple[Array, T]:
         places = number * size + indices(size)
         units, real = jnp.minimum(places, capacity - 1), places < total
         units = units if order is None else at(order, units)
         drawing, taken = labeller.label(carried[0], places, units)
-        is_x = jnp.where(observed, (units < counts[0])[:, None], taken) & real[:, None]
+        is_x = jnp.where(observed, rule.observed(counts, units)[:, None], taken) & real[:, None]
         return drawing, add(Relabelled(number, units, real, is_x), carried[1])
 
     return fold_blocks(add_block, (labeller.start, state), total, size, capacity)[1]
@@ -131,8 +131,14 @@ def sum_tolerance(values: Array) -> Array:
 def mean_difference_pvalue(key: Array, batch: Batch, permutations: int) -> PValue:
     """One-sided permutation p-value that the one feature's mean is larger in y."""
     units = batch.units()
-    centred = units.with_rows(units.rows - mean_of(units.rows, units.total)[None])
-    return resampled_pvalue(-permuted_sums(key, centred, permutations)[0], sum_tolerance(units.rows))
+    return resampled_pvalue(-permuted_sums(key, centred(units), permutations)[0], sum_tolerance(units.rows))
+
+
+def centred(batch: Batch) -> Batch:
+    """Less the mean of each stratum, so that the sum over x is zero on average. The batch has no groups."""
+    if batch.rule.stratified:
+        return batch.with_rows(batch.strata().centred(batch.rows))
+    return batch.with_rows(batch.rows - mean_of(batch.rows, batch.total)[None])
 
 
 def past_the_floor(pvalue: PValue, log_bound: Array) -> PValue:

@@ -4,6 +4,7 @@ JAX draws from most, with `sample(key, n, m)`, and NumPy from the rest, with `sa
 """
 
 from c2st_jax.problems.awkward import AwkwardNull
+from c2st_jax.problems.designs import PairedShift, SeveralSamples, StratifiedShift
 from c2st_jax.problems.multivariate import Elliptical, HeavyNoise, SparseChange, SparseTails, TiltedBlobs
 from c2st_jax.problems.one_feature import OneFeature
 from c2st_jax.problems.resample import Resample
@@ -30,11 +31,14 @@ __all__ = [
     "Mixture",
     "NumpySampler",
     "OneFeature",
+    "PairedShift",
     "PerturbedUniform",
     "Resample",
+    "SeveralSamples",
     "Sinusoid",
     "SparseChange",
     "SparseTails",
+    "StratifiedShift",
     "StudentT",
     "TiltedBlobs",
     "VarianceShift",

@@ -12,14 +12,17 @@ from c2st_jax.core.fields import is_built_in
 from c2st_jax.core.loops import at
 from c2st_jax.core.problem import HeldRows
 from c2st_jax.core.shuffles import choose, choose_from_each
+from c2st_jax.core.sizes import indices
 from c2st_jax.core.units import Invariance, Units, to_float32
+from c2st_jax.problems.pairable import Pairable, pair_numbers
 
 
 @pytree
-class Resample(HeldRows):
+class Resample(Pairable, HeldRows):
     """Draws rows of x and of y without replacement. With no y, both samples are disjoint draws from x.
 
     It never draws more rows than it holds: repeated rows would let a test tell two equal laws apart.
+    With `paired=True`, row i of x goes with row i of y, and whole pairs are drawn.
     """
 
     revision: ClassVar[int] = 1  # also covers how frames are encoded
@@ -29,15 +32,18 @@ class Resample(HeldRows):
 
     def __repr__(self) -> str:
         shapes = [str(np.shape(rows)) for rows in (self.x, self.y) if rows is not None]
-        return f"Resample({', '.join(shapes)}{', pooled=True' if self.pooled else ''})"
+        flags = [f"{name}=True" for name in ("pooled", "paired") if getattr(self, name)]
+        return f"Resample({', '.join(shapes + flags)})"
 
     @property
     def _is_one_pool(self) -> bool:
-        return self.pooled or self.y is None
+        return (self.pooled and not self.paired) or self.y is None
 
     def validate(self, n: int, m: int) -> None:
         super().validate(n, m)
         held = [np.shape(rows)[0] for rows in (self.x, self.y) if rows is not None]
+        if self.paired and held != [held[0]] * 2:
+            raise ValueError(f"Resample with paired=True needs an x and a y with as many rows; it holds {held}.")
         limits = [("n + m", n + m, sum(held))] if self._is_one_pool else [("n", n, held[0]), ("m", m, held[1])]
         for name, wanted, available in limits:
             if wanted > available:
@@ -54,6 +60,9 @@ class Resample(HeldRows):
         held = sum(map(len, pools))
         if self._is_one_pool:
             chosen = choose(key, held, capacity)
+        elif self.paired:
+            pairs = at(choose(key, len(self.x), capacity), pair_numbers(n, capacity))
+            chosen = pairs + jnp.where(indices(capacity) < n, 0, len(self.x))
         else:
             chosen = choose_from_each(key, (len(self.x), len(self.y)), n, capacity, held)
         if len(pools) == 1:
@@ -63,7 +72,8 @@ class Resample(HeldRows):
         return jnp.where((chosen < len(self.x))[:, None], at(pools[0], x_rows), at(pools[1], y_rows))
 
     def deal(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
-        return self.draw(key, n, m, capacity)  # one pool is in random order already
+        # One pool is in random order already.
+        return super().deal(key, n, m, capacity) if self.paired else self.draw(key, n, m, capacity)
 
     def numbered(self) -> tuple[Self, np.ndarray]:
         rows = np.concatenate([np.reshape(pool, (len(pool), -1)) for pool in (self.x, self.y) if pool is not None])

@@ -7,18 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from c2st_jax.core import AbstractProblem, Count, pytree, static, traced
+from c2st_jax.core import Count, pytree, static, traced
 from c2st_jax.core.alignment import in_order_of
 from c2st_jax.core.loops import pad_rows
 from c2st_jax.core.problem import HostProblem
 from c2st_jax.core.rules import CALLABLE, PARAMS
+from c2st_jax.problems.pairable import Pairable, swapped_on_coins
 
 
 @pytree
-class JaxSampler(AbstractProblem):
+class JaxSampler(Pairable):
     """`function(key, n, m, **params)` returns the two samples, and must work under `jit` and `vmap`.
 
     `sweep=` can vary the `params` by name. Floats and arrays are traced; integers and strings are compiled in.
+    With `paired=True`, row i of x goes with row i of y.
     """
 
     function: Callable[..., tuple[Array, Array]] = static(rule=CALLABLE)
@@ -42,10 +44,11 @@ class JaxSampler(AbstractProblem):
 
 
 @pytree
-class NumpySampler(HostProblem):
+class NumpySampler(Pairable, HostProblem):
     """`function(rng, n, m, **params)` returns the two samples, from a `numpy.random.Generator`.
 
     It runs on the host, once a trial and from several threads. It must take all its randomness from `rng`.
+    With `paired=True`, row i of x goes with row i of y.
     """
 
     function: Callable[..., tuple[Any, Any]] = static(rule=CALLABLE)
@@ -54,6 +57,11 @@ class NumpySampler(HostProblem):
     def draw_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
         x, y = map(np.asarray, _pair(self.function(rng, n, m, **(self.params or {})), n, m))
         return x, y
+
+    def sample_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+        if not (self.paired and self.pooled):
+            return super().sample_on_host(rng, n, m)
+        return swapped_on_coins(rng, *self.draw_on_host(rng, n, m))
 
 
 def _pair(drawn: Any, n: int, m: int) -> tuple[Any, Any]:

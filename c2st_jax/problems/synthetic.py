@@ -34,16 +34,16 @@ class Synthetic(AbstractProblem):
         return int(self.d) if is_built_in(self) else super().feature_count(n, m)
 
 
-def _normal(key: Array, *shape: int) -> Array:
+def normal(key: Array, *shape: int) -> Array:
     return jax.random.normal(key, shape, jnp.float32)
 
 
-def _from_row(first: Count, capacity: int) -> Array:
+def from_row(first: Count, capacity: int) -> Array:
     return (indices(capacity) >= first)[:, None]
 
 
-def _first_feature_of_y(n: Count, capacity: int, d: int) -> Array:
-    return _from_row(n, capacity) & (indices(d) == 0)[None]
+def first_feature_of_y(n: Count, capacity: int, d: int) -> Array:
+    return from_row(n, capacity) & (indices(d) == 0)[None]
 
 
 def _standardised(rows: Array, own: Array) -> Array:
@@ -61,7 +61,7 @@ class GaussianNull(Synthetic):
     d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
-        return _normal(key, capacity, self.d)
+        return normal(key, capacity, self.d)
 
 
 @pytree
@@ -72,8 +72,8 @@ class MeanShift(Synthetic):
     shift: float = traced(default=1.0, rule=FINITE)
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
-        shifts = jnp.where(_first_feature_of_y(n, capacity, self.d), jnp.float32(self.shift), 0)
-        return _normal(key, capacity, self.d) + shifts
+        shifts = jnp.where(first_feature_of_y(n, capacity, self.d), jnp.float32(self.shift), 0)
+        return normal(key, capacity, self.d) + shifts
 
 
 @pytree
@@ -84,8 +84,8 @@ class VarianceShift(Synthetic):
     ratio: float = traced(default=2.0, rule=POSITIVE)
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
-        spreads = jnp.where(_first_feature_of_y(n, capacity, self.d), jnp.sqrt(jnp.float32(self.ratio)), 1)
-        return _normal(key, capacity, self.d) * spreads
+        spreads = jnp.where(first_feature_of_y(n, capacity, self.d), jnp.sqrt(jnp.float32(self.ratio)), 1)
+        return normal(key, capacity, self.d) * spreads
 
 
 @pytree
@@ -111,11 +111,11 @@ class StudentT(Synthetic):
         u, v = jnp.split(jax.random.uniform(key, (capacity, 2), jnp.float32), 2, axis=1)
         # Bailey's polar method is exact and has no rejection loop. Its limit in df is Box and Muller's.
         exponential, cosine = -2 * jnp.log1p(-u), jnp.cos(math.tau * v)
-        is_y = _from_row(n, capacity)
+        is_y = from_row(n, capacity)
         rows = jnp.sqrt(jnp.where(is_y, df * jnp.expm1(exponential / df), exponential)) * cosine
         if self.iid:
             return jnp.where(is_y, rows * jnp.sqrt(1 - 2 / df), rows)
-        return jnp.where(is_y, _standardised(rows, is_y & ~_from_row(n + m, capacity)), _standardised(rows, ~is_y))
+        return jnp.where(is_y, _standardised(rows, is_y & ~from_row(n + m, capacity)), _standardised(rows, ~is_y))
 
 
 @pytree
@@ -137,12 +137,12 @@ class Sinusoid(Synthetic):
         frequency, noise = jnp.float32(self.frequency), jnp.float32(self.noise)
         draw_key, shuffle_key = jax.random.split(key)
         place, is_y = indices(capacity), indices(capacity) >= n
-        a, error, *other = _normal(draw_key, capacity, 2 + self.iid).T
+        a, error, *other = normal(draw_key, capacity, 2 + self.iid).T
         b = jnp.cos(frequency * (jnp.where(is_y, other[0], a) if self.iid else a)) + noise * error
         if self.iid:
             variance = jnp.expm1(-(frequency**2)) ** 2 / 2 + noise**2
             return jnp.stack([a, (b - jnp.exp(-(frequency**2) / 2)) / jnp.sqrt(variance)], 1)
-        a, b = _standardised(jnp.stack([a, b], 1), ~_from_row(most(n, m), capacity)).T
+        a, b = _standardised(jnp.stack([a, b], 1), ~from_row(most(n, m), capacity)).T
         own = jnp.where(is_y, place - n, place)
         partner = jnp.where(is_y, swap_or_not(shuffle_key, own, most(n, m), capacity), place)
         return jnp.stack([at(a, own), at(b, partner)], 1)
@@ -152,7 +152,7 @@ def _on_a_grid(key: Array, rows: int, side: int, spacing: float) -> tuple[Array,
     """Random centres on a square grid around the origin, and standard normal noise."""
     centre_key, noise_key = jax.random.split(key)
     cells = jnp.floor(side * jax.random.uniform(centre_key, (rows, 2), jnp.float32))
-    return (cells - (side - 1) / 2) * spacing, _normal(noise_key, rows, 2)
+    return (cells - (side - 1) / 2) * spacing, normal(noise_key, rows, 2)
 
 
 @pytree
@@ -165,7 +165,7 @@ class Blobs(Synthetic):
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         centres, noise = _on_a_grid(key, capacity, 4, 5.0)
-        return centres + noise * jnp.where(_first_feature_of_y(n, capacity, 2), jnp.sqrt(jnp.float32(self.ratio)), 1)
+        return centres + noise * jnp.where(first_feature_of_y(n, capacity, 2), jnp.sqrt(jnp.float32(self.ratio)), 1)
 
 
 @pytree
@@ -178,7 +178,7 @@ class Mixture(Synthetic):
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         centres, noise = _on_a_grid(key, capacity, 2, 40.0)
-        changed = _from_row(n, capacity) & (centres > 0).all(1, keepdims=True)
+        changed = from_row(n, capacity) & (centres > 0).all(1, keepdims=True)
         return centres + noise * jnp.where(changed, jnp.float32(self.sigma), 1)
 
 
@@ -207,4 +207,4 @@ class PerturbedUniform(Synthetic):
         # A quarter-step along the first feature flips the bump's sign. Moving a point of a trough there
         # with probability |excess| gives the density exactly, with no rejection loop.
         step = 0.25 * (1 - 2 * (quarter[:, 0] % 2))
-        return y + jnp.where(_first_feature_of_y(n, capacity, self.d) & (coin < -excess)[:, None], step[:, None], 0)
+        return y + jnp.where(first_feature_of_y(n, capacity, self.d) & (coin < -excess)[:, None], step[:, None], 0)

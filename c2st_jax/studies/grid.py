@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from c2st_jax.api.choice import check_scheme
 from c2st_jax.core import AbstractMethod, AbstractProblem, Method, Problem, Shape, field_values, suggest, with_fields
 from c2st_jax.core.errors import Message, message_of
 from c2st_jax.core.host_method import HostMethod
@@ -18,7 +19,7 @@ from c2st_jax.core.limits import MOST_CELLS, MOST_SETTINGS, check_limit, check_r
 from c2st_jax.core.problem import HostProblem
 from c2st_jax.core.rules import at_least
 from c2st_jax.engine import stacking
-from c2st_jax.engine.adapters import adapted_method, adapted_problem
+from c2st_jax.engine.adapters import adapted_method, adapted_problem, as_given
 from c2st_jax.engine.recipes import Recipe
 from c2st_jax.engine.resources import Chunking
 
@@ -39,6 +40,11 @@ class Setting:
     shape: Shape
     swept: dict[str, Any]
     problem_label: str | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """n and m as they were asked for: of several samples, m is the size of each after the first."""
+        return {"n": self.shape.n, "m": (self.shape.scheme.sizes or self.shape[:2])[1]}
 
 
 class Posed(NamedTuple):
@@ -93,7 +99,9 @@ def expand_all(
                 kind = _problem_kind(problem), n, m
                 if kind not in feature_counts:
                     feature_counts[kind] = problem.feature_count(n, m)
-                shape = Shape(n, m, feature_counts[kind])
+                scheme = problem.drawn_as(n, m)
+                check_scheme(as_given(method), scheme)
+                shape = Shape(n, sum(scheme.sizes[1:]) or m, feature_counts[kind], 1, scheme)
                 method.validate(shape)
             settings.append(Setting(label, method, problem, shape, swept, name))
     return settings
@@ -178,8 +186,7 @@ def reported_details(setting: Setting) -> set[str]:
     """The details of a setting's method that are arrays, and so can be kept."""
     if isinstance(setting.method, HostMethod):
         return set(setting.method.blank_details)
-    n, m, d, _ = setting.shape
-    data = (jax.ShapeDtypeStruct((rows, d), np.float32) for rows in (n, m))
+    data = (jax.ShapeDtypeStruct((rows, setting.shape.d), np.float32) for rows in setting.shape[:2])
     with jax.disable_jit(False):
         outcome = jax.eval_shape(lambda x, y: setting.method(jax.random.key(0), x, y), *data)
     details = outcome.details if isinstance(outcome.details, dict) else {"details": outcome.details}

@@ -47,7 +47,7 @@ def power(
         problem: one of `c2st_jax.problems`, or any object with `sample(key, n, m)`. A list of them, or
             {label: problem}, adds the column "problem".
         methods: a name, a method object, a scikit-learn classifier, a list of them, or {label: method}.
-        n, m: rows of x and of y before any split. Lists are paired; m defaults to n.
+        n, m: rows of x and of y before any split. Two lists are read side by side; m defaults to n.
         sweep: {field: values}, crossed with each other and with the sizes. "df" is a field of every problem
             or method that has it; "c2st_nn.learning_rate" is a field of the one with that label.
         trials: draws at each setting. A trial's draws depend on the seed and its number alone.
@@ -116,12 +116,17 @@ def with_checked_data(problem: Any, methods: dict[str, Any]) -> tuple[Any, dict[
         raise TypeError(f"problem must be an instance. Write {problem.__name__}() in place of {problem.__name__}.")
     if not isinstance(problem, Resample):
         return problem, methods, False
-    samples = as_samples(problem.x, problem.x if problem.y is None else problem.y, nan_policy="propagate")
+    paired = problem.y is not None and problem.paired
+    samples = as_samples(
+        problem.x, problem.x if problem.y is None else problem.y, nan_policy="propagate", paired=paired
+    )
     for name, rows in (("x", samples.x), ("y", samples.y)):
         if not np.isfinite(rows).all():
             column = np.argwhere(~np.isfinite(rows))[0, 1]
             raise ValueError(f"Resample's {name} has NaN or infinity in column {column}. Drop those rows first.")
-    checked = dataclasses.replace(problem, x=samples.x, y=None if problem.y is None else samples.y)
+    checked = dataclasses.replace(
+        problem, x=samples.x, y=None if problem.y is None else samples.y, paired=bool(problem.paired)
+    )
     kinds = {
         str(getattr(rows, "dtypes", getattr(rows, "dtype", ""))) for rows in (problem.x, problem.y) if rows is not None
     }
@@ -135,7 +140,7 @@ def _describe(settings: list[Setting], named: tuple[str, ...], sweep: Mapping[st
         raise ValueError(
             f"The sweep's {name!r} is also a column of the table. Write 'problem.{name}' or 'LABEL.{name}'."
         )
-    rows = [{"method": s.label, PROBLEM: s.problem_label, "n": s.shape.n, "m": s.shape.m} | s.swept for s in settings]
+    rows = [{"method": s.label, PROBLEM: s.problem_label} | s.sizes | s.swept for s in settings]
     table = pd.DataFrame(rows, columns=["method", *named, "n", "m", *sweep])
     for key in sweep:
         values = [row.get(key, np.nan) for row in rows]

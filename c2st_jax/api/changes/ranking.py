@@ -9,6 +9,7 @@ from scipy.special import entr
 
 from c2st_jax.api.changes.dependence import Link, Offset, scan_dependence
 from c2st_jax.api.changes.margins import Margin, scan_margin
+from c2st_jax.api.changes.within_pairs import Step, is_fixed, opposition, scan_pairs
 from c2st_jax.core.column import Column
 
 # Between samples of one law, each kind of evidence names a column in about one scan of this many.
@@ -25,6 +26,7 @@ class Change(NamedTuple):
     alone: bool = False
     link: Link | None = None
     offset: Offset | None = None
+    step: Step | None = None
 
 
 def threshold_for(columns: int) -> float:
@@ -36,19 +38,30 @@ def find_changes(
     rng: np.random.Generator,
     group: int = 1,
     last_resort: Callable[[], np.ndarray | None] = lambda: None,
+    paired: bool = False,
+    scans: int = 1,
 ) -> list[Change]:
-    """In the columns' order. `last_resort` may give each column's evidence, and is asked if nothing else is found."""
-    threshold, repeats = threshold_for(len(columns)), np.array([_design_effect(column, group) for column in columns])
+    """In the columns' order. `last_resort` may give each column's evidence, and is asked if nothing else is found.
+
+    The threshold allows for this being one of so many `scans`.
+    """
+    threshold, n, rows = threshold_for(len(columns) * scans), columns[0].n, len(columns[0].values)
+    repeats = np.array([_design_effect(column, group) * (opposition(column) if paired else 1) for column in columns])
     margins = [*map(scan_margin, columns, repeats)]
-    own = np.array([margin.evidence for margin in margins])
-    alone, n, rows = own > threshold, columns[0].n, len(columns[0].values)
+    own, fixed = np.array([margin.evidence for margin in margins]), [paired and is_fixed(each) for each in columns]
+    steps = [scan_pairs(column, group) if paired else Step("", -math.inf) for column in columns]
+    alone = own > threshold
     # Groups may share a slope even if they share no level, so one row stands for each.
     independent = columns if group == 1 else [column.where(np.arange(rows) % group == 0) for column in columns]
     links, offsets = scan_dependence(independent, alone, threshold, rng)
-    totals, hints = own.copy(), [rival for offset in offsets for rival in offset.rivals]
+    offsets = [offset for offset in offsets if not fixed[offset.column]]
+    totals, hints = (
+        np.maximum(own, [step.evidence for step in steps]),
+        [rival for offset in offsets for rival in offset.rivals],
+    )
     for offset in offsets:
         totals[offset.column] = max(totals[offset.column], offset.evidence)
-    blamed = _blame(links, totals > threshold, threshold)
+    blamed = _blame(links, totals > threshold, threshold, fixed)
     for column, link in blamed.items():
         totals[column] = max(totals[column], link.evidence)
     # The partners of a changed column come after every changed one, and before the rest.
@@ -57,22 +70,33 @@ def find_changes(
         capped = min(link.evidence, ceiling - 1 / (2 + max(link.evidence, 0)))
         totals[[*link.members]] = np.maximum(totals[[*link.members]], capped)
     if totals.max() <= threshold and (more := last_resort()) is not None:
-        totals = np.maximum(totals, more / group)
+        totals = np.where(fixed, totals, np.maximum(totals, more / group))
     uncertainty = rows * entr([n / rows, 1 - n / rows]).sum() / repeats.max()
     importances = np.sqrt(np.minimum(np.logaddexp(0, totals - threshold) / uncertainty, 1))
     offset_of = {offset.column: offset for offset in offsets}
+    step_of = {i: step for i, step in enumerate(steps) if step.evidence > threshold}
     return [
-        Change(margin, totals[i], importances[i], totals[i] > threshold, alone[i], blamed.get(i), offset_of.get(i))
+        Change(
+            margin,
+            totals[i],
+            importances[i],
+            totals[i] > threshold,
+            alone[i],
+            blamed.get(i),
+            offset_of.get(i),
+            step_of.get(i),
+        )
         for i, margin in enumerate(margins)
     ]
 
 
-def _blame(links: list[Link], changed: np.ndarray, threshold: float) -> dict[int, Link]:
+def _blame(links: list[Link], changed: np.ndarray, threshold: float, fixed: list[bool]) -> dict[int, Link]:
     """The columns that account for the links, each with its strongest.
 
     A column that changed on its own, or that several links share, accounts for its links. A lone link is the fault
-    of all its members.
+    of all its members, save those that are `fixed` within pairs.
     """
+    links = [link for link in links if not all(fixed[member] for member in link.members)]
     left = sorted((link for link in links if link.evidence > threshold), key=lambda link: -link.evidence)
     blamed: dict[int, Link] = {}
     culprits = set(np.flatnonzero(changed).tolist())
@@ -85,8 +109,8 @@ def _blame(links: list[Link], changed: np.ndarray, threshold: float) -> dict[int
             # A changed pair also shows in triples, so those count only if it is one itself.
             first = left[0].members
             alike = [link for link in left if len(link.members) <= len(first)]
-            totals = {member: sum(link.evidence for link in alike if member in link.members) for member in first}
-            culprits = {member for member in first if totals[member] == max(totals.values())}
+            totals = {i: sum(link.evidence for link in alike if i in link.members) for i in first if not fixed[i]}
+            culprits = {member for member in totals if totals[member] == max(totals.values())}
     return blamed
 
 

@@ -13,7 +13,7 @@ from c2st_jax.api.changes.words import Segment, describe, quartiles, states, tel
 _MOST_SEARCHED = 20
 
 
-def tabulate(changes: Sequence[Change]) -> tuple[pd.DataFrame, list[tuple[int, ...]]]:
+def tabulate(changes: Sequence[Change], pairs: str = "pairs") -> tuple[pd.DataFrame, list[tuple[int, ...]]]:
     """A line for each column, the most changed first, and the numbers of the columns that show each line's change."""
     columns, lines, views = [change.margin.column for change in changes], [], []
     segments: dict[tuple[int, ...], Segment | None] = {}
@@ -27,7 +27,7 @@ def tabulate(changes: Sequence[Change]) -> tuple[pd.DataFrame, list[tuple[int, .
             if len(link.members) == 2 and (segment or not change.alone or link.evidence > change.margin.evidence):
                 view = (segment.by, segment.of) if segment else link.members
         views.append(view)
-        words = describe(change, number, columns, segment), *states(change.margin)
+        words = describe(change, number, columns, segment, pairs), *states(change.margin)
         lines.append((columns[number].name, change.importance, change.changed, *words, *_figures(change.margin)))
     figures = [f"{figure}_{sample}" for figure in ("median", "iqr", "missing") for sample in "xy"]
     return pd.DataFrame(

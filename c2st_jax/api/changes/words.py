@@ -10,6 +10,7 @@ from c2st_jax.api.changes import evidence
 from c2st_jax.api.changes.dependence import Link
 from c2st_jax.api.changes.margins import Margin, Sign, scan_margin
 from c2st_jax.api.changes.ranking import Change
+from c2st_jax.api.changes.within_pairs import Step
 from c2st_jax.core.column import Column
 
 NO_CHANGE = "no clear change"
@@ -27,14 +28,36 @@ class Segment(NamedTuple):
     margin: Margin
 
 
-def describe(change: Change, number: int, columns: Sequence[Column], segment: Segment | None) -> str:
-    """Of the column with that number."""
+def describe(change: Change, number: int, columns: Sequence[Column], segment: Segment | None, pairs: str) -> str:
+    """Of the column with that number. `pairs` is what to call them, if there are any."""
     parts = [margin_words(change.margin)] if change.alone else []
+    if change.step is not None and not change.alone:
+        parts.append(_step_words(change.step, columns[number], pairs))
     if change.offset is not None:
         parts.append(f"{'higher' if change.offset.rose else 'lower'} than the other columns predict")
     if change.link is not None:
         parts.append(_link_words(change.link, number, columns, segment))
     return "; ".join(parts) or ("changed together with other columns" if change.changed else NO_CHANGE)
+
+
+def _step_words(step: Step, column: Column, pairs: str) -> str:
+    x, y = column.sides
+    if step.kind in ("missing", "levels"):
+        name = "missing values" if step.kind == "missing" else column.levels[step.level]
+        marked = np.isnan([x, y]) if step.kind == "missing" else np.equal([x, y], step.level)
+        return _share(name, marked.sum(1), len(x), len(y))
+    both = ~np.isnan(x + y)
+    x, y, middle = x[both], y[both], np.median(np.r_[x[both], y[both]])
+    gaps = y - x if step.kind == "location" else np.abs(y - middle) - np.abs(x - middle)
+    gaps = gaps if step.rose else -gaps
+    ways = ("fell", "rose") if step.kind == "location" else ("moved towards the median", "moved away from the median")
+    words = f"{ways[int(step.rose)]} in {_percent(np.mean(gaps > 0))} of {pairs}"
+    if (gaps == 0).any():
+        words += f" and {ways[not step.rose]} in {_percent(np.mean(gaps < 0))}"
+    typical = float(np.median(gaps))
+    return (
+        f"{words}, by a median of {column.show_width(typical, typical)}" if typical > 0 and not column.levels else words
+    )
 
 
 def _link_words(link: Link, number: int, columns: Sequence[Column], segment: Segment | None) -> str:

@@ -14,7 +14,7 @@ from c2st_jax.methods.kernel.locations import LocationTest
 from c2st_jax.methods.kernel.quadratic_mmd import QuadraticMMD
 
 
-def for_independence(method: AbstractMethod, x_width: int) -> Independence:
+def for_independence(method: AbstractMethod, x_width: int, group: int = 1) -> Independence:
     """The most powerful valid construction for this method."""
     if method.invariance == "monotone":
         raise ValueError(
@@ -22,13 +22,13 @@ def for_independence(method: AbstractMethod, x_width: int) -> Independence:
             "such as 'auto'."
         )
     if isinstance(method, Fused):
-        return FusedIndependence(method, x_width)
+        return FusedIndependence(method, x_width, group=group)
     if isinstance(method, QuadraticMMD):
-        return HSIC(method, x_width)
+        return HSIC(method, x_width, group=group)
     if isinstance(method, Energy):
-        return DistanceCovariance(method, x_width)
+        return DistanceCovariance(method, x_width, group=group)
     if isinstance(method, Hotelling):
-        return CanonicalCorrelations(method, x_width)
+        return CanonicalCorrelations(method, x_width, group=group)
     if isinstance(method, ClassifierTest | LocationTest | LinearMMD):
-        return HeldOutPairs(method, x_width)
-    return HalvedRows(method, x_width)
+        return HeldOutPairs(method, x_width, group=group)
+    return HalvedRows(method, x_width, group=group)

@@ -8,6 +8,7 @@ from jax import Array
 
 from c2st_jax.core import AbstractMethod, Batch, Count, Outcome, Shape, Task, check_fields, pytree, static, traced
 from c2st_jax.core.shuffles import choose
+from c2st_jax.core.sizes import quotient, rows_of_units
 from c2st_jax.core.task import Details
 from c2st_jax.core.units import Invariance, Units
 from c2st_jax.core.words import subkeys
@@ -18,12 +19,16 @@ M = TypeVar("M", bound=AbstractMethod)
 
 @pytree
 class Independence(Task[Outcome], Generic[M]):
-    """Tests whether the first `x_width` columns of one sample are independent of the rest."""
+    """Tests whether the first `x_width` columns of one sample are independent of the rest.
+
+    Runs of `group` rows are dependent, and are re-paired whole.
+    """
 
     revision: ClassVar[int] = 1
 
     method: M = traced()
     x_width: int = static()
+    group: int = static(default=1, kw_only=True)
 
     @abc.abstractmethod
     def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
@@ -31,9 +36,12 @@ class Independence(Task[Outcome], Generic[M]):
 
     def run(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, test_key = subkeys(key, 2)
-        rows = batch.take(choose(shuffle_key, batch.total, batch.capacity), batch.counts).rows
+        rows = batch.take(self._shuffle(shuffle_key, batch.total, batch.capacity), batch.counts).rows
         outcome = self.test(test_key, rows[:, : self.x_width], rows[:, self.x_width :], batch.total)
         return outcome.with_failures_marked(rows)
+
+    def _shuffle(self, key: Array, count: Count, capacity: int) -> Array:
+        return rows_of_units(choose(key, quotient(count, self.group), capacity // self.group), self.group)
 
     @property
     def title(self) -> str:

@@ -51,11 +51,11 @@ class KernelIndependence(Independence[K]):
         check_limit(self.title, self.method.permutations, "permutations", MOST_HSIC_PERMUTATIONS, "Use fewer.")
 
     def memory(self, shape: Shape) -> int:
-        return 12 * (max(_BLOCK_CELLS, (shape.n + shape.m) * shape.d) * 8 + 4 * self.method.permutations)
+        return 12 * (max(_BLOCK_CELLS, (shape.n + shape.m) * shape.d) * 8 + 4 * self.method.permutations * self.group)
 
     def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         n, (x_key, y_key, null_key) = as_float(count), subkeys(key, 3)
-        pairings = draw_pairings(null_key, count, len(x), self.method.permutations)
+        pairings = draw_pairings(null_key, count, len(x), self.method.permutations, self.group)
         x_entries, x_scale = self._centred_kernel(x_key, x, count)
         y_entries, y_scale = self._centred_kernel(y_key, y, count)
         features = max(x.shape[1], y.shape[1])

@@ -7,7 +7,17 @@ from c2st_jax.apps.independence.base import Independence
 from c2st_jax.core import AbstractLearner, AbstractMethod, Batch, Count, Outcome, Shape, pytree, static
 from c2st_jax.core.loops import at, pad_rows, repeat
 from c2st_jax.core.shuffles import choose
-from c2st_jax.core.sizes import as_float, ceil_div, indices, mean_of, most, train_rows, zero_padding
+from c2st_jax.core.sizes import (
+    as_float,
+    ceil_div,
+    indices,
+    mean_of,
+    most,
+    quotient,
+    remainder,
+    train_rows,
+    zero_padding,
+)
 from c2st_jax.core.units import Invariance
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import report
@@ -31,19 +41,19 @@ class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
     """Learns to tell true pairs from shuffled ones on some rows, and re-pairs the others against that witness."""
 
     def _blocks(self, rows: Count) -> tuple[Count, Count]:
-        """The number and the size of the held-out blocks. Rows that fill no block train."""
+        """The number and the size of the held-out blocks of these rows, or groups. Those that fill no block train."""
         held_out = rows - train_rows(rows, self.method.train_fraction)
         count = most(ceil_div(held_out, _BLOCK_ROWS), 1)
         return count, held_out // count
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
-        rows = shape.n
-        count, size = self._blocks(rows)
-        training = rows - count * size
+        rows, units = shape.n, shape.n // self.group
+        count, size = self._blocks(units)
+        training, name = units - count * size, "rows" if self.group == 1 else "groups"
         if training < _FEWEST_TRAINING_ROWS or size < _FEWEST_TEST_ROWS:
             raise ValueError(
-                f"train_fraction={self.method.train_fraction} splits the {rows} rows into {training} to train and "
+                f"train_fraction={self.method.train_fraction} splits the {units} {name} into {training} to train and "
                 f"{count * size} to test; at least {_FEWEST_TRAINING_ROWS} and {_FEWEST_TEST_ROWS} are needed. Give "
                 "more data, or use 'auto', which needs no split."
             )
@@ -52,7 +62,8 @@ class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
     def _training(self, key: Array, x: Array, y: Array, rows: Count) -> Batch:
         """The first rows with y shuffled, against the same rows as they are."""
         # Rows that fill no block add less than one for each block.
-        room = min(train_rows(len(x), self.method.train_fraction) + ceil_div(len(x), _BLOCK_ROWS), len(x))
+        units = len(x) // self.group
+        room = min(train_rows(units, self.method.train_fraction) + ceil_div(units, _BLOCK_ROWS), units) * self.group
         place = indices(2 * room)
         own = jnp.where(place < rows, place, jnp.minimum(place - rows, room - 1))
         partners = jnp.where(place < rows, pad_rows(choose(key, rows, room), 2 * room), own)
@@ -60,34 +71,37 @@ class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
 
     def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         shuffle_key, fit_key, null_key = subkeys(key, 3)
-        blocks, size = self._blocks(count)
-        training = count - blocks * size
+        group, units = self.group, quotient(count, self.group)
+        blocks, size = self._blocks(units)
+        training = units - blocks * size
         learner: AbstractLearner = self.method
-        model, fitted, details = learner.fit(fit_key, self._training(shuffle_key, x, y, training))
+        model, fitted, details = learner.fit(fit_key, self._training(shuffle_key, x, y, training * group))
         is_classifier = isinstance(self.method, ClassifierTest)
         by_accuracy = isinstance(self.method, ClassifierTest) and self.method.statistic == "accuracy"
         # Cell c of a block's table pairs its x number c // size with its y number c % size.
         cell, cells = indices(_BLOCK_ROWS**2), size * size
 
-        def add_block(block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            first = jnp.minimum(training + block * size, count - size)
-            every = _pairs(x, first + jnp.minimum(cell // size, size - 1), y, first + cell % size)
+        # A block of groups has a table for each place in a group. All the tables are re-paired alike.
+        def add_table(table: Count, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            block: Count = quotient(table, group)
+            first = jnp.minimum(training + block * size, units - size) * group + remainder(table, group)
+            every = _pairs(x, first + jnp.minimum(cell // size, size - 1) * group, y, first + cell % size * group)
             values = zero_padding(learner.score(model, every, cells), jnp.where(block < blocks, cells, 0))
             scores = jnp.tanh(values / 2) if is_classifier else values
             return sums[0] + scores, sums[1] + (values > 0), jnp.maximum(sums[2], jnp.abs(scores).max())
 
         none = jnp.zeros(len(cell), jnp.float32)
-        scores, calls, largest = repeat(blocks, add_block, (none, none, jnp.float32(0)))
+        scores, calls, largest = repeat(blocks * group, add_table, (none, none, jnp.float32(0)))
         pairings, row = draw_pairings(null_key, size, _BLOCK_ROWS, self.method.permutations), indices(_BLOCK_ROWS)
         partners = pairings.partners(pairings.order[None], pairings.shift[None], row[:, None])
 
         def advantages(sums: Array) -> Array:
             """For each pairing, the mean over its pairs less the mean over all other pairs."""
-            table = (sums - mean_of(sums, cells)) / as_float(blocks)
+            table = (sums - mean_of(sums, cells)) / as_float(blocks * group)
             paired = at(table, jnp.minimum(row, size - 1)[:, None] * size + partners)
             return mean_of(paired, size) * as_float(size) / as_float(size - 1)
 
-        details |= {"model": model, "rows_tested": jnp.int32(blocks * size)}
+        details |= {"model": model, "rows_tested": jnp.int32(blocks * size * group)}
         statistics = advantages(calls if by_accuracy else scores)
         statistic = statistics[0] / 2 if is_classifier else statistics[0]
         if is_classifier:
@@ -113,10 +127,11 @@ class HalvedRows(Independence[AbstractMethod]):
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
-        self.method.validate(Shape(shape.n // 2, shape.n - shape.n // 2, shape.d))
+        half = train_rows(shape.n, 0.5, self.group)
+        self.method.validate(Shape(half, shape.n - half, shape.d, self.group))
 
     def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
-        (shuffle_key, test_key), half, place = subkeys(key, 2), count // 2, indices(len(x))
-        shuffled = half + at(choose(shuffle_key, count - half, len(x)), jnp.maximum(place - half, 0))
+        (shuffle_key, test_key), half, place = subkeys(key, 2), train_rows(count, 0.5, self.group), indices(len(x))
+        shuffled = half + at(self._shuffle(shuffle_key, count - half, len(x)), jnp.maximum(place - half, 0))
         rows = _pairs(x, place, y, jnp.where(place < half, place, shuffled))
-        return self.method.run(test_key, Batch(zero_padding(rows, count), (half, count - half)))
+        return self.method.run(test_key, Batch(zero_padding(rows, count), (half, count - half), self.group))

@@ -71,7 +71,7 @@ class CanonicalCorrelations(Independence[Hotelling]):
 
     def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         of_x, of_y = (whitening(rows, count).rows for rows in (x, y))
-        pairings = draw_pairings(key, count, len(x), self.method.permutations)
+        pairings = draw_pairings(key, count, len(x), self.method.permutations, self.group)
         traces = _over_pairings(pairings, of_x, of_y, lambda sums: (sums**2).sum())
         return report(traces[0], resampled_pvalue(jnp.sqrt(traces), 64 * EPS * (1 + jnp.sqrt(traces[0]))), {})
 
@@ -136,20 +136,32 @@ class FusedIndependence(Independence[Fused]):
         return (
             4 * (shape.n + shape.m) * (12 * shape.d + 8 * int(_ORDERS[-1]))
             + 2**26
-            + BYTES_A_PERMUTATION * self.method.permutations
+            + (BYTES_A_PERMUTATION + 4 * self.group) * self.method.permutations
         )
+
+    def _to_deviates(self, of_x: Array, of_y: Array, count: Count) -> Array:
+        """The factors that give the sums of products a variance of 1. What a group shares makes them vary more."""
+        scale, group = jnp.sqrt(as_float(count - 1)) / as_float(count), self.group
+        if group == 1:
+            return scale
+        squares = (
+            mean_of(each.reshape(-1, group, each.shape[1]).mean(1) ** 2, count // group) for each in (of_x, of_y)
+        )
+        shared = [jnp.clip((group * each - 1) / (group - 1), 0, 1) for each in squares]
+        return scale * lax.rsqrt(1 + (group - 1) * jnp.outer(shared[0], shared[1]))
 
     def test(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         x_key, y_key, null_key = subkeys(key, 3)
         a, b = _features(x_key, x, count, self.method.landmarks), _features(y_key, y, count, self.method.landmarks)
-        pairings = draw_pairings(null_key, count, len(x), self.method.permutations)
-        scale = jnp.sqrt(as_float(count - 1)) / as_float(count)
+        pairings = draw_pairings(null_key, count, len(x), self.method.permutations, self.group)
+        single_scale = self._to_deviates(a.single, b.single, count)
+        smooth_scale = self._to_deviates(a.smooth, b.smooth, count)
 
         def log_mean_exp(evidence: Array) -> Array:
             return logsumexp(evidence) - math.log(evidence.size)
 
         def of_single_features(sums: Array) -> dict[str, Array]:
-            z = scale * sums
+            z = single_scale * sums
             linear, spreads = z[: a.d, : b.d], z[a.d : 2 * a.d, b.d : 2 * b.d]
             found = {"linear": log_mean_exp(of_single(linear)), "one pair": log_mean_exp(of_single(z))}
             if linear.size > 1:
@@ -160,7 +172,7 @@ class FusedIndependence(Independence[Fused]):
         leading = [(np.arange(f.smooth.shape[1]) < _ORDERS[:, None]).astype(np.float32) for f in (a, b)]
 
         def of_smooth_features(sums: Array) -> Array:
-            return matmul(matmul(leading[0], (scale * sums) ** 2), leading[1].T)
+            return matmul(matmul(leading[0], (smooth_scale * sums) ** 2), leading[1].T)
 
         families = _over_pairings(pairings, a.single, b.single, of_single_features)
         for kind, terms in (("all linear", a.d * b.d), ("all pairs", a.single.shape[1] * b.single.shape[1])):

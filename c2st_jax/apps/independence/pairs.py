@@ -7,11 +7,11 @@ import numpy as np
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method, standardised_if_undecided
 from c2st_jax.api.notices import warn_of_results
-from c2st_jax.api.results import BaseResult, describe_pvalue, plain
+from c2st_jax.api.results import BaseResult, describe_left_out, describe_pvalue, plain
 from c2st_jax.apps.independence import for_independence
 from c2st_jax.core.errors import warn
 from c2st_jax.core.seeds import as_seed
-from c2st_jax.data.dependence import pairing_warnings
+from c2st_jax.data.dependence_warnings import pairing_warnings
 from c2st_jax.data.paired import Paired, as_paired, from_origin
 from c2st_jax.engine.adapters import adapted_method
 from c2st_jax.engine.execution import run_one
@@ -46,10 +46,8 @@ class IndependenceResult(BaseResult):
             return f"{heading} failed, and has no p-value."
         measure = f"accuracy {self.accuracy:.3f}" if self.accuracy is not None else f"statistic {self.statistic:.4g}"
         verdict = "x and y are dependent" if self.pvalue <= 0.05 else "No dependence was found"
-        omitted = self.details["rows_omitted"]
-        note = f" ({omitted:,} rows with missing values were dropped)" if omitted else ""
         pvalue = describe_pvalue(self.pvalue, self.log_pvalue, self.permutations)
-        return f"{heading}: {measure}, {pvalue}. {verdict} at the 5% level{note}."
+        return f"{heading}: {measure}, {pvalue}. {verdict} at the 5% level{describe_left_out(self)}."
 
 
 def independence_test(
@@ -59,6 +57,7 @@ def independence_test(
     *,
     rng: Any = None,
     nan_policy: str = "raise",
+    groups: object = None,
     memory_limit: float | None = None,
     **fields: Any,
 ) -> IndependenceResult:
@@ -68,19 +67,22 @@ def independence_test(
         x, y: (n, p) and (n, q) arrays or DataFrames, paired row by row. A 1-D array is one feature.
         method: any multivariate method, by name or as an object. "mmd_quadratic" gives HSIC, and
             "energy" distance covariance.
+        groups: a label for each row, or the name of a column of x or y, when rows are dependent. Whole groups of y
+            are then re-paired with those of x.
         rng, nan_policy, memory_limit, **fields: as in `two_sample_test`.
 
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
     >>> independence_test(x, x**2 + 0.3 * noise, rng=0).pvalue
     0.001
     """
-    chosen, seed, data = as_method(method, fields), as_seed(rng), as_paired(x, y, nan_policy)
+    chosen, seed = as_method(method, fields), as_seed(rng)
+    data = as_paired(x, y, nan_policy, groups, seed)
     chosen = standardised_if_undecided(chosen)  # two variables have no common unit
-    test, label = for_independence(adapted_method(chosen), data.x.rows.shape[1]), name_of(chosen)
+    test, label = for_independence(adapted_method(chosen), data.x.rows.shape[1], data.group), name_of(chosen)
     sides = [from_origin(variable.rows) for variable in (data.x, data.y)]
     rows = np.concatenate(sides, axis=1)
-    results = run_one(test, rows, rows[:0], seed, memory_limit=memory_limit)
-    for message in pairing_warnings(*sides) if np.isfinite(rows).all() else ():
+    results = run_one(test, rows, rows[:0], seed, data.group, memory_limit)
+    for message in pairing_warnings(*sides) if groups is None and np.isfinite(rows).all() else ():
         warn(message)
     warn_of_results(label, results, sides[0], sides[1])
     details = {name: plain(value) for name, value in results.details.items() if name != "model"}
@@ -90,9 +92,9 @@ def independence_test(
         pvalue=float(results.pvalue),
         log_pvalue=float(results.log_pvalue),
         permutations=int(results.resamples),
-        n=len(rows) + data.omitted,
+        n=len(rows) + data.omitted + data.unused,
         seed=seed,
-        details=details | {"rows_omitted": data.omitted},
+        details=details | {"rows_omitted": data.omitted, "rows_unused": data.unused},
         _title=test.title,
         _data=data,
     )

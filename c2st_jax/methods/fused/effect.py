@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from c2st_jax.core import Batch
-from c2st_jax.core.loops import at
+from c2st_jax.core.loops import at, matmul
 from c2st_jax.methods.fused.deviates import gap_scale
 from c2st_jax.methods.fused.features import Features
 from c2st_jax.methods.fused.gaps import Gaps
@@ -36,7 +36,11 @@ def _squared_column_shifts(batch: Batch) -> Array:
     """Cohen's d, squared. It is 0 for a column with no spread to measure by."""
     x_mean, y_mean = batch.means(batch.rows)
     within = batch.means((batch.rows - jnp.where(batch.is_x[:, None], x_mean[None], y_mean[None])) ** 2).mean(0)
-    shifts = (y_mean - x_mean) ** 2 / within
+    gaps = y_mean - x_mean
+    if batch.rule.stratified:
+        units, strata = batch.units(), batch.strata()
+        gaps = matmul(strata.contrast(units.is_x[:, None])[:, 0], strata.centred(units.rows)) / strata.information
+    shifts = gaps**2 / within
     return jnp.where(shifts < 1e10, shifts, 0)  # past this the spread is rounding
 
 

@@ -34,9 +34,10 @@ class Statistic(NamedTuple):
 
 
 class Members(NamedTuple):
-    """Every statistic at every place. `evidence` is (members, relabellings), and includes the log of its share."""
+    """Every statistic at every place. `evidence` is (members, relabellings), and includes its `log_shares`."""
 
     evidence: Array
+    log_shares: Array
     names: list[Name]
     statistic: np.ndarray  # the number of each member's name
     place: np.ndarray
@@ -160,7 +161,8 @@ def gather_evidence(data: Standardised, basis: Basis, rows: Rows, shares: Shares
     )
     places |= {("density", width): np.full(len(weights), i) for i, width in enumerate(KERNEL_WIDTHS)}
     numbers = np.arange(len(places), dtype=np.int32).repeat([*map(len, places.values())])
-    return Members(evidence + log_shares[:, None], list(places), numbers, np.concatenate([*places.values()]))
+    place = np.concatenate([*places.values()])
+    return Members(evidence + log_shares[:, None], log_shares, list(places), numbers, place)
 
 
 def _log_shares(statistics: dict[Name, Statistic], places: dict[Name, np.ndarray], shares: Shares) -> Array:

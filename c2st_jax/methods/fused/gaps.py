@@ -21,6 +21,8 @@ from c2st_jax.methods.fused.neighbours import NEIGHBOUR_WIDTHS, TILE_ROWS, neigh
 from c2st_jax.numerics.permutations import Relabelled, fold_relabellings
 
 BLOCK_ROWS, _CPU_BLOCK_ROWS = 1024, 512
+# Features are of order one. One that varies less than this within strata shows only rounding.
+_LEAST_VARIANCE = 1e-9
 
 
 class Standardised(NamedTuple):
@@ -43,6 +45,7 @@ class Gaps(NamedTuple):
     units: tuple[Array, Array]  # of x and of y
     whiteners: Array
     neighbours: Array  # quadratic forms, with no rows when the data come in groups
+    stratified: bool  # then the gaps are within strata, and vary less than the units do
 
     def standardised(self, rows: Features[np.ndarray]) -> Standardised:
         squares, others = rows.squares.min(), rows.scores.min()
@@ -51,9 +54,19 @@ class Gaps(NamedTuple):
             (deviates.of_squares, slice(squares, others)),
             (deviates.of_any, slice(others, None)),
         )
-        z = lax.optimization_barrier([form(self.gaps[part], self.pooled.of(part), *self.units) for form, part in forms])
-        spectra = matmul(self.whiteners, _of_kernels(self.gaps, self.whiteners.shape[:2]))
+        gaps, spectra = self.gaps, matmul(self.whiteners, _of_kernels(self.gaps, self.whiteners.shape[:2]))
+        if self.stratified:
+            gaps, spectra = _at_unit_variance(gaps) * jnp.sqrt(self.pooled.variance), _at_unit_variance(spectra)
+        z = lax.optimization_barrier([form(gaps[part], self.pooled.of(part), *self.units) for form, part in forms])
         return Standardised(lax.optimization_barrier(jnp.concatenate(z)), spectra, self.neighbours)
+
+
+def _at_unit_variance(gaps: Array) -> Array:
+    """Each relabelling is scaled by all the others. That treats them alike, so the test stays exact."""
+    squares = lax.stop_gradient(gaps) ** 2
+    total = squares.sum(-1, keepdims=True)
+    others = jnp.maximum(total - squares, 1e-6 * total) / (gaps.shape[-1] - 1)
+    return gaps * lax.rsqrt(others + _LEAST_VARIANCE)
 
 
 def _of_kernels(values: Array, shape: tuple[int, ...]) -> Array:
@@ -77,7 +90,8 @@ class _Sums(NamedTuple):
 def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch, permutations: int) -> Gaps:
     group, (order_key, null_key) = batch.group, subkeys(key, 2)
     groups, count = batch.rows.reshape(-1, group, batch.d), batch.total // group
-    n, total, kernel_shape = as_float(batch.n // group), as_float(count), basis.kernel_means.shape
+    units, strata, stratified = batch.units(), batch.strata(), batch.rule.stratified
+    n, total, kernel_shape = as_float(units.rule.x_count(units.counts)), as_float(count), basis.kernel_means.shape
     # In random order, neither rounding nor a tie can tell a row's sample.
     order = choose(order_key, count, len(groups))
     if group == 1:
@@ -89,10 +103,11 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
         of_rows = featurise(basis, rows).reshape(-1, len(real), group)
         features, sides = of_rows.mean(-1) * real[None], jnp.stack([labels[:, 0], 1 - labels[:, 0]], axis=1)
         kernels, forms = _of_kernels(features, kernel_shape), sums.forms
+        contrast = strata.at(block.units, block.real).contrast(block.is_x)
         if group == 1:
-            forms += neighbour_forms(coordinates(basis, rows), labels - n / total * real[:, None], real)
+            forms += neighbour_forms(coordinates(basis, rows), contrast, real)
         return _Sums(
-            sums.in_x + matmul(features, labels),
+            sums.in_x + matmul(features, contrast if stratified else labels),
             sums.powers + jnp.stack([(features**power).sum(1) for power in (1, 2, 3)]),
             sums.products + matmul(kernels, kernels.swapaxes(1, 2)),
             forms,
@@ -117,10 +132,14 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
     pooled = Moments(means, variances, (cubes - 3 * means * variances - means**3) * variances**-1.5)
     kernel_means = _of_kernels(means, kernel_shape)
     whiteners = _whiteners(products / total - kernel_means * kernel_means.swapaxes(1, 2), basis.landmark_count)
-    gaps, forms = gap_scale(n, total - n) * (n * means - in_x), forms * (total / (n * (total - n)))
-    own_sums, sizes = jnp.stack([in_x[:, 0], powers[0] - in_x[:, 0]], axis=1), jnp.stack([n, total - n])[None]
-    within = jnp.maximum(own_squares / sizes - (own_sums / sizes) ** 2, 0).mean(1) + 1e-5
-    return Gaps(gaps, pooled, within, (n, total - n), whiteners, forms)
+    sizes = jnp.stack([n, total - n])
+    # Strata whose shares differ are worth fewer units, and their sums are of the contrast.
+    x_units, y_units = sizes * (strata.information * total / sizes.prod() if stratified else 1)
+    gaps = gap_scale(x_units, y_units) * (-in_x if stratified else n * means - in_x)
+    in_observed_x = in_x[:, 0] + n * means[:, 0] * stratified
+    own_sums = jnp.stack([in_observed_x, powers[0] - in_observed_x], axis=1)
+    within = jnp.maximum(own_squares / sizes[None] - (own_sums / sizes[None]) ** 2, 0).mean(1) + 1e-5
+    return Gaps(gaps, pooled, within, (x_units, y_units), whiteners, forms / strata.information, stratified)
 
 
 def _whiteners(covariances: Array, count: Count) -> Array:

@@ -1,7 +1,7 @@
 """The fused test as a method: its p-value, its witness and its findings."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -11,10 +11,12 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
+from c2st_jax.core.labels import AmongSeveral
 from c2st_jax.core.limits import MOST_LANDMARKS
 from c2st_jax.core.loops import at, map_blocks, matmul
 from c2st_jax.core.method import Finding
 from c2st_jax.core.rules import BOOLEAN, at_least, one_of
+from c2st_jax.core.schemes import EVERY_KIND
 from c2st_jax.core.shuffles import choose
 from c2st_jax.core.sizes import as_float, indices, least
 from c2st_jax.core.task import Details
@@ -30,7 +32,9 @@ from c2st_jax.methods.fused.gaps import BLOCK_ROWS, Gaps, measure_gaps
 from c2st_jax.methods.fused.traits import Shares, Traits, describe
 from c2st_jax.methods.fused.weights import KINDS, log_weights
 from c2st_jax.numerics.distances import squared_distances
+from c2st_jax.numerics.evidence import of_sum
 from c2st_jax.numerics.permutations import resampled_pvalue
+from c2st_jax.numerics.several import choosing, over_samples
 
 _REFERENCE_ROWS, _SCORING_ROWS = 4095, 256
 # Explanations look at the difference shrunk to about this much evidence, where no one family drowns the rest.
@@ -63,7 +67,7 @@ class Survey(NamedTuple):
     def weighted(self) -> Members:
         members = self.unweighted()
         weights = at(log_weights(members.names, len(self.rows.waves), self.traits), members.statistic)
-        return members._replace(evidence=members.evidence + weights[:, None])
+        return members._replace(evidence=members.evidence + weights[:, None], log_shares=members.log_shares + weights)
 
 
 @pytree
@@ -83,6 +87,7 @@ class Fused(BaseMethod):
 
     title = "the fused test"
     revision = 2
+    schemes = EVERY_KIND
 
     landmarks: int = static(default=192, rule=at_least(8, MOST_LANDMARKS))
     explains: bool = static(default=False, rule=BOOLEAN)
@@ -138,16 +143,24 @@ class Fused(BaseMethod):
         rows = zip(KINDS, details["evidence_share"], details["strongest_place"], strict=True)
         return [Finding(kind, float(share), where(kind, place)) for kind, share, place in rows if place >= 0]
 
-    def _survey(self, key: Array, batch: Batch) -> Survey:
+    def _surveyor(self, key: Array, batch: Batch) -> Callable[[Batch], Survey]:
+        """It takes this batch with any sample chosen, and learns from the pooled rows only once."""
         reference_key, null_key = subkeys(key, 2)
         chosen = choose(reference_key, batch.total, min(batch.capacity, _REFERENCE_ROWS), batch.capacity)
         basis = fit_basis(batch, at(batch.rows, chosen), least(batch.total, _REFERENCE_ROWS), self.landmarks)
         rows = feature_rows(basis)
-        gaps = measure_gaps(null_key, basis, rows, batch, self.permutations)
-        return Survey(chosen, basis, rows, gaps, *describe(basis, rows, gaps.pooled, *gaps.units))
+
+        def survey(labelled: Batch) -> Survey:
+            gaps = measure_gaps(null_key, basis, rows, labelled, self.permutations)
+            return Survey(chosen, basis, rows, gaps, *describe(basis, rows, gaps.pooled, *gaps.units))
+
+        return survey
 
     def test(self, key: Array, batch: Batch) -> Outcome:
-        chosen, basis, rows, gaps, *_ = survey = self._survey(key, batch)
+        if isinstance(batch.rule, AmongSeveral):
+            fused = _among_several(self._surveyor(key, batch), batch, as_float(batch.rule.samples))
+            return report(fused[0], resampled_pvalue(fused, 1e-3), {"rows_used": row_counts(*batch.counts)})
+        chosen, basis, rows, gaps, *_ = survey = self._surveyor(key, batch)(batch)
         n, m = gaps.units
         # -log of the weighted harmonic mean of the p-values.
         fused = logsumexp(survey.weighted().evidence, axis=0)
@@ -170,6 +183,22 @@ class Fused(BaseMethod):
                 "region": batch.rows[chosen[places[KINDS.index("region")]]],
             }
         return report(fused[0], resampled_pvalue(fused, 1e-3), details)
+
+
+def _among_several(survey: Callable[[Batch], Survey], batch: Batch, samples: Array) -> Array:
+    """Half of the level goes to one sample that stands out from the rest, and half to many that differ a little."""
+
+    def of_sample(sample: Array) -> tuple[Array, Array, Array]:
+        evidence, log_shares, *_ = survey(choosing(batch, sample)).weighted()
+        own = jnp.where(log_shares[:, None] > UNUSED / 2, evidence - log_shares[:, None], 0)
+        return logsumexp(evidence, axis=0), own, log_shares
+
+    def combine(a: tuple[Array, Array, Array], b: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        return jnp.logaddexp(a[0], b[0]), a[1] + b[1], a[2] + b[2]
+
+    of_one, summed, log_shares = over_samples(batch, of_sample, combine)
+    of_many = logsumexp(of_sum(summed, 2 * samples) + log_shares[:, None] / samples, axis=0)
+    return jnp.logaddexp(of_one - jnp.log(samples), of_many) - np.float32(np.log(2))
 
 
 def _largest(values: np.ndarray) -> list[int]:

@@ -7,8 +7,10 @@ from jax import Array
 from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
 from c2st_jax.core.loops import at, in_blocks, matmul
 from c2st_jax.core.rules import BOOLEAN, NONE, one_of
+from c2st_jax.core.schemes import EVERY_KIND
 from c2st_jax.core.shuffles import choose
 from c2st_jax.core.sizes import as_float, indices
+from c2st_jax.core.strata import Strata
 from c2st_jax.core.units import Invariance, Units
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import MAX_QUADRATIC_ROWS, MAX_ROWS, BaseMethod, check_quadratic_size, report
@@ -16,6 +18,7 @@ from c2st_jax.methods.kernel.base import MeanKernels
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.permutations import EPS, relabellings, resampled_pvalue
 from c2st_jax.numerics.scaling import Scaler, draw_probe, fit_resistant_scaler
+from c2st_jax.numerics.several import between_samples
 from c2st_jax.numerics.tiles import fold_upper_tiles, tile_rows, tiled_memory
 
 
@@ -32,6 +35,7 @@ class Energy(BaseMethod):
     """
 
     title = "the energy test"
+    schemes = EVERY_KIND
 
     standardize: bool | None = static(default=None, rule=BOOLEAN | NONE, kw_only=True)
     null: str = static(default="permutation", rule=one_of("permutation", "auto"), kw_only=True)
@@ -62,8 +66,12 @@ class Energy(BaseMethod):
         # Rounding depends on a row's position in an array, so the position must not tell its sample.
         order = choose(order_key, batch.total // batch.group, batch.capacity // batch.group)
         mixed = at(scaler(batch.rows).reshape(len(order), -1), order).reshape(batch.rows.shape)
-        labels = relabellings(null_key, batch, self.permutations, max(tile_rows(batch) // batch.group, 1), order)
-        distances, tolerance = _energy_distances(batch.with_rows(mixed), labels)
+
+        def of_two(chosen: Batch) -> tuple[Array, Array]:
+            labels = relabellings(null_key, chosen, self.permutations, max(tile_rows(batch) // batch.group, 1), order)
+            return _energy_distances(batch.with_rows(mixed), labels, chosen.strata(), order)
+
+        distances, tolerance = between_samples(batch, of_two)
         statistic = jnp.maximum(distances[0], 0) / (1 if self.standardize else scaler.gain[0])
         model = MeanKernels.of(batch.shuffled(shuffle_key), scaler, jnp.float32(1))
         return report(statistic, resampled_pvalue(distances, tolerance), {"model": model})
@@ -82,14 +90,14 @@ def _kernel(a: Array, b: Array) -> Array:
     return _root((a**2).sum(1))[:, None] + _root((b**2).sum(1))[None] - _root(squared_distances(a, b))
 
 
-def _energy_distances(batch: Batch, labels: Array) -> tuple[Array, Array]:
-    """The distance under each of the `relabellings`, and how far rounding can move it."""
+def _energy_distances(batch: Batch, labels: Array, strata: Strata, order: Array) -> tuple[Array, Array]:
+    """The distance under each of the `relabellings` of the units in `order`, and how far rounding can move it."""
     (_, size, draws), group = labels.shape, batch.group
     count, rows = batch.total // group, in_blocks(batch.rows, size * group)
-    n, m = (as_float(side // group) for side in batch.counts)
+    units, information = in_blocks(order, size), strata.information
 
     def weights(i: Array) -> Array:
-        return jnp.where(labels[i], 1 / n, -1 / m)
+        return strata.at(units[i], i * size + indices(size) < count).contrast(labels[i]) / information
 
     def add_tile(i: Array, j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         k = _kernel(rows[i], rows[j])
@@ -101,4 +109,4 @@ def _energy_distances(batch: Batch, labels: Array) -> tuple[Array, Array]:
 
     start = jnp.zeros(draws, jnp.float32), jnp.float32(0)
     distances, squares = fold_upper_tiles(add_tile, start, count, size, batch.capacity // group)
-    return distances, 16 * EPS * jnp.sqrt(squares * (n + m)) / (n * m)
+    return distances, 16 * EPS * jnp.sqrt(squares / as_float(count)) / information

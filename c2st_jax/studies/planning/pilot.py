@@ -8,6 +8,7 @@ from scipy.special import chndtrix, ndtri
 
 from c2st_jax.core.seeds import Stream
 from c2st_jax.problems import NumpySampler
+from c2st_jax.problems.pairable import swapped_on_coins
 from c2st_jax.studies.planning.runs import Answer, Runs, out_of_reach, with_interval
 from c2st_jax.studies.planning.search import reaches, search
 
@@ -30,13 +31,24 @@ def _relabelled(
     return rows[rng.permutation(order[:x_rows])[:n]], rows[rng.permutation(order[x_rows:])[:m]]
 
 
+def _swapped(
+    x: np.ndarray, y: np.ndarray, seed: int, rng: np.random.Generator, n: int, m: int, pilot: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`_relabelled` for pairs."""
+    x, y = swapped_on_coins(Stream.PILOTS.generator(seed, pilot), x, y) if pilot else (x, y)
+    pairs = rng.permutation(len(x))[:n]
+    return x[pairs], y[pairs]
+
+
 def _shows_a_difference(runs: Runs, size: int) -> bool:
     """A permutation test at 5% of the mean evidence over runs on the whole pilot."""
     # Twice the median of any p-values is a p-value, so a clear case needs no relabelling.
     if 2 * np.nanmedian(runs.pvalues(size, _RUNS_A_PILOT)) <= 0.005:
         return True
-    x, y = runs.problem.x, runs.problem.y
-    sampler = NumpySampler(functools.partial(_relabelled, np.concatenate([x, y]), len(x), runs.seed), {"pilot": 0})
+    x, y, paired = runs.problem.x, runs.problem.y, runs.problem.paired
+    swapped = functools.partial(_swapped, x, y, runs.seed)
+    relabel = swapped if paired else functools.partial(_relabelled, np.concatenate([x, y]), len(x), runs.seed)
+    sampler = NumpySampler(relabel, {"pilot": 0}, paired=paired)
     evidence = np.empty(0)
     for pilots in np.split(np.arange(_RELABELLED_PILOTS + 1), [6, 16]):
         study = runs.study(sampler, size, _RUNS_A_PILOT, sweep={"problem.pilot": pilots})

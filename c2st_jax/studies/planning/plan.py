@@ -33,7 +33,8 @@ def sample_size(
     """Find by simulation how many rows a test needs to reach a power.
 
     Args:
-        problem: as in `power`. Pilot data are `Resample(x, y)`, or the tuple (x, y).
+        problem: as in `power`. Pilot data are `Resample(x, y)`, or the tuple (x, y). Pairs are
+            `Resample(x, y, paired=True)`.
         method: a name or a method object.
         power, alpha: the chance of rejecting to reach, and the level.
         ratio: rows of y for each row of x.
@@ -64,6 +65,8 @@ def sample_size(
     problem, labelled, _ = with_checked_data(problem, as_labelled(method))
     if len(labelled) > 1:
         raise ValueError(f"sample_size plans for one method; got {list(labelled)}. Call it once for each.")
+    if getattr(problem, "paired", False) and ratio != 1:
+        raise ValueError(f"Pairs have a row of y for each row of x, so ratio must be 1; got {ratio}.")
     options = {"progress": progress, "workers": workers, "executor": executor}
     runs = Runs(problem, labelled, float(power), float(alpha), float(ratio), trials, as_seed(rng), options)
     from_pilot = isinstance(problem, Resample)

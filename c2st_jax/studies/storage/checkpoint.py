@@ -127,7 +127,7 @@ class Checkpoint:
         self._journal.close()
 
     def _row(self, setting: Setting, seed: int, identities: Identities, descriptions: dict[str, Any]) -> dict[str, Any]:
-        row: dict[str, Any] = {"n": setting.shape.n, "m": setting.shape.m}
+        row: dict[str, Any] = dict(setting.sizes)
         for part, node in (("problem", setting.problem), ("method", setting.method)):
             description = identities.describe(node)
             row[part] = digest(description)

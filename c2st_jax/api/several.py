@@ -1,0 +1,194 @@
+"""One test on several samples."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax.api.choice import DEFAULT_METHOD, as_method, suited_to
+from c2st_jax.api.corrections import MOST_ADDED_PERMUTATIONS, adjust, permutations_for
+from c2st_jax.api.explanation import Explanation
+from c2st_jax.api.explanation_of_several import explain_several
+from c2st_jax.api.notices import warn_of_dependence_among, warn_of_few_permutations, warn_of_results
+from c2st_jax.api.results import BaseResult, describe_test, plain
+from c2st_jax.api.runners import run_pairs
+from c2st_jax.api.single import runner_for
+from c2st_jax.core import AbstractMethod, with_fields
+from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.seeds import Seed, as_seed
+from c2st_jax.data.named_samples import as_named
+from c2st_jax.data.samples import Samples, as_several
+from c2st_jax.data.tables import Columns
+from c2st_jax.engine.adapters import adapted_method
+from c2st_jax.engine.execution import Execution, Pairs
+from c2st_jax.engine.reports import Results, joined
+
+# A p-value with fewer permutations than this at or beyond it is worth drawing again with more.
+_FEW_REACHED = 10
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class KSampleResult(BaseResult):
+    """The result of one test of several samples. It rejects at level alpha when `pvalue <= alpha`.
+
+    `sizes` has the rows given for each sample, and `n` their sum. The other fields are those of `Result`.
+    """
+
+    sizes: dict[Hashable, int]
+    _pairwise: Callable[[], pd.DataFrame]
+    _explain: Callable[[Hashable, int, bool], Explanation]
+
+    @functools.cached_property
+    def pairwise(self) -> pd.DataFrame:
+        """The same test on each two samples, smallest p-value first. It runs when first read.
+
+        The columns are the names `x` and `y`, their rows `n` and `m`, `statistic`, `pvalue` and `adjusted_pvalue`,
+        and `effect_size` or `accuracy` if the method has one. The adjustment is Holm's: calling the pairs with
+        `adjusted_pvalue <= alpha` different makes any false call with a chance of at most alpha.
+        """
+        return self._pairwise()
+
+    def explain(self, folds: int = 5, *, sample: Hashable = None, progress: bool = True) -> Explanation:
+        """Find where the samples differ: for each column, the sample that stands out most from the rest, and how.
+
+        With `sample`, only that one is set against the rest. The other arguments are those of `Result.explain`.
+        """
+        if not self.ok:
+            raise ValueError("The test failed, so there is nothing to explain.")
+        return self._explain(sample, folds, progress)
+
+    def __repr__(self) -> str:
+        return self._describe(0.05)
+
+    def _describe(self, alpha: float) -> str:
+        data = f"{len(self.sizes)} samples of {self.n:,} rows in all"
+        accuracy = self.details.get("accuracy")
+        measure = f"statistic {self.statistic:.4g}" if accuracy is None else f"accuracy {accuracy:.3f}"
+        return describe_test(self, data, measure, alpha)
+
+
+def k_sample_test(
+    samples: object,
+    method: object = DEFAULT_METHOD,
+    *,
+    by: Hashable = None,
+    rng: Seed = None,
+    nan_policy: str = "raise",
+    columns: Columns = None,
+    exclude: Columns = None,
+    groups: object = None,
+    memory_limit: float | None = None,
+    **fields: object,
+) -> KSampleResult:
+    """Test whether several independent samples all come from one distribution.
+
+    Args:
+        samples: a dict from names to arrays or DataFrames, a list of them, or one DataFrame with `by`.
+        by: the column that says which sample each row is from.
+        groups: a list or dict with the labels of each sample's rows, or a column's name, when rows are dependent.
+
+    The other arguments are those of `two_sample_test`.
+
+    >>> a, b, c = np.random.default_rng(0).normal([0, 0, 1], size=(100, 3)).T
+    >>> result = k_sample_test({"a": a, "b": b, "c": c}, "hotelling", rng=0)
+    >>> result.pvalue, result.pairwise.query("adjusted_pvalue <= 0.05")[["x", "y"]].values.tolist()
+    (0.001, [['a', 'c'], ['b', 'c']])
+    """
+    for name in {"paired", "strata"}.intersection(fields):
+        raise TypeError(Message(Argument(name), " is for two samples. Run two_sample_test on each two that you need."))
+    chosen, seed, named = as_method(method, fields), as_seed(rng), as_named(samples, by, exclude, groups)
+    titles = [f"sample {name!r}" for name in named.samples]
+    given = dict(zip(titles, named.samples.values(), strict=True))
+    pooled, sizes = as_several(given, nan_policy, columns, named.exclude, named.groups, seed)
+    runner, names = runner_for(chosen, pooled, memory_limit), list(named.samples)
+    test, execution = adapted_method(suited_to(chosen, pooled)), Execution(memory_limit=memory_limit)
+    _check_sizes(test, titles, pooled)
+    fit = runner.run(pooled.x, pooled.y, pooled.group, seed, pooled.scheme)
+    results = fit.results
+    warn_of_results(runner.label, results, pooled.x, pooled.y)
+    if groups is None:
+        warn_of_dependence_among(dict(zip(titles, pooled.each(), strict=True)))
+    omitted = sum(pooled.omitted)
+    details = {"rows_omitted": omitted, "rows_unused": sum(sizes) - omitted - len(pooled.x) - len(pooled.y)}
+    if "accuracy" in results.details:
+        details["accuracy"] = plain(results.details["accuracy"])
+    may_add = "permutations" not in fields
+    return KSampleResult(
+        method=runner.label,
+        statistic=float(results.statistic),
+        pvalue=float(results.pvalue),
+        log_pvalue=float(results.log_pvalue),
+        permutations=int(results.resamples),
+        n=sum(sizes),
+        sizes=dict(zip(names, sizes, strict=True)),
+        seed=seed,
+        details=details,
+        _title=runner.title,
+        _pairwise=functools.partial(_pairwise, test, runner.label, pooled, names, execution, seed, may_add),
+        _explain=functools.partial(explain_several, runner, pooled, names, seed),
+    )
+
+
+def _check_sizes(method: AbstractMethod, titles: list[str], samples: Samples) -> None:
+    units = [len(rows) // samples.group for rows in samples.each()]
+    if min(units) < method.min_rows:
+        raise ValueError(
+            f"Of the {len(units)} samples, {titles[np.argmin(units)]} has only {min(units)} rows, and {method.title} "
+            f"needs at least {method.min_rows} in each. Drop or merge the small samples."
+        )
+
+
+def _pairwise(
+    method: AbstractMethod,
+    label: str,
+    samples: Samples,
+    names: list[Hashable],
+    execution: Execution,
+    seed: int,
+    may_add: bool,
+) -> pd.DataFrame:
+    rows = samples.each()
+    pairs = list(itertools.combinations(range(len(rows)), 2))
+    found, level = _each_pair(method, rows, pairs, samples.group, execution, seed), 0.05 / len(pairs)
+    enough = min(permutations_for(level), MOST_ADDED_PERMUTATIONS)
+    coarse = [pair for pair, line in found.items() if 0 < line.resamples < enough and _is_near_floor(line)]
+    if may_add and coarse:
+        finer = with_fields(method, {"permutations": enough})
+        found |= _each_pair(finer, rows, coarse, samples.group, execution, seed)
+    lines = [found[pair] for pair in pairs]
+    results = joined(lines, np.arange(len(lines)))
+    warn_of_results(label, results, [rows[i] for i, _ in pairs], [rows[j] for _, j in pairs], "pairs")
+    warn_of_few_permutations(
+        label, max((line.resamples.item() for line in lines if _is_near_floor(line)), default=0), level
+    )
+    failed = np.isnan(results.pvalue)
+    table = pd.DataFrame([(names[i], names[j], len(rows[i]), len(rows[j])) for i, j in pairs], columns=[*"xynm"])
+    table = table.assign(statistic=results.statistic, pvalue=results.pvalue)
+    table["adjusted_pvalue"] = np.where(failed, np.nan, adjust(np.where(failed, 1, results.pvalue), "holm"))
+    for name in {"effect_size", "accuracy"}.intersection(results.details):
+        table[name] = plain(results.details[name])
+    return table.iloc[np.argsort(results.log_pvalue, kind="stable")].reset_index(drop=True)
+
+
+def _is_near_floor(line: Results) -> bool:
+    return bool(line.pvalue * (line.resamples + 1) < _FEW_REACHED)
+
+
+def _each_pair(
+    method: AbstractMethod,
+    rows: list[np.ndarray],
+    pairs: list[tuple[int, int]],
+    group: int,
+    execution: Execution,
+    seed: int,
+) -> dict[tuple[int, int], Results]:
+    """Only some pairs are copied at a time, as all of them would hold each row many times over."""
+    found: dict[tuple[int, int], Results] = {}
+    for first in range(0, len(pairs), 64):
+        some = pairs[first : first + 64]
+        stacks = [Pairs(method, rows[i][None], rows[j][None], group, np.array([i * len(rows) + j])) for i, j in some]
+        found |= zip(some, run_pairs(execution, stacks, seed), strict=True)
+    return found

@@ -1,0 +1,116 @@
+"""Problems with pairs, strata or several samples."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from c2st_jax.core import Count, pytree, static, traced
+from c2st_jax.core.limits import MOST_FEATURES, MOST_SAMPLES
+from c2st_jax.core.loops import at
+from c2st_jax.core.rules import BOOLEAN, FINITE, POSITIVE, at_least, between
+from c2st_jax.core.schemes import INDEPENDENT, Scheme
+from c2st_jax.core.sizes import C, as_float, indices, train_rows
+from c2st_jax.problems.pairable import Pairable, pair_numbers
+from c2st_jax.problems.synthetic import Synthetic, first_feature_of_y, from_row, normal
+
+_MOST_STRATA = 256
+
+
+@pytree
+class PairedShift(Pairable, Synthetic):
+    """Pairs of N(0, I) rows that have `correlation` in each feature. y has `shift` added to the first.
+
+    With `paired=False` the same rows are tested as independent samples, which shows what the pairing gains.
+    """
+
+    d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
+    shift: float = traced(default=0.2, rule=FINITE)
+    correlation: float = traced(default=0.9, rule=between(-1, 1))
+    paired: bool = static(default=True, rule=BOOLEAN, kw_only=True)
+
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        noise, kept = normal(key, capacity, self.d), jnp.float32(self.correlation)
+        later = kept * at(noise, pair_numbers(n, capacity)) + jnp.sqrt(1 - kept**2) * noise
+        shifts = jnp.where(first_feature_of_y(n, capacity, self.d), jnp.float32(self.shift), 0)
+        return jnp.where(from_row(n, capacity), later, noise) + shifts
+
+
+@pytree
+class StratifiedShift(Synthetic):
+    """Strata of N(0, I) rows whose means are `spacing` apart in each feature. y has `shift` added to the first.
+
+    The strata's shares of x fall geometrically, the first being `imbalance` times the last, and their shares of y rise
+    in the same way. With `stratified=False` the same rows are tested with no regard to the strata.
+    """
+
+    d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
+    shift: float = traced(default=0.5, rule=FINITE)
+    strata: int = static(default=4, rule=at_least(2, _MOST_STRATA))
+    spacing: float = traced(default=1.0, rule=FINITE)
+    imbalance: float = static(default=4.0, rule=POSITIVE)
+    stratified: bool = static(default=True, rule=BOOLEAN, kw_only=True)
+
+    def _ends(self, rows: C, power: int) -> list[C]:
+        """The row at which each stratum but the last ends."""
+        shares = np.cumsum(float(self.imbalance) ** (power * np.linspace(-0.5, 0.5, self.strata)))
+        return [train_rows(rows, share) for share in shares[:-1] / shares[-1]]
+
+    def drawn_as(self, n: int, m: int) -> Scheme:
+        if not self.stratified:
+            return INDEPENDENT
+        counts = (np.diff([0, *self._ends(rows, power), rows]) for rows, power in ((n, -1), (m, 1)))
+        return Scheme("strata", tuple(tuple(each.tolist()) for each in counts))
+
+    def validate(self, n: int, m: int) -> None:
+        super().validate(n, m)
+        if self.stratified and not any(map(math.prod, zip(*self.drawn_as(n, m).counts, strict=True))):
+            raise ValueError(f"At {n:,} and {m:,} rows no stratum has both samples. Use more rows, or less imbalance.")
+
+    def _unshifted(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        place = indices(capacity)[:, None]
+        of_x, of_y = jnp.asarray(self._ends(n, -1)), n + jnp.asarray(self._ends(m, 1))
+        stratum = (place >= jnp.where(place < n, of_x[None], of_y[None])).sum(1, keepdims=True)
+        return normal(key, capacity, self.d) + jnp.float32(self.spacing) * as_float(stratum)
+
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        shifts = jnp.where(first_feature_of_y(n, capacity, self.d), jnp.float32(self.shift), 0)
+        return self._unshifted(key, n, m, capacity) + shifts
+
+    def deal(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        """Pooled rows stay in their stratum, and a random half of them is shifted."""
+        if not (self.pooled and self.stratified):
+            return super().deal(key, n, m, capacity)
+        draw_key, coin_key = jax.random.split(key)
+        moved = (normal(coin_key, capacity, 1) > 0) & first_feature_of_y(0, capacity, self.d)
+        return self._unshifted(draw_key, n, m, capacity) + jnp.where(moved, jnp.float32(self.shift), 0)
+
+
+@pytree
+class SeveralSamples(Synthetic):
+    """One sample of n rows that differs from the others, which have m rows each and are N(0, I).
+
+    Its first feature has the mean `shift`, the variance `ratio`, and `correlation` with the second.
+    """
+
+    samples: int = static(default=3, rule=at_least(2, MOST_SAMPLES))
+    d: int = static(default=2, rule=at_least(1, MOST_FEATURES))
+    shift: float = traced(default=0.5, rule=FINITE)
+    ratio: float = traced(default=1.0, rule=POSITIVE)
+    correlation: float = traced(default=0.0, rule=between(-1, 1))
+
+    def drawn_as(self, n: int, m: int) -> Scheme:
+        return Scheme.of_samples([n, *[m] * (self.samples - 1)])
+
+    def validate(self, n: int, m: int) -> None:
+        super().validate(n, m)
+        if self.d == 1 and isinstance(self.correlation, int | float) and self.correlation:
+            raise ValueError("A correlation needs a second feature. Use d=2 or more.")
+
+    def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
+        noise, shared = normal(key, capacity, self.d), jnp.float32(self.correlation)
+        first = jnp.sqrt(1 - shared**2) * noise[:, :1] + shared * noise[:, 1:2].sum(1, keepdims=True)
+        changed = jnp.sqrt(jnp.float32(self.ratio)) * first + jnp.float32(self.shift)
+        return jnp.where(~from_row(n, capacity) & first_feature_of_y(0, capacity, self.d), changed, noise)
