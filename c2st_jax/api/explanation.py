@@ -227,14 +227,15 @@ def explain(
     if fit.witness is None:
         raise ValueError(f"{runner.label} has no witness to explain it. Use a multivariate method, such as 'c2st_nn'.")
     rng, given, n = Stream.FOLDS.generator(seed), samples, len(samples.x)
-    used = np.arange(n + len(samples.y))
+    used, strata = np.arange(n + len(samples.y)), np.zeros(n, np.int32) if samples.scheme == PAIRS else None
     if is_matched := samples.scheme.kind == "strata":  # pairs from one stratum have the same mix in x and y
         x_rows, y_rows = matched_pairs(samples.scheme, samples.group, rng)
+        strata = samples.scheme.numbers()[x_rows]
         samples, used = samples.rearranged(x_rows, n + y_rows, PAIRS), np.r_[x_rows, n + y_rows]
     pooled = samples.pooled
     found = cross_fit(runner, samples, pooled, folds, rng, progress)
     shuffling = functools.partial(found.shuffling_evidence, pooled, len(samples.x), samples.sources, rng)
-    changes = find_changes(samples.columns(), rng, samples.group, shuffling, samples.scheme == PAIRS, scans)
+    changes = find_changes(samples.columns(), rng, samples.group, shuffling, strata, scans)
     features, views = tabulate(changes, "matched pairs" if is_matched else "pairs")
     scores = found.witness(given.pooled) if is_matched else found.scores  # no fold saw the rows left unmatched
     scores[used] = found.scores

@@ -40,7 +40,8 @@ class BaseMethod(AbstractMethod):
 
     def memory(self, shape: Shape) -> int:
         room = shape.scheme.room  # strata keep a count for each permutation, and several samples a score for each row
-        numbered = 12 * room * (self.permutations if shape.scheme.kind == "strata" else shape.n + shape.m)
+        rows = shape.n + shape.m
+        numbered = 12 * (room * self.permutations + rows * shape.d if shape.scheme.kind == "strata" else room * rows)
         return super().memory(shape) + (BYTES_A_PERMUTATION + 8 * shape.d) * self.permutations + numbered
 
     def for_witness(self, shape: Shape) -> Self:

@@ -38,18 +38,19 @@ def find_changes(
     rng: np.random.Generator,
     group: int = 1,
     last_resort: Callable[[], np.ndarray | None] = lambda: None,
-    paired: bool = False,
+    pair_strata: np.ndarray | None = None,
     scans: int = 1,
 ) -> list[Change]:
     """In the columns' order. `last_resort` may give each column's evidence, and is asked if nothing else is found.
 
-    The threshold allows for this being one of so many `scans`.
+    Paired rows have `pair_strata`, a number for each pair. The threshold allows for this being one of so many `scans`.
     """
+    paired = pair_strata is not None
     threshold, n, rows = threshold_for(len(columns) * scans), columns[0].n, len(columns[0].values)
     repeats = np.array([_design_effect(column, group) * (opposition(column) if paired else 1) for column in columns])
     margins = [*map(scan_margin, columns, repeats)]
     own, fixed = np.array([margin.evidence for margin in margins]), [paired and is_fixed(each) for each in columns]
-    steps = [scan_pairs(column, group) if paired else Step("", -math.inf) for column in columns]
+    steps = [Step("", -math.inf) if pair_strata is None else scan_pairs(each, group, pair_strata) for each in columns]
     alone = own > threshold
     # Groups may share a slope even if they share no level, so one row stands for each.
     independent = columns if group == 1 else [column.where(np.arange(rows) % group == 0) for column in columns]

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from c2st_jax.api.changes import evidence
 from c2st_jax.core.column import Column
@@ -18,8 +19,8 @@ class Step(NamedTuple):
     level: int = 0
 
 
-def scan_pairs(column: Column, group: int) -> Step:
-    """Row i of x goes with row i of y, and `group` consecutive pairs are one unit."""
+def scan_pairs(column: Column, group: int, strata: np.ndarray) -> Step:
+    """Row i of x goes with row i of y in stratum `strata[i]`, and `group` consecutive pairs are one unit."""
     x, y = column.sides
     steps = [_signed("missing", np.isnan(y) * 1.0 - np.isnan(x), group)]
     both = ~np.isnan(x + y)
@@ -28,12 +29,18 @@ def scan_pairs(column: Column, group: int) -> Step:
         each = (_signed("levels", both * ((y == i) * 1.0 - (x == i)), group)._replace(level=i) for i in levels)
         steps += [step._replace(evidence=step.evidence - math.log(len(levels))) for step in each]
     elif both.any():
-        middle = np.median(np.r_[x[both], y[both]])
+        middle = _middles(np.where(both, column.sides, np.nan), strata, group)
         for kind, gaps in (("location", y - x), ("spread", np.abs(y - middle) - np.abs(x - middle))):
             steps.append(_signed(kind, _signed_ranks(np.where(both, gaps, 0)), group))
     # A shift of skewed values also moves them out from the middle, so the plainer kind is named if it is near.
     strongest = max(step.evidence for step in steps)
     return next(step for step in steps if step.evidence >= min(0.7 * strongest, strongest))._replace(evidence=strongest)
+
+
+def _middles(sides: np.ndarray, strata: np.ndarray, group: int) -> np.ndarray:
+    """The median of each pair's stratum. A lone pair lies evenly around its own, so such pairs share one."""
+    labels = np.tile(np.where(np.bincount(strata)[strata] > group, strata, -1), 2)
+    return pd.Series(sides.ravel()).groupby(labels).transform("median").to_numpy()[: len(strata)]
 
 
 def _signed_ranks(gaps: np.ndarray) -> np.ndarray:

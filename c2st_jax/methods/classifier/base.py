@@ -19,6 +19,7 @@ from c2st_jax.core.task import Details
 from c2st_jax.core.units import Invariance
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import BaseMethod, check_split, report, row_counts, witness_fraction
+from c2st_jax.numerics.alignment import aligned
 from c2st_jax.numerics.permutations import (
     PValue,
     centred,
@@ -189,7 +190,7 @@ class ClassifierTest(HeldOutScores, AbstractLearner[Scaled[Classifier]]):
 
     def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, fit_key, order_key, null_key = subkeys(key, 4)
-        training, held_out = batch.shuffled(shuffle_key).split(self.train_fraction)
+        training, held_out = aligned(batch).shuffled(shuffle_key).split(self.train_fraction)
         # Rounding depends on a row's position in an array, so the position must not tell its sample.
         place, used = indices(held_out.capacity), {"rows_used": row_counts(*batch.counts)}
         order = jnp.where(place < held_out.total, choose(order_key, held_out.total, held_out.capacity), place)

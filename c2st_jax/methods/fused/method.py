@@ -11,7 +11,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
-from c2st_jax.core.labels import AmongSeveral
+from c2st_jax.core.labels import AmongSeveral, Exchangeable
 from c2st_jax.core.limits import MOST_LANDMARKS
 from c2st_jax.core.loops import at, map_blocks, matmul
 from c2st_jax.core.method import Finding
@@ -30,7 +30,8 @@ from c2st_jax.methods.fused.families import UNUSED, Members, Rows, gather_eviden
 from c2st_jax.methods.fused.features import feature_count, feature_rows, featurise
 from c2st_jax.methods.fused.gaps import BLOCK_ROWS, Gaps, measure_gaps
 from c2st_jax.methods.fused.traits import Shares, Traits, describe
-from c2st_jax.methods.fused.weights import KINDS, log_weights
+from c2st_jax.methods.fused.weights import KINDS, favouring_means, log_weights
+from c2st_jax.numerics.alignment import aligned
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.evidence import of_sum
 from c2st_jax.numerics.permutations import resampled_pvalue
@@ -60,13 +61,15 @@ class Survey(NamedTuple):
     gaps: Gaps
     traits: Traits
     shares: Shares
+    favours_means: bool
 
     def unweighted(self) -> Members:
         return gather_evidence(self.gaps.standardised(self.rows), self.basis, self.rows, self.shares)
 
     def weighted(self) -> Members:
         members = self.unweighted()
-        weights = at(log_weights(members.names, len(self.rows.waves), self.traits), members.statistic)
+        weights = log_weights(members.names, len(self.rows.waves), self.traits)
+        weights = at(favouring_means(weights, members.names) if self.favours_means else weights, members.statistic)
         return members._replace(evidence=members.evidence + weights[:, None], log_shares=members.log_shares + weights)
 
 
@@ -152,7 +155,8 @@ class Fused(BaseMethod):
 
         def survey(labelled: Batch) -> Survey:
             gaps = measure_gaps(null_key, basis, rows, labelled, self.permutations)
-            return Survey(chosen, basis, rows, gaps, *describe(basis, rows, gaps.pooled, *gaps.units))
+            traits, shares = describe(basis, rows, gaps.pooled, *gaps.units)
+            return Survey(chosen, basis, rows, gaps, traits, shares, not isinstance(batch.rule, Exchangeable))
 
         return survey
 
@@ -160,6 +164,7 @@ class Fused(BaseMethod):
         if isinstance(batch.rule, AmongSeveral):
             fused = _among_several(self._surveyor(key, batch), batch, as_float(batch.rule.samples))
             return report(fused[0], resampled_pvalue(fused, 1e-3), {"rows_used": row_counts(*batch.counts)})
+        batch = aligned(batch)
         chosen, basis, rows, gaps, *_ = survey = self._surveyor(key, batch)(batch)
         n, m = gaps.units
         # -log of the weighted harmonic mean of the p-values.

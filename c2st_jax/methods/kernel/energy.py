@@ -15,6 +15,7 @@ from c2st_jax.core.units import Invariance, Units
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import MAX_QUADRATIC_ROWS, MAX_ROWS, BaseMethod, check_quadratic_size, report
 from c2st_jax.methods.kernel.base import MeanKernels
+from c2st_jax.numerics.alignment import aligned
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.permutations import EPS, relabellings, resampled_pvalue
 from c2st_jax.numerics.scaling import Scaler, draw_probe, fit_resistant_scaler
@@ -61,7 +62,7 @@ class Energy(BaseMethod):
         return scaler if self.standardize else scaler._replace(limit=None)
 
     def test(self, key: Array, batch: Batch) -> Outcome:
-        order_key, null_key, probe_key, shuffle_key = subkeys(key, 4)
+        batch, (order_key, null_key, probe_key, shuffle_key) = aligned(batch), subkeys(key, 4)
         scaler = self.scaler(probe_key, batch.rows, batch.total)
         # Rounding depends on a row's position in an array, so the position must not tell its sample.
         order = choose(order_key, batch.total // batch.group, batch.capacity // batch.group)

@@ -17,6 +17,7 @@ from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import MAX_QUADRATIC_ROWS, MAX_ROWS, check_quadratic_size, check_split, report, row_counts
 from c2st_jax.methods.kernel.base import MEDIAN_ROWS, MMD, MeanKernels
 from c2st_jax.methods.kernel.mmd_bandwidth import most_powerful
+from c2st_jax.numerics.alignment import aligned
 from c2st_jax.numerics.kernels import Kernel, gram
 from c2st_jax.numerics.permutations import EPS, relabellings, resampled_pvalue
 from c2st_jax.numerics.several import between_samples
@@ -53,7 +54,7 @@ class QuadraticMMD(MMD):
 
     def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, median_key, null_key, probe_key = subkeys(key, 4)
-        batch = batch.shuffled(shuffle_key)
+        batch = aligned(batch).shuffled(shuffle_key)
         training, tested = batch.split(self.train_fraction) if self._tunes_bandwidth else (batch, batch)
         coordinates = self.coordinates(probe_key, training)
         tested = coordinates(tested)
