@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import features_for, short
+from support import features_for, quick_only, short
 
 import c2st_jax as cj
 from c2st_jax.core.problem import HostProblem
@@ -37,6 +37,14 @@ METHODS["permutation test"] = cj.methods.PermutationTest(lambda x, y: abs(x.mean
 CASES = {f"{name}, {size}": (method, size) for name, method in METHODS.items() for size in SIZES}
 # Rounding tips the kinks that start on rows, which flips answers among many. c2st_score keeps the kinks.
 CASES["c2st_nn, large"] = replace(METHODS["c2st_nn"], hidden=()), "large"
+SCHEMES = {
+    "pairs": lambda x, y, method: cj.two_sample_test(x, 0.9 * x + y / 3, method, paired=True, rng=3),
+    "strata": lambda x, y, method: cj.two_sample_test(x, y, method, strata=(x[:, 0] > 0, y[:, 0] > 0), rng=3),
+    "several": lambda x, y, method: cj.k_sample_test([x, y[:20], y[20:]], method, rng=3),
+}
+CASES |= {
+    f"{name}, {kind}": (method, kind) for name, method in METHODS.items() for kind in SCHEMES if kind in method.schemes
+}
 CASES |= {name: (problem, None) for name, problem in PROBLEMS.items()}
 
 
@@ -46,9 +54,14 @@ def computed(case):
         if isinstance(node, HostProblem):
             x, y = node.sample_on_host(np.random.default_rng(3), 20, 30)
         else:
-            x, y = jax.jit(lambda key: node.sample(key, 20, 30))(jax.random.key(3))
+            x, y = jax.jit(lambda key: node.sample(key, 20, 20 if getattr(node, "paired", False) else 30))(
+                jax.random.key(3)
+            )
         return [float(np.cos(np.arange(rows.size)) @ np.ravel(rows)) for rows in (x, y)]
     values, rng, d = [], np.random.default_rng(3), features_for(case.split(",")[0])
+    if size in SCHEMES:
+        result = SCHEMES[size](rng.normal(size=(60, d)), rng.normal(0.2, 1.1, size=(60, d)), node)
+        return [result.statistic, result.pvalue]
     for n, m, decimals in SIZES[size]:
         # On a grid many neighbours are equally far, and each processor's rounding would choose among them.
         decimals = None if case.startswith(("selected", "c2st_knn")) else decimals
@@ -73,7 +86,7 @@ def problem_with(case, recorded, values):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.slow] * c.endswith("large")) for c in CASES])
+@pytest.mark.parametrize("case", quick_only(CASES, [case for case in CASES if CASES[case][1] in (None, "small")]))
 def test_a_built_in_computes_what_its_revision_did(case):
     found = problem_with(case, json.loads(RECORD.read_text()).get(case), computed(case))
     assert found is None, f"{case} {found}."

@@ -41,16 +41,6 @@ class CrossFit(NamedTuple):
     def witness(self, rows: np.ndarray) -> np.ndarray:
         return np.mean([fold.witness(rows) / fold.scale for fold in self.folds], axis=0)
 
-    def differences(self) -> pd.DataFrame | None:
-        """Each kind's mean share of the evidence, and the place that holds most of it over the folds."""
-        found = pd.DataFrame([finding for fold in self.folds for finding in fold.findings], columns=Finding._fields)
-        if found.empty:
-            return None
-        shares = found.groupby(["kind", "where"], sort=False).share.sum().sort_values(ascending=False, kind="stable")
-        kinds = shares.reset_index().groupby("kind", sort=False).agg(share=("share", "sum"), where=("where", "first"))
-        kinds = kinds.assign(share=kinds.share / len(self.folds)).reset_index()
-        return kinds.sort_values("share", ascending=False, kind="stable", ignore_index=True)
-
     def shuffling_evidence(
         self, rows: np.ndarray, n: int, sources: Sequence[Hashable], rng: np.random.Generator
     ) -> np.ndarray | None:
@@ -102,6 +92,17 @@ def cross_fit(
         findings = [] if fit.findings is None else fit.findings(fit.results.details, samples.features)
         found.folds.append(Fold(fit.witness, scale, scored, len(own), findings))
     return found
+
+
+def kinds_of_difference(findings: Sequence[list[Finding]]) -> pd.DataFrame | None:
+    """Each kind's mean share of the evidence over the fits, and the place that holds most of it."""
+    found = pd.DataFrame([finding for own in findings for finding in own], columns=Finding._fields)
+    if found.empty:
+        return None
+    shares = found.groupby(["kind", "where"], sort=False).share.sum().sort_values(ascending=False, kind="stable")
+    kinds = shares.reset_index().groupby("kind", sort=False).agg(share=("share", "sum"), where=("where", "first"))
+    kinds = kinds.assign(share=kinds.share / len(findings)).reset_index()
+    return kinds.sort_values("share", ascending=False, kind="stable", ignore_index=True)
 
 
 def _auc(scores: np.ndarray, n: int) -> float:

@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from c2st_jax.api.changes.ranking import find_changes
 from c2st_jax.api.changes.table import tabulate
-from c2st_jax.api.cross_fitting import CrossFit, cross_fit
+from c2st_jax.api.cross_fitting import CrossFit, cross_fit, kinds_of_difference
 from c2st_jax.api.runners import Run, Runner
 from c2st_jax.core import suggest
 from c2st_jax.core.column import Column
@@ -245,9 +245,13 @@ def explain(
         {"sample": sample, "score": scores, "typicality": np.where(is_y, scores, -scores)},
         index=given.x_index.append(given.y_index),
     )
+    findings = [fold.findings for fold in found.folds]
+    if is_matched and fit.findings is not None:  # the folds saw the strata apart, which blurs the kinds of change
+        aligned = runner.for_explaining(given.shape).run(given.x, given.y, given.group, seed, given.scheme)
+        findings = [fit.findings(aligned.results.details, given.features)]
     locations, weights = (fit.results.details.get(name) for name in ("locations", "discriminative_feature"))
     return Explanation(
-        differences=found.differences(),
+        differences=kinds_of_difference(findings),
         features=features,
         rows=rows.sort_values("typicality", ascending=False, kind="stable"),
         locations=None if locations is None else pd.DataFrame(locations, columns=samples.features, dtype=float),

@@ -18,6 +18,7 @@ from c2st_jax.numerics.pairings import draw_pairings
 ROWS = 60
 # One method of each construction always runs.
 METHODS = quick_only(MULTIVARIATE, ["auto", "hotelling"], costly=["mmd_quadratic", "c2st_knn"])
+OWN_METHOD = cj.methods.PermutationTest(lambda x, y: abs(x.prod(1).mean() - y.prod(1).mean()))
 LAWS = {"gaussian": lambda z: z, "lognormal": np.exp, "binary": lambda z: z > 1}
 
 
@@ -195,3 +196,37 @@ def test_lowers_for_accelerators(name):
     )
     with tracing_for("gpu"):
         assert exported(jax.random.key(0), rows, rows).platforms == ("cuda", "tpu")
+
+
+def clustered(rng, slope=0.0):
+    """Two variables on 30 groups of unequal sizes, in which each nearly repeats. The rows are in no order."""
+    labels = rng.permutation(np.arange(30).repeat(rng.integers(4, 9, 30)))
+    x, y = rng.normal(size=(2, 30))[:, labels] + 0.3 * rng.normal(size=(2, len(labels)))
+    return x, y + slope * x, labels
+
+
+@pytest.mark.filterwarnings("ignore:.*repeated")
+@pytest.mark.parametrize("method", quick_only([*MULTIVARIATE, OWN_METHOD], ["hotelling"], costly=["auto", "c2st_knn"]))
+def test_groups_hold_the_level_that_rows_break(method, rng):
+    def rejections(trials, slope, labelled):
+        cases = (clustered(rng, slope) for _ in range(trials))
+        return [cj.independence_test(x, y, method, groups=g if labelled else None, rng=rng).pvalue for x, y, g in cases]
+
+    assert holds_level(rejections(300, 0, True), len(MULTIVARIATE))
+    assert np.sum(np.less_equal(rejections(40, 5, True), 0.05)) >= fewest_rejections(40, 0.5, len(MULTIVARIATE))
+    if method in ("hotelling", "auto", "mmd_quadratic"):
+        assert not holds_level(rejections(100, 0, False))
+
+
+def test_groups_may_be_a_column_which_is_then_no_feature(rng):
+    x, y, labels = clustered(rng)
+    by_name = cj.independence_test(pd.DataFrame({"x": x, "g": labels}), y, "hotelling", groups="g", rng=0)
+    by_label = cj.independence_test(x, y, "hotelling", groups=labels, rng=0)
+    assert (by_name.statistic, by_name.pvalue, by_name.n) == (by_label.statistic, by_label.pvalue, len(x))
+    assert f"{by_name.details['rows_unused']} " in repr(by_name)
+    with pytest.raises(ValueError, match="groups='h' is not a column of x or y"):
+        cj.independence_test(pd.DataFrame({"x": x}), y, groups="h")
+    with pytest.raises(ValueError, match="one label for each of the"):
+        cj.independence_test(x, y, groups=labels[1:])
+    with pytest.raises(ValueError, match="only 3 groups"):
+        cj.independence_test(x, y, groups=labels % 3)

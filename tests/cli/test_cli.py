@@ -74,7 +74,10 @@ def test_one_file_by_a_column_with_an_explanation(frames, c2st, tmp_path):
     [
         ("a.csv", "Give two files"),
         ("a.csv gone.csv", "gone.csv"),
-        ("a.csv --by b", "two values, and 'b' has 60"),
+        ("a.csv --by b", "has only 1 rows"),
+        ("a.csv a.csv --paired --method ks", "ks cannot test pairs"),
+        ("a.csv a.csv --paired --strata b", "Drop --strata"),
+        ("a.csv a.csv --pair-by unit", "unit"),
         ("a.csv --by nothing", "nothing"),
         ("a.csv a.csv --method mw", "Unknown method 'mw'"),
         ("a.csv a.csv --method ks", "compares one feature"),
@@ -138,3 +141,52 @@ def test_a_small_alpha_never_passes_for_want_of_permutations(rng, c2st):
     status, _, error = c2st(*test, "--set", "permutations=999")
     assert status == 1
     assert "can never reject at 0.0005" in error
+
+
+@pytest.fixture
+def visits(rng):
+    """Each of 60 patients, in three regions, before and after."""
+    before = pd.DataFrame({"id": range(60), "region": [*"abc"] * 20, "weight": rng.normal(80, 15, 60).round(1)})
+    after = before.assign(weight=(before.weight + rng.normal(-0.3, 1, 60)).round(1))
+    return before, after
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--paired --columns weight", {"paired": True, "columns": "weight"}),
+        ("--pair-by ID --columns weight", {"paired": "id", "columns": "weight"}),
+        ("--strata region --columns weight", {"strata": "region", "columns": "weight"}),
+        ("--strata id,region", {"strata": ["id", "region"]}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*paired=True")
+def test_pairs_and_strata_give_the_librarys_result(flags, options, visits, c2st):
+    for name, frame in zip("ab", visits, strict=True):
+        frame.to_csv(f"{name}.csv", index=False)
+    pd.concat([visits[0].assign(visit=1), visits[1].assign(visit=2)]).to_csv("long.csv", index=False)
+    expected = cj.two_sample_test(*visits, "hotelling", rng=0, **options)
+    for files in ("a.csv b.csv", "long.csv --by visit"):
+        printed = json.loads(c2st("test", *files.split(), *flags.split(), "--method", "hotelling", "--json")[1])
+        assert (printed["statistic"], printed["pvalue"]) == pytest.approx((expected.statistic, expected.pvalue))
+
+
+def test_files_that_look_paired_name_the_flag(visits, c2st):
+    for name, frame in zip("ab", visits, strict=True):
+        frame[["weight"]].to_csv(f"{name}.csv", index=False)
+    assert "pass --paired." in c2st("test", "a.csv", "b.csv", "--method", "hotelling")[2]
+
+
+def test_a_column_with_three_values(visits, c2st, tmp_path):
+    table = visits[0].assign(weight=lambda t: t.weight + 40 * (t.region == "b"), height=np.arange(60) % 7)
+    table.to_csv("sites.csv", index=False)
+    test = "test", "sites.csv", "--by", "region", "--exclude", "id", "--method", "hotelling"
+    status, out, _ = c2st(*test, "--fail-on-difference", "--out", "why")
+    assert status == 3
+    assert "3 samples of 60 rows" in out
+    assert "Holm" in out
+    assert pd.read_csv("why/features.csv").loc[0, ["feature", "sample"]].tolist() == ["weight", "region = b"]
+    printed = json.loads(c2st(*test, "--json")[1])
+    assert printed["sizes"] == {f"region = {name}": 20 for name in "abc"}
+    assert {(line["x"][-1], line["y"][-1]) for line in printed["pairwise"][:2]} == {("a", "b"), ("b", "c")}
+    assert "for two samples" in c2st(*test, "--paired")[2]

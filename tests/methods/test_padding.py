@@ -11,6 +11,7 @@ from c2st_jax.apps.independence import for_independence
 from c2st_jax.core import with_fields
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.problem import HostProblem
+from c2st_jax.core.schemes import INDEPENDENT, PAIRS, Scheme
 from c2st_jax.core.seeds import trial_keys
 from c2st_jax.engine.calls import to_capacity
 from c2st_jax.engine.chunks import ChunkFunction
@@ -29,23 +30,26 @@ VARIANTS = {
 }
 
 
-def in_a_larger_batch(task, pairs, group=1, mixed=False):
+def in_a_larger_batch(task, pairs, group=1, mixed=False, scheme=INDEPENDENT):
     """The outcomes in a batch of more than twice the usual capacity, with NaN for padding."""
     capacity = cj.Shape(128, 128, pairs[0][0].shape[1]).capacity(on_cpu()) * 5 // 2
     rows = np.stack([to_capacity(np.concatenate(pair), capacity) for pair in pairs])
     counts = np.array([[len(x), len(y)] for x, y in pairs], np.int32)
     rows[np.arange(capacity) >= counts.sum(1, keepdims=True)] = np.nan
+    if scheme.counts:
+        counts = np.c_[counts, np.tile(to_capacity(scheme.numbers(), capacity), (len(pairs), 1))]
     arguments = stack([task] * len(pairs)), trial_keys(0, np.zeros(len(pairs)))[1], rows, counts
-    run = jax.jit(ChunkFunction(flatten(task)[1], len(pairs) if mixed else 1, group, Outcomes(), None, mixed))
+    width, rule = len(pairs) if mixed else 1, (scheme.kind, scheme.room)
+    run = jax.jit(ChunkFunction(flatten(task)[1], width, group, Outcomes(), None, mixed, rule))
     if mixed:
         return run(*arguments, len(pairs))
     each = (run(*jax.tree.map(lambda a, i=i: a[i : i + 1], arguments), 1) for i in range(len(pairs)))
     return jax.tree.map(lambda *parts: np.concatenate(parts), *each)
 
 
-def assert_unchanged(task, pairs, group=1, mixed=False):
-    found = Outcomes().on_host(in_a_larger_batch(task, pairs, group, mixed), [task], None)
-    usual = [run_one(task, x, y, 0, group) for x, y in pairs]
+def assert_unchanged(task, pairs, group=1, mixed=False, scheme=INDEPENDENT):
+    found = Outcomes().on_host(in_a_larger_batch(task, pairs, group, mixed, scheme), [task], None)
+    usual = [run_one(task, x, y, 0, group, scheme=scheme) for x, y in pairs]
     assert np.isfinite(found.pvalue).all()
     # A network's kinks start on rows, so one rounding error decides a gradient, and can move its score by over 1%.
     rtol = 0.03 if isinstance(task, cj.methods.NeuralC2ST) and task.statistic == "score" else 0.01
@@ -94,6 +98,25 @@ def test_independence(name, rng):
     assert_unchanged(for_independence(short(name), 1), [(rows, rows[:0]) for rows in tables])
 
 
+SCHEMES = {
+    "pairs": PAIRS,
+    "strata": Scheme("strata", ((30, 2, 18, 10), (8, 20, 6, 26))),
+    "several": Scheme.of_samples([60, 14, 46]),
+}
+
+
+@pytest.mark.parametrize("group", quick_only([1, 2], [1]))
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    "name",
+    quick_only(
+        ["auto", "mmd_quadratic", "energy", "hotelling", "c2st_score", "c2st_knn", "c2st_trees"], [], ["hotelling"]
+    ),
+)
+def test_pairs_strata_and_several_samples(name, scheme, group, rng):
+    assert_unchanged(short(name), draws(rng, 2, [(60, 60)] * 2), group, mixed=group == 2, scheme=SCHEMES[scheme])
+
+
 PROBLEMS = [
     *(
         kind()
@@ -110,10 +133,13 @@ PROBLEMS = [
 
 @pytest.mark.parametrize("problem", quick_only(PROBLEMS, PROBLEMS[-4:-2]), ids=repr)
 def test_a_problem_draws_the_same_rows_at_any_capacity(problem):
-    def both(key, n, m):
-        return jnp.concatenate(problem.sample(key, 40, 73)), problem.deal(key, n, m, 256)[:113]
+    sizes = (40, 40) if getattr(problem, "paired", False) else (40, 73)
 
-    np.testing.assert_allclose(*jax.jit(both)(jax.random.key(1), 40, 73), atol=1e-5)
+    def both(key, n, m):
+        exact = jnp.concatenate(problem.sample(key, *sizes))
+        return exact, problem.deal(key, n, m, 256)[: len(exact)]
+
+    np.testing.assert_allclose(*jax.jit(both)(jax.random.key(1), *sizes), atol=1e-5)
 
 
 def test_three_capacities_serve_100_to_2000_rows_and_wide_data_is_padded_little():

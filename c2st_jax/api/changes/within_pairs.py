@@ -11,12 +11,16 @@ from c2st_jax.core.column import Column
 
 
 class Step(NamedTuple):
-    """The strongest kind of change within pairs. `level` is the one that moved, if the kind is "levels"."""
+    """The strongest kind of change within pairs. `level` is the one that moved, if the kind is "levels".
+
+    Of a location or a spread, `moves` has the change in each pair that has both values.
+    """
 
     kind: str
     evidence: float
     rose: bool = False
     level: int = 0
+    moves: np.ndarray = np.empty(0)
 
 
 def scan_pairs(column: Column, group: int, strata: np.ndarray) -> Step:
@@ -31,7 +35,7 @@ def scan_pairs(column: Column, group: int, strata: np.ndarray) -> Step:
     elif both.any():
         middle = _middles(np.where(both, column.sides, np.nan), strata, group)
         for kind, gaps in (("location", y - x), ("spread", np.abs(y - middle) - np.abs(x - middle))):
-            steps.append(_signed(kind, _signed_ranks(np.where(both, gaps, 0)), group))
+            steps.append(_signed(kind, _signed_ranks(np.where(both, gaps, 0)), group)._replace(moves=gaps[both]))
     # A shift of skewed values also moves them out from the middle, so the plainer kind is named if it is near.
     strongest = max(step.evidence for step in steps)
     return next(step for step in steps if step.evidence >= min(0.7 * strongest, strongest))._replace(evidence=strongest)

@@ -46,10 +46,7 @@ def _step_words(step: Step, column: Column, pairs: str) -> str:
         name = "missing values" if step.kind == "missing" else column.levels[step.level]
         marked = np.isnan([x, y]) if step.kind == "missing" else np.equal([x, y], step.level)
         return _share(name, marked.sum(1), len(x), len(y))
-    both = ~np.isnan(x + y)
-    x, y, middle = x[both], y[both], np.median(np.r_[x[both], y[both]])
-    gaps = y - x if step.kind == "location" else np.abs(y - middle) - np.abs(x - middle)
-    gaps = gaps if step.rose else -gaps
+    gaps = step.moves if step.rose else -step.moves
     ways = ("fell", "rose") if step.kind == "location" else ("moved towards the median", "moved away from the median")
     words = f"{ways[int(step.rose)]} in {_percent(np.mean(gaps > 0))} of {pairs}"
     if (gaps == 0).any():
