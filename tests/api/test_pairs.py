@@ -46,7 +46,7 @@ def test_the_pvalue_is_that_of_all_sign_flips(rng):
     assert paired(x, y, permutations=99_999).pvalue == pytest.approx(exact, abs=4 * np.sqrt(exact / 99_999))
 
 
-@pytest.mark.parametrize("method", quick_only(ABLE, ["auto", "hotelling"], ["energy", "mmd_quadratic", "c2st_score"]))
+@pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto", "c2st_score"]))
 def test_a_shift_that_only_pairs_show_is_found_and_explained(method, visits):
     before, after = visits
     after = after.assign(weight=after.weight - 4) if method in ("c2st_nn", "c2st_knn", "c2st_trees") else after

@@ -38,7 +38,7 @@ def test_hotelling_on_one_feature_is_the_analysis_of_variance(rng):
     assert result.pvalue == pytest.approx(expected.pvalue, abs=0.02)
 
 
-@pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto", "c2st_knn"]))
+@pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto"]))
 def test_the_sites_that_differ_are_found_with_their_columns(method, sites):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -76,6 +76,7 @@ def test_two_samples_give_the_two_sample_test(sites):
     assert (several.statistic, several.pvalue) == (two.statistic, two.pvalue)
 
 
+@pytest.mark.costly
 def test_a_scikit_learn_classifier_takes_several_samples(sites):
     linear = pytest.importorskip("sklearn.linear_model")
     result = cj.k_sample_test(sites, linear.LogisticRegression(), rng=0)
@@ -115,7 +116,7 @@ def test_bad_input_is_refused(sites):
         (sites | {"Rome": sites["Lyon"][:2]}, {}, "sample 'Rome' has only 2 rows"),
         (sites | {"Rome": sites["Lyon"].drop(columns="age")}, {}, "'age'"),
         (sites, {"method": "me"}, "me cannot test more than two samples. Use one of auto"),
-        (sites, {"paired": True}, "paired is for two samples"),
+        (sites, {"paired": True}, "paired= is for two samples"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             cj.k_sample_test(samples, **options)

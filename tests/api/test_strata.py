@@ -43,7 +43,7 @@ def test_hotelling_on_one_feature_is_the_t_test_of_a_regression_on_the_strata(rn
     assert (result.statistic, result.pvalue) == pytest.approx((squared, stats.f.sf(squared, 1, 116)), rel=1e-3)
 
 
-@pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto"]))
+@pytest.mark.parametrize("method", quick_only(ABLE, [], ["hotelling"]))
 def test_another_mix_of_regions_is_no_difference_and_no_column_is_blamed(method, rng):
     pairs = [two_mixes(rng) for _ in range(100)]
     with warnings.catch_warnings():
@@ -54,7 +54,7 @@ def test_another_mix_of_regions_is_no_difference_and_no_column_is_blamed(method,
     assert cj.two_sample_test(*pairs[0], method, exclude="region", rng=0).pvalue <= 0.001
 
 
-@pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto", "energy"]))
+@pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto"]))
 def test_a_fall_in_each_region_is_found_though_the_mean_rose(method, rng):
     x, y = two_mixes(rng, shift=-15)
     result = within(x, y, method)
@@ -63,7 +63,7 @@ def test_a_fall_in_each_region_is_found_though_the_mean_rose(method, rng):
     assert "within 3 strata" in repr(result)
     explanation = result.explain(progress=False)
     assert explanation.features.query("changed").feature.tolist() == ["spend"]
-    assert "fell" in explanation.features.change[0]
+    assert explanation.features.change[0].startswith("fell in ")
     assert len(explanation.rows) == 800
 
 

@@ -53,7 +53,7 @@ def assert_level(scheme, name, n, m):
         assert (found[:2] <= 0.05).sum() / 2 >= fewest_rejections(trials, 0.025, CHECKS), "too conservative"
 
 
-@pytest.mark.parametrize("name", quick_only(NAMES, ["hotelling"], ["auto", "c2st_knn"]))
+@pytest.mark.parametrize("name", quick_only(NAMES, ["hotelling"], ["c2st_knn"]))
 @pytest.mark.parametrize("scheme", ["opposed pairs", "strata", "several"])
 def test_level_on_few_rows(scheme, name):
     assert_level(scheme, name, 20, 30 if scheme == "several" else 20)
@@ -123,7 +123,7 @@ def in_groups(scheme, rng, name, labelled):
 
 @pytest.mark.filterwarnings("ignore:.*serially correlated", "ignore:.*repeated")
 @pytest.mark.parametrize("name", quick_only(NAMES, [], ["hotelling"]))
-@pytest.mark.parametrize("scheme", ["pairs", "strata", "several"])
+@pytest.mark.parametrize("scheme", quick_only(["pairs", "strata", "several"], ["pairs"]))
 def test_level_with_groups_which_the_test_of_rows_fails(scheme, name, rng):
     labelled, ignored = ([in_groups(scheme, rng, name, each).pvalue for _ in range(400)] for each in (True, False))
     assert holds_level(labelled, CHECKS)

@@ -31,8 +31,9 @@ class Segment(NamedTuple):
 def describe(change: Change, number: int, columns: Sequence[Column], segment: Segment | None, pairs: str) -> str:
     """Of the column with that number. `pairs` is what to call them, if there are any."""
     parts = [margin_words(change.margin)] if change.alone else []
-    if change.step is not None and not change.alone:
-        parts.append(_step_words(change.step, columns[number], pairs))
+    if (step := change.step) is not None and (len(step.moves) or not change.alone):
+        # Across pairs or strata, a plain shift within them can look like a change of shape.
+        parts = [_step_words(step, columns[number], pairs), *parts * bool(change.margin.evidence > step.evidence)]
     if change.offset is not None:
         parts.append(f"{'higher' if change.offset.rose else 'lower'} than the other columns predict")
     if change.link is not None:
@@ -48,9 +49,9 @@ def _step_words(step: Step, column: Column, pairs: str) -> str:
         return _share(name, marked.sum(1), len(x), len(y))
     gaps = step.moves if step.rose else -step.moves
     ways = ("fell", "rose") if step.kind == "location" else ("moved towards the median", "moved away from the median")
-    words = f"{ways[int(step.rose)]} in {_percent(np.mean(gaps > 0))} of {pairs}"
+    words = f"{ways[int(step.rose)]} in {_percent(float(np.mean(gaps > 0)))} of {pairs}"
     if (gaps == 0).any():
-        words += f" and {ways[not step.rose]} in {_percent(np.mean(gaps < 0))}"
+        words += f" and {ways[not step.rose]} in {_percent(float(np.mean(gaps < 0)))}"
     typical = float(np.median(gaps))
     return (
         f"{words}, by a median of {column.show_width(typical, typical)}" if typical > 0 and not column.levels else words
