@@ -22,8 +22,8 @@ from c2st_jax.methods.names import NAMES, by_name, name_of
 
 DEFAULT_METHOD = "auto"
 _THIRD_SAMPLE = (
-    "Data were given where the method goes, and this test takes two samples. For more, call k_sample_test on all at "
-    "once, batch_test on many pairs, or rank_models to compare several with one reference."
+    "Data were given where the method goes. For more than two samples, call k_sample_test on one list or dict of "
+    "them, batch_test on many pairs, or rank_models to compare several with one reference."
 )
 _NO_WEIGHTS = (
     "Sampling weights are not supported: rows of different weights are not exchangeable, so permuting them gives "
@@ -46,6 +46,8 @@ def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
     for name in {"weights", "sample_weight", "sample_weights"}.intersection(fields or ()):
         if name not in field_values(method) or is_list_like((fields or {})[name]):  # an estimator may have a rule
             raise TypeError(_NO_WEIGHTS)
+    for name in {"paired", "strata"}.intersection(fields or ()) - field_values(method).keys():
+        raise TypeError(Message(Argument(name), " is not taken here. Run two_sample_test on each two samples."))
     return with_fields(method, fields or {})
 
 

@@ -21,7 +21,7 @@ from c2st_jax.core.seeds import Stream
 from c2st_jax.data.samples import Samples, rows_like
 from c2st_jax.data.strata import matched_pairs
 
-_MOST_PANELS = 5
+_MOST_PANELS, _FEWEST_MATCHED = 5, 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -34,7 +34,8 @@ class Explanation:
             `change` how. `before` and `after` describe x and y in words, and `median_x`, `iqr_x`, `missing_x`
             and the same for y in numbers.
         rows: under the caller's index, `sample` ("x" or "y"), `score` (higher is more like y) and
-            `typicality` (higher is more like its own sample than the other), most typical first.
+            `typicality` (higher is more like its own sample than the other, within its pair or stratum), most
+            typical first.
         differences: for `auto`, each `kind` of difference, its `share` of the evidence and `where` it is
             strongest, largest first; otherwise None.
         locations: for ME the learned locations, and for SCF the frequencies; otherwise None.
@@ -54,6 +55,7 @@ class Explanation:
     _cross_fit: CrossFit
     _gives_log_odds: bool
     _views: list[tuple[int, ...]]
+    _basis: str
 
     def witness(self, rows: Any) -> np.ndarray:
         """The folds' mean score for new rows; higher is more like y. A frame aligns by name."""
@@ -192,10 +194,10 @@ class Explanation:
     def _parts(self) -> list[tuple[str, pd.DataFrame]]:
         kinds = [] if self.differences is None else [("Kinds of difference", self.differences.head(4))]
         shown = self._leading()
-        title = f"Columns that changed from x to y: {self.features.changed.sum()} of {len(self.features)}"
+        title = f"Columns that changed from x to y{self._basis}: {self.features.changed.sum()} of {len(self.features)}"
         return [
             (title, shown[["feature", "importance", "change"]]),
-            ("Their medians and quartiles, or levels", shown[["feature", "before", "after"]]),
+            (f"Their medians and quartiles, or levels{self._basis}", shown[["feature", "before", "after"]]),
             *kinds,
             ("Rows most typical of their own sample", self.rows.groupby("sample").head(3)),
             ("Rows least typical of their own sample", self.rows[::-1].groupby("sample").head(3)),
@@ -230,6 +232,11 @@ def explain(
     used, strata = np.arange(n + len(samples.y)), np.zeros(n, np.int32) if samples.scheme == PAIRS else None
     if is_matched := samples.scheme.kind == "strata":  # pairs from one stratum have the same mix in x and y
         x_rows, y_rows = matched_pairs(samples.scheme, samples.group, rng)
+        if (matched := len(x_rows) // samples.group) < _FEWEST_MATCHED:
+            raise ValueError(
+                f"An explanation matches x with y within each stratum. That gives {matched} pairs, and it needs "
+                f"{_FEWEST_MATCHED}. Use coarser strata, or more rows."
+            )
         strata = samples.scheme.numbers()[x_rows]
         samples, used = samples.rearranged(x_rows, n + y_rows, PAIRS), np.r_[x_rows, n + y_rows]
     pooled = samples.pooled
@@ -242,7 +249,7 @@ def explain(
     is_y = np.arange(len(scores)) >= n
     sample = np.where(is_y, "y", "x") if sample_names is None else sample_names
     rows = pd.DataFrame(
-        {"sample": sample, "score": scores, "typicality": np.where(is_y, scores, -scores)},
+        {"sample": sample, "score": scores, "typicality": np.where(is_y, 1, -1) * _centred(scores, given)},
         index=given.x_index.append(given.y_index),
     )
     findings = [fold.findings for fold in found.folds]
@@ -261,4 +268,15 @@ def explain(
         _cross_fit=found,
         _gives_log_odds=runner.gives_log_odds,
         _views=views,
+        _basis=f", in {len(samples.x):,} pairs matched within the strata" if is_matched else "",
     )
+
+
+def _centred(scores: np.ndarray, samples: Samples) -> np.ndarray:
+    """Less the midpoint of x and y in the row's pair or stratum, which would otherwise decide what looks typical."""
+    n, kind = len(samples.x), samples.scheme.kind
+    if kind == "independent":
+        return scores
+    strata = np.tile(np.arange(n), 2) if kind == "pairs" else samples.scheme.numbers()
+    means = (np.bincount(strata[side], scores[side]) / np.bincount(strata[side]) for side in (slice(n), slice(n, None)))
+    return scores - (next(means) + next(means))[strata] / 2

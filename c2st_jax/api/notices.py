@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from scipy.special import gammaln
 
 from c2st_jax.core.errors import Field, Message, warn
 from c2st_jax.core.schemes import INDEPENDENT, Scheme
@@ -48,7 +49,7 @@ def warn_of_few_rows(
     if not (results.pvalue > 0.05).any() or (results.pvalue <= 0.05).any():
         return
     held_out = results.details.get("rows_tested", ())
-    if np.shape(held_out)[np.ndim(results.pvalue) :] == (2,):
+    if is_split := np.shape(held_out)[np.ndim(results.pvalue) :] == (2,):
         n, m = np.reshape(held_out, (-1, 2))[0].tolist()
     n, m, units = int(n) // (group or 1), int(m) // (group or 1), "rows" if group is None else "groups"
     smallest, tested = smallest_pvalue(n, m), f"{n} and {m} {units}"
@@ -56,10 +57,16 @@ def warn_of_few_rows(
         # Swapping every pair ties with the data, save for a classifier, which says which sample is which.
         units, ties = units.replace("rows", "pairs"), 1 if "accuracy" in results.details else 2
         smallest, tested = max(smallest, ties * 0.5**n), f"{n} {units}"
+    if scheme.kind == "strata":
+        in_x, in_y = (np.ceil(np.array(own) * size / sum(own)) for own, size in zip(scheme.counts, (n, m), strict=True))
+        labellings = (gammaln(in_x + in_y + 1) - gammaln(in_x + 1) - gammaln(in_y + 1)).sum()
+        ties = 1 + (np.array_equal(in_x, in_y) and "accuracy" not in results.details)
+        smallest, tested = max(smallest, ties * np.exp(-labellings)), f"{tested} within their strata"
     if smallest > 0.05:
+        other = ", or use a method that needs no split, such as 'auto'" if is_split or scheme == INDEPENDENT else ""
         warn(
             f"{label} tests only {tested} here, too few to reject at 0.05 however much the samples "
-            f"differ. Give more {units}, or use a method that needs no split, such as 'auto'."
+            f"differ. Give more {units}{other}."
         )
 
 

@@ -103,7 +103,8 @@ class Result(BaseResult):
         return self._describe(0.05)
 
     def _describe(self, alpha: float) -> str:
-        within = {"pairs": ", in pairs", "strata": f", within {self._scheme.parts:,} strata"}.get(self._scheme.kind, "")
+        strata = "one stratum" if self._scheme.parts == 1 else f"{self._scheme.parts:,} strata"
+        within = {"pairs": ", in pairs", "strata": f", within {strata}"}.get(self._scheme.kind, "")
         return describe_test(self, f"{self.n:,} and {self.m:,} rows{within}", self._measure(), alpha)
 
 

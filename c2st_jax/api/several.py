@@ -16,12 +16,12 @@ from c2st_jax.api.notices import warn_of_dependence_among, warn_of_few_permutati
 from c2st_jax.api.results import BaseResult, describe_test, plain
 from c2st_jax.api.runners import run_pairs
 from c2st_jax.api.single import runner_for
-from c2st_jax.core import AbstractMethod, with_fields
-from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core import AbstractMethod, Shape, with_fields
+from c2st_jax.core.errors import Message, message_of, warn
 from c2st_jax.core.seeds import Seed, as_seed
 from c2st_jax.data.named_samples import as_named
 from c2st_jax.data.samples import Samples, as_several
-from c2st_jax.data.tables import Columns
+from c2st_jax.data.tables import Columns, listing
 from c2st_jax.engine.adapters import adapted_method
 from c2st_jax.engine.execution import Execution, Pairs
 from c2st_jax.engine.reports import Results, joined
@@ -97,9 +97,7 @@ def k_sample_test(
     >>> result.pvalue, result.pairwise.query("adjusted_pvalue <= 0.05")[["x", "y"]].values.tolist()
     (0.001, [['a', 'c'], ['b', 'c']])
     """
-    for name in {"paired", "strata"}.intersection(fields):
-        raise TypeError(Message(Argument(name), " is for two samples. Run two_sample_test on each two that you need."))
-    chosen, seed, named = as_method(method, fields), as_seed(rng), as_named(samples, by, exclude, groups)
+    chosen, seed, named = as_method(method, fields), as_seed(rng), as_named(samples, by, exclude, groups, nan_policy)
     titles = [f"sample {name!r}" for name in named.samples]
     given = dict(zip(titles, named.samples.values(), strict=True))
     pooled, sizes = as_several(given, nan_policy, columns, named.exclude, named.groups, seed)
@@ -151,7 +149,19 @@ def _pairwise(
     may_add: bool,
 ) -> pd.DataFrame:
     rows = samples.each()
-    pairs = list(itertools.combinations(range(len(rows)), 2))
+    every = list(itertools.combinations(range(len(rows)), 2))
+    refusals = {
+        (i, j): _refusal(method, Shape(len(rows[i]), len(rows[j]), rows[i].shape[1], samples.group)) for i, j in every
+    }
+    pairs, refused = ([pair for pair in every if bool(refusals[pair]) == wanted] for wanted in (False, True))
+    if refused:
+        shown = listing([f"{names[i]} with {names[j]}" for i, j in refused], 3)
+        warn(Message(f"These pairs cannot be tested alone, and have no p-value: {shown}. ", refusals[refused[0]]))
+    table = pd.DataFrame(
+        [(names[i], names[j], len(rows[i]), len(rows[j])) for i, j in pairs + refused], columns=[*"xynm"]
+    )
+    if not pairs:
+        return table.assign(statistic=np.nan, pvalue=np.nan, adjusted_pvalue=np.nan)
     found, level = _each_pair(method, rows, pairs, samples.group, execution, seed), 0.05 / len(pairs)
     enough = min(permutations_for(level), MOST_ADDED_PERMUTATIONS)
     coarse = [pair for pair, line in found.items() if 0 < line.resamples < enough and _is_near_floor(line)]
@@ -165,12 +175,21 @@ def _pairwise(
         label, max((line.resamples.item() for line in lines if _is_near_floor(line)), default=0), level
     )
     failed = np.isnan(results.pvalue)
-    table = pd.DataFrame([(names[i], names[j], len(rows[i]), len(rows[j])) for i, j in pairs], columns=[*"xynm"])
-    table = table.assign(statistic=results.statistic, pvalue=results.pvalue)
-    table["adjusted_pvalue"] = np.where(failed, np.nan, adjust(np.where(failed, 1, results.pvalue), "holm"))
-    for name in {"effect_size", "accuracy"}.intersection(results.details):
-        table[name] = plain(results.details[name])
-    return table.iloc[np.argsort(results.log_pvalue, kind="stable")].reset_index(drop=True)
+    adjusted = np.where(failed, np.nan, adjust(np.where(failed, 1, results.pvalue), "holm"))
+    figures = {"statistic": results.statistic, "pvalue": results.pvalue, "adjusted_pvalue": adjusted}
+    figures |= {
+        name: plain(results.details[name]) for name in {"effect_size", "accuracy"}.intersection(results.details)
+    }
+    order = np.r_[np.argsort(results.log_pvalue, kind="stable"), len(pairs) : len(every)]
+    return table.join(pd.DataFrame(figures)).iloc[order].reset_index(drop=True)
+
+
+def _refusal(method: AbstractMethod, shape: Shape) -> str:
+    try:
+        method.validate(shape)
+    except ValueError as error:
+        return message_of(error)
+    return ""
 
 
 def _is_near_floor(line: Results) -> bool:

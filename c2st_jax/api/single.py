@@ -46,7 +46,8 @@ def two_sample_test(
         groups: (labels of x's rows, labels of y's rows), or a column's name, when rows are dependent.
         paired: True if row i of x goes with row i of y, or the name of a column of ids to pair the rows by.
         strata: (labels of x's rows, labels of y's rows), or one or more columns' names. The test then asks whether
-            the samples differ within the strata, whatever their mix.
+            the samples differ within the strata, whatever their mix. Hotelling's test and the classifiers see only
+            a change that the strata share.
         memory_limit: the bytes that the test may need before it is refused; by default the device's.
         **fields: fields of the method, such as `permutations=9999`.
 
@@ -117,6 +118,11 @@ def _as_result(runner: Runner, fit: Run, samples: Samples, seed: int) -> Result:
     tested, recall = np.array(details["rows_tested"]), details["recall"] + (np.nan if np.isnan(results.pvalue) else 0)
     if samples.scheme.kind == "strata":
         tested = details["effective_rows"]
+        if not tested.all():
+            raise ValueError(
+                f"No stratum has both samples among the rows that {runner.label} held out. Use coarser strata, or a "
+                "method that needs no split, such as 'auto'."
+            )
     else:  # the device's float32 shares are whole counts, which give the accuracy to the last digit
         recall = np.rint(recall * tested) / tested
     if common["statistic"] == details["accuracy"]:

@@ -151,10 +151,11 @@ def _read(arguments: argparse.Namespace) -> list[tuple[str, Table]]:
     frame = as_frame(read_table(files[0], options, used), files[0])
     column = find_column(frame, arguments.by)
     labels = frame.pop(column)
-    if labels.isna().any() and arguments.nan_policy != "omit":
-        raise ValueError(
-            f"Column {column!r} is empty in {labels.isna().sum()} rows. Use --nan-policy omit to drop them."
-        )
+    is_by_position = arguments.paired and arguments.pair_by is None
+    if labels.isna().any() and (is_by_position or arguments.nan_policy != "omit"):
+        shifts = "Dropping them would shift the pairs, so fill them in, or use --pair-by."
+        fix = shifts if is_by_position else "Use --nan-policy omit to drop them."
+        raise ValueError(f"Column {column!r} is empty in {labels.isna().sum()} rows. {fix}")
     codes, levels = pd.factorize(labels, sort=True)
     if not 2 <= len(levels) <= MOST_SAMPLES:
         shown = ", ".join(map(str, levels[:5])) + (", ..." if len(levels) > 5 else "")

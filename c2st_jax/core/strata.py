@@ -40,6 +40,15 @@ class Strata(NamedTuple):
         """(units, draws) labels less their chances. Over `information`, these weights give x's mean less y's."""
         return jnp.where(is_x, self.y_shares[:, None], -self.x_shares[:, None])
 
+    def emphasis(self, other: Self) -> Array:
+        """(units, other's units): 2 within a stratum, else 1. A kernel times this sees changes that cancel in all."""
+        return 1 + as_float(self.numbers[:, None] == other.numbers[None])
+
+    @property
+    def emphasised(self) -> Array:
+        """What `emphasis` adds to the weight of all two units, which is `information` squared."""
+        return (jnp.zeros(self.room, jnp.float32).at[self.numbers].add(self.x_shares * self.y_shares) ** 2).sum()
+
     def centred(self, rows: Array) -> Array:
         """Each row less its stratum's mean. What is constant in a stratum becomes exactly zero, as the padding does."""
         real = (self.x_shares + self.y_shares > 0)[:, None]

@@ -29,10 +29,11 @@ def dependence_warnings(
     """
     if scheme.kind == "pairs":
         return _between_pairs(x, y)
-    if scheme.kind == "strata":  # rows of one stratum are alike, and now lie together, so only one is examined
+    (shared, repeated, serial), own = find_patterns(x, y), names or ("x", "y")
+    if scheme.kind == "strata":  # rows of one stratum are alike, and now lie together, so these need just one
         numbers, largest = scheme.numbers(), np.min(scheme.counts, axis=0).argmax()
         x, y = x[numbers[: len(x)] == largest], y[numbers[len(x) :] == largest]
-    (shared, repeated, serial), own = find_patterns(x, y), names or ("x", "y")
+        shared, _, serial = find_patterns(x, y)
     messages: list[str] = []
     if shared:
         fix = "Remove the overlap." if names else Message(_USE_PAIRS, " Otherwise remove the overlap.")

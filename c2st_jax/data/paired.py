@@ -10,7 +10,7 @@ from c2st_jax.core.seeds import Stream
 from c2st_jax.data.groups import LABEL_EACH, as_blocks
 from c2st_jax.data.missing import unusable
 from c2st_jax.data.prepare import prepare
-from c2st_jax.data.row_labels import find_labels
+from c2st_jax.data.row_labels import find_labels, numbered
 from c2st_jax.data.tables import as_table, is_table
 
 
@@ -67,7 +67,10 @@ def _take_groups(tables: dict[str, pd.DataFrame | np.ndarray], x: object, groups
             fault = " is not a column of x or y. Name one, or pass a label for each row."
             raise ValueError(Message(Argument("groups", groups), fault))
         tables |= {name: frame.drop(columns=[groups]) for name, frame in frames.items()}
-        groups = next(iter(frames.values()))[groups]
+        columns = [frame[groups] for frame in frames.values()]
+        if np.ptp(numbered([column.to_numpy() for column in columns]), axis=0).any():
+            raise ValueError(f"x and y differ in their column {groups!r}, so their rows do not match. Sort both alike.")
+        groups = columns[0]
     found = find_labels({"x": x}, None, groups=[groups]).labels["groups"]
     return found.complete([len(tables["x"])], LABEL_EACH)[0]
 

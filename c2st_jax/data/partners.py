@@ -30,8 +30,10 @@ def partners_in_order(x: object, y: object, n: int, m: int) -> list[np.ndarray]:
 
 
 def partners_by_id(ids: RowLabels, n: int, m: int) -> list[np.ndarray]:
-    labels = ids.complete([n, m], "Drop those rows, since they can have no partner.")
-    x_ids, y_ids = map(pd.Index, numbered(labels))
+    """A row with no id has no partner."""
+    labels = ids.checked([n, m])
+    numbers = np.concatenate(numbered(labels))
+    x_ids, y_ids = map(pd.Index, np.split(np.where(numbers < 0, -1 - np.arange(n + m), numbers), [n]))
     for name, own, index in zip("xy", labels, (x_ids, y_ids), strict=True):
         if index.has_duplicates:
             fault = (

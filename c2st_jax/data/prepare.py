@@ -1,7 +1,7 @@
 """Any number of samples as users pass them, to checked numeric matrices with the same columns."""
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -37,6 +37,11 @@ class Prepared(NamedTuple):
     mixed: bool = False
     encoder: Encoder | None = None
     frame: pd.DataFrame = pd.DataFrame()
+
+    def only(self, wanted: np.ndarray) -> Self:
+        """`wanted` marks rows among those given."""
+        own = slice(None) if wanted.all() else wanted[self.kept]
+        return self._replace(rows=self.rows[own], labels=self.labels[own], kept=self.kept & wanted)
 
 
 def prepare(

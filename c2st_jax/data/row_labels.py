@@ -24,11 +24,19 @@ class RowLabels(NamedTuple):
                 raise ValueError(f"{self.argument} needs {need}; got shape {labels.shape}.")
         return arrays
 
+    def present(self, sizes: list[int], nan_policy: str) -> list[np.ndarray]:
+        """For each sample, which rows have a label. Unless they may be omitted, all must."""
+        if nan_policy != "omit":
+            self.complete(
+                sizes, Message("Give those rows a label, or drop them with ", Argument("nan_policy", "omit"), ".")
+            )
+        return [~pd.isna(labels) for labels in self.checked(sizes)]
+
     def complete(self, sizes: list[int], fix: str) -> list[np.ndarray]:
         arrays = self.checked(sizes)
         for name, labels in zip(self.given, arrays, strict=True):
             if pd.isna(labels).any():
-                raise ValueError(f"{self.argument} has missing labels for {name}. {fix}")
+                raise ValueError(Message(f"{self.argument} has missing labels for {name}. ", fix))
         return arrays
 
 
@@ -45,7 +53,7 @@ def find_labels(samples: Mapping[str, object], exclude: Columns, **arguments: ob
     for argument, choice in arguments.items():
         if choice is None:
             continue
-        if (names := _column_names(choice)) and any(map(is_table, samples.values())):
+        if 0 < len(names := _column_names(choice)) == len(set(names)) and any(map(is_table, samples.values())):
             samples = frames = as_frames(samples)
             labels[argument] = RowLabels(argument, _from_columns(frames, Argument(argument, choice), names))
             exclude = also_excluding(exclude, names, frames.values())
@@ -59,10 +67,10 @@ def find_labels(samples: Mapping[str, object], exclude: Columns, **arguments: ob
 
 
 def numbered(labels: list[np.ndarray]) -> list[np.ndarray]:
-    """Equal labels get one number in all the samples. So do missing ones."""
-    pooled = pd.concat([pd.Series(each) for each in labels], ignore_index=True)
-    numbers = pd.factorize(pooled)[0]
-    numbers[numbers < 0] = numbers.max() + 1
+    """Equal labels get one number in all the samples, and missing ones -1."""
+    # Integers of two types would meet as floats, which merges long ids.
+    kind = object if len({each.dtype for each in labels}) > 1 and all(e.dtype.kind in "iu" for e in labels) else None
+    numbers = pd.factorize(pd.concat([pd.Series(each, dtype=kind) for each in labels], ignore_index=True))[0]
     return np.split(numbers, np.cumsum([*map(len, labels)])[:-1])
 
 
@@ -84,10 +92,13 @@ def _from_columns(frames: Mapping[str, pd.DataFrame], argument: Argument, names:
 
 
 def _as_array(labels: object) -> np.ndarray:
-    """The columns of a frame make one label."""
-    if not isinstance(labels, pd.DataFrame):
+    """The columns of a frame make one label, which is missing if any of them is."""
+    if not is_table(labels):
         return np.asarray(labels)
-    return labels.iloc[:, 0].to_numpy() if labels.shape[1] == 1 else pd.MultiIndex.from_frame(labels).to_numpy()
+    frame = as_frames({"labels": labels})["labels"]
+    if frame.shape[1] == 1:
+        return frame.iloc[:, 0].to_numpy()
+    return pd.MultiIndex.from_frame(frame).to_series().mask(frame.isna().any(axis=1).to_numpy()).to_numpy()
 
 
 def _warn_if_reordered(samples: Mapping[str, object], labels: RowLabels) -> None:

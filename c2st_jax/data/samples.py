@@ -88,17 +88,19 @@ def as_samples(
     given, exclude, labels = find_labels({"x": x, "y": y}, exclude, **arguments)
     prepared = prepare(given, nan_policy, columns, exclude)
     sizes = [len(each.kept) for each in prepared]
+    for argument in labels.keys() & {"strata", "paired"}:
+        prepared = [*map(Prepared.only, prepared, labels[argument].present(sizes, nan_policy))]
     if is_paired(paired):
         partners = partners_by_id(labels["paired"], *sizes) if is_by_id(paired) else partners_in_order(x, y, *sizes)
         return _in_pairs(prepared, partners, labels.get("groups"), seed)
     blocks = _blocks(prepared, labels.get("groups"), seed)
     if strata is None:
         return _laid_out(prepared, blocks, INDEPENDENT)
-    of_rows = labels["strata"].checked(sizes)
+    of_rows = _of_kept(labels["strata"], prepared)
     if groups is not None:
-        check_nested(of_rows, labels["groups"].checked(sizes))
+        check_nested(of_rows, _of_kept(labels["groups"], prepared))
     rows, size = blocks or Blocks([np.arange(len(each.rows)) for each in prepared], 1)
-    orders, scheme = by_stratum([own[each.kept][i] for own, each, i in zip(of_rows, prepared, rows, strict=True)])
+    orders, scheme = by_stratum([own[i] for own, i in zip(of_rows, rows, strict=True)])
     return _laid_out(prepared, Blocks([i[order] for i, order in zip(rows, orders, strict=True)], size), scheme)
 
 
@@ -111,6 +113,11 @@ def as_several(
     blocks = _blocks(prepared, labels.get("groups"), seed)
     used = blocks.rows if blocks else [each.rows for each in prepared]
     return _laid_out(prepared, blocks, Scheme.of_samples([*map(len, used)])), [len(each.kept) for each in prepared]
+
+
+def _of_kept(labels: RowLabels, prepared: list[Prepared]) -> list[np.ndarray]:
+    given = labels.checked([len(each.kept) for each in prepared])
+    return [own[each.kept] for own, each in zip(given, prepared, strict=True)]
 
 
 def _blocks(prepared: list[Prepared], groups: RowLabels | None, seed: int) -> Blocks | None:

@@ -54,8 +54,9 @@ class Hotelling(BaseMethod):
                 f"{self.title} needs at least d + {means} = {shape.d + means} independent rows in all, and x and y "
                 f"have {units}. Use fewer features, or a method such as 'mmd_quadratic'."
             )
-        if kind == "several" and self.null == "asymptotic":
-            raise ValueError(Message("The F distribution is for two samples. Use ", Field("null", "permutation"), "."))
+        if kind in ("strata", "several") and self.null == "asymptotic":
+            fault = "is for two samples" if kind == "several" else "rejects too often if the strata differ in spread"
+            raise ValueError(Message(f"The F distribution {fault}. Use ", Field("null", "permutation"), "."))
 
     def memory(self, shape: Shape) -> int:
         return super().memory(shape) + 24 * shape.d**2 + 2**25

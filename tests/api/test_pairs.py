@@ -49,7 +49,8 @@ def test_the_pvalue_is_that_of_all_sign_flips(rng):
 @pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto", "c2st_score"]))
 def test_a_shift_that_only_pairs_show_is_found_and_explained(method, visits):
     before, after = visits
-    after = after.assign(weight=after.weight - 4) if method in ("c2st_nn", "c2st_knn", "c2st_trees") else after
+    if method in ("c2st_nn", "c2st_knn", "c2st_trees"):  # an accuracy learns only from pairs that it tells apart
+        after = after.assign(weight=after.weight - 20)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         result = paired(before, after, method, exclude="id")
@@ -87,6 +88,17 @@ def test_ids_pair_rows_in_any_order_and_report_the_unmatched(visits):
         result = paired(before, after[5:].sample(frac=1, random_state=0), paired="id")
     assert result.statistic == pytest.approx(expected.statistic, rel=1e-3)
     assert (result.n, result.m, result.details["rows_unused"]) == (120, 115, (5, 0))
+
+
+def test_missing_and_long_ids(rng):
+    ids, (x, y) = 2**60 + np.arange(40), rng.normal(size=(2, 40))
+    before, after = pd.DataFrame({"id": ids, "v": x}), pd.DataFrame({"id": ids.astype(np.uint64), "v": y})
+    assert paired(before, after[::-1], paired="id").statistic == pytest.approx(paired(x, y).statistic)
+    before, after = (frame.assign(id=[None, None, *range(38)]) for frame in (before, after))
+    with pytest.raises(ValueError, match="missing labels for x"):
+        paired(before, after, paired="id")
+    with pytest.warns(UserWarning, match="2 rows of x and 2 of y have no partner"):
+        assert paired(before, after, paired="id", nan_policy="omit").statistic == paired(x[2:], y[2:]).statistic
 
 
 def test_a_missing_value_omits_its_whole_pair(rng):

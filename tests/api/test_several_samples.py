@@ -106,6 +106,22 @@ def test_many_pairs_get_the_permutations_that_holm_needs(rng):
         assert (cj.k_sample_test(samples, "hotelling", rng=0, permutations=999).pairwise.adjusted_pvalue > 0.05).all()
 
 
+def test_a_pair_that_is_too_small_alone_loses_no_other(rng):
+    samples = {"a": rng.normal(3, size=(100, 10)), "b": rng.normal(size=(5, 10)), "c": rng.normal(size=(5, 10))}
+    with pytest.warns(UserWarning, match="no p-value: 'b with c'"):
+        found = cj.k_sample_test(samples, "hotelling", rng=0).pairwise
+    np.testing.assert_allclose(found.adjusted_pvalue, [0.002, 0.002, np.nan])
+
+
+def test_labels_of_one_table_in_another_order_or_missing(sites):
+    table = pd.concat(sites, names=["site"]).reset_index("site").reset_index(drop=True)
+    with pytest.warns(UserWarning, match="their index is in another order"):
+        cj.k_sample_test(table[::-1], "hotelling", by="site", groups=pd.Series(range(480)), rng=0)
+    table.loc[:9, "site"] = None
+    with pytest.warns(UserWarning, match="missing in 10 rows"):
+        assert cj.k_sample_test(table, "hotelling", by="site", columns="age", nan_policy="omit", rng=0).n == 470
+
+
 def test_bad_input_is_refused(sites):
     table = pd.concat(sites, names=["site"]).reset_index("site")
     for samples, options, message in [
@@ -116,7 +132,7 @@ def test_bad_input_is_refused(sites):
         (sites | {"Rome": sites["Lyon"][:2]}, {}, "sample 'Rome' has only 2 rows"),
         (sites | {"Rome": sites["Lyon"].drop(columns="age")}, {}, "'age'"),
         (sites, {"method": "me"}, "me cannot test more than two samples. Use one of auto"),
-        (sites, {"paired": True}, "paired= is for two samples"),
+        (sites, {"paired": True}, "paired= is not taken here"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             cj.k_sample_test(samples, **options)

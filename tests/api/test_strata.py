@@ -39,8 +39,9 @@ def test_hotelling_on_one_feature_is_the_t_test_of_a_regression_on_the_strata(rn
     design = np.c_[np.repeat([0, 1], 60), pd.get_dummies(both.region)].astype(float)
     slopes, residual, *_ = np.linalg.lstsq(design, both.spend)
     squared = slopes[0] ** 2 / (residual[0] / 116 * np.linalg.inv(design.T @ design)[0, 0])
-    result = within(x, y, columns="spend", null="asymptotic")
-    assert (result.statistic, result.pvalue) == pytest.approx((squared, stats.f.sf(squared, 1, 116)), rel=1e-3)
+    result = within(x, y, columns="spend", permutations=19_999)
+    assert result.statistic == pytest.approx(squared, rel=1e-3)
+    assert result.pvalue == pytest.approx(stats.f.sf(squared, 1, 116), abs=0.02)
 
 
 @pytest.mark.parametrize("method", quick_only(ABLE, [], ["hotelling"]))
@@ -95,10 +96,49 @@ def test_a_stratum_that_one_sample_lacks_is_reported_and_changes_nothing(rng):
     assert result.details["rows_unused"] == (7, 0)
 
 
-def test_rows_with_no_label_are_a_stratum(rng):
-    x, y = two_mixes(rng)
-    blank = [frame.assign(region=frame.region.where(frame.region != "east")) for frame in (x, y)]
-    assert within(*blank).statistic == pytest.approx(within(x, y).statistic, rel=1e-3)
+@pytest.mark.parametrize("strata", ["region", ["region", "plan"]], ids=str)
+def test_rows_with_no_label_are_refused_or_omitted(strata, rng):
+    """As one stratum, they would keep the samples' different mixes."""
+    blank = [frame.assign(region=frame.region.where(np.arange(400) % 5 > 0)) for frame in two_mixes(rng)]
+    with pytest.raises(ValueError, match=r"strata has missing labels for x.*nan_policy='omit'"):
+        within(*blank, strata=strata)
+    result = within(*blank, strata=strata, columns="spend", nan_policy="omit")
+    expected = within(*(frame.dropna(subset="region") for frame in blank), strata=strata, columns="spend")
+    assert result.statistic == pytest.approx(expected.statistic, rel=1e-3)
+    assert result.details["rows_omitted"] == (80, 80)
+
+
+@pytest.mark.parametrize("method", quick_only(["auto", "energy", "mmd_quadratic"], [], ["auto"]))
+def test_opposite_changes_do_not_cancel(method, rng):
+    x, y = (customers(rng, [0.5, 0.5, 0]) for _ in "xy")
+    result = within(x, y.assign(spend=y.spend + np.where(y.region == "north", 20, -20)), method)
+    explanation = result.explain(progress=False)
+    assert result.pvalue == 0.001
+    assert explanation.features.loc[0, "feature"] == "spend"
+    assert explanation.features.loc[0, "change"].startswith("shifted in some strata")
+    if method == "auto":
+        assert explanation.differences.loc[0, ["kind", "where"]].tolist() == ["stratum by stratum", "spend"]
+
+
+def test_typical_rows_are_so_within_their_stratum_and_the_matching_is_stated(rng):
+    x, y = (customers(rng, [1 / 3] * 3, shift=shift) for shift in (0, 10))
+    explanation = within(x, y, columns="spend").explain(progress=False)
+    assert set(x.region[explanation.rows.query("sample == 'x'").index[:40]]) == set(REGIONS)
+    matched = np.minimum(x.region.value_counts().sort_index(), y.region.value_counts().sort_index()).sum()
+    assert f"in {matched} pairs matched within the strata" in repr(explanation)
+
+
+def test_repeated_rows_are_noticed_in_small_strata(rng):
+    x, y = rng.normal(size=(2, 120)).repeat(3, axis=1)
+    with pytest.warns(UserWarning, match="repeated in x and y"):
+        within(x, y, strata=[np.arange(360) // 9] * 2)
+
+
+def test_strata_with_too_few_labellings_are_said_to_have(rng):
+    with pytest.warns(UserWarning, match="4 and 4 rows within their strata here, too few"):
+        result = within(rng.normal(size=4), rng.normal(100, size=4), strata=[np.arange(4)] * 2)
+    with pytest.raises(ValueError, match="gives 4 pairs"):
+        result.explain()
 
 
 def test_strata_that_cannot_work_are_refused(rng):
@@ -108,6 +148,8 @@ def test_strata_that_cannot_work_are_refused(rng):
         ({"strata": "area"}, "strata='area' is not a column of both frames"),
         ({"strata": (x.region, y.region[1:])}, "one label for each of the 400 rows of y"),
         ({"groups": (np.arange(400) // 4, np.arange(400, 800) // 4)}, "have rows in several strata"),
+        ({"null": "asymptotic"}, "rejects too often if the strata differ in spread"),
+        ({"strata": list(x.region)}, "strata must be a pair"),
         ({"method": "me"}, "me cannot test strata. Use one of auto"),
         ({"method": "c2st_nn", "null": "binomial"}, "is for two independent samples"),
     ]:

@@ -228,5 +228,7 @@ def test_groups_may_be_a_column_which_is_then_no_feature(rng):
         cj.independence_test(pd.DataFrame({"x": x}), y, groups="h")
     with pytest.raises(ValueError, match="one label for each of the"):
         cj.independence_test(x, y, groups=labels[1:])
+    with pytest.raises(ValueError, match="x and y differ in their column 'g'"):
+        cj.independence_test(pd.DataFrame({"x": x, "g": labels}), pd.DataFrame({"y": y, "g": labels[::-1]}), groups="g")
     with pytest.raises(ValueError, match="only 3 groups"):
         cj.independence_test(x, y, groups=labels % 3)

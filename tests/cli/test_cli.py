@@ -190,3 +190,13 @@ def test_a_column_with_three_values(visits, c2st, tmp_path):
     assert printed["sizes"] == {f"region = {name}": 20 for name in "abc"}
     assert {(line["x"][-1], line["y"][-1]) for line in printed["pairwise"][:2]} == {("a", "b"), ("b", "c")}
     assert "for two samples" in c2st(*test, "--paired")[2]
+
+
+def test_pairs_by_position_are_never_shifted_in_silence(visits, c2st, tmp_path):
+    table = pd.concat([visits[0].assign(visit=1.0), visits[1].assign(visit=2.0)], ignore_index=True)
+    table.loc[[3, 115], "visit"] = np.nan
+    table.to_csv("long.csv", index=False)
+    assert "would shift the pairs" in c2st("test", "long.csv", "--by", "visit", "--paired", "--nan-policy", "omit")[2]
+    for name, frame, blank in zip("ab", visits, (3, 55), strict=True):
+        (tmp_path / f"{name}.csv").write_text("\n".join("" if i == blank else str(v) for i, v in frame.weight.items()))
+    assert "skipped the blank lines" in c2st("test", "a.csv", "b.csv", "--paired", "--method", "hotelling")[2]

@@ -33,7 +33,8 @@ def describe(change: Change, number: int, columns: Sequence[Column], segment: Se
     parts = [margin_words(change.margin)] if change.alone else []
     if (step := change.step) is not None and (len(step.moves) or not change.alone):
         # Across pairs or strata, a plain shift within them can look like a change of shape.
-        parts = [_step_words(step, columns[number], pairs), *parts * bool(change.margin.evidence > step.evidence)]
+        adds_more = change.margin.evidence > step.evidence and step.kind != "uneven"
+        parts = [_step_words(step, columns[number], pairs), *(parts if adds_more else [])]
     if change.offset is not None:
         parts.append(f"{'higher' if change.offset.rose else 'lower'} than the other columns predict")
     if change.link is not None:
@@ -47,6 +48,8 @@ def _step_words(step: Step, column: Column, pairs: str) -> str:
         name = "missing values" if step.kind == "missing" else column.levels[step.level]
         marked = np.isnan([x, y]) if step.kind == "missing" else np.equal([x, y], step.level)
         return _share(name, marked.sum(1), len(x), len(y))
+    if step.kind == "uneven":
+        return "shifted in some strata, and less or the other way in others"
     gaps = step.moves if step.rose else -step.moves
     ways = ("fell", "rose") if step.kind == "location" else ("moved towards the median", "moved away from the median")
     words = f"{ways[int(step.rose)]} in {_percent(float(np.mean(gaps > 0)))} of {pairs}"

@@ -36,7 +36,7 @@ def read_delimited(path: str, data: bytes, options: ReadOptions) -> RawTable:
         cells = _cells(lines[above:], delimiter, layout.width, skipped + above)
     except csv.Error as error:
         raise ValueError(f"the text is not a table ({error}); check its quotes and --delimiter") from None
-    if layout.width == 1 and "".join(lines[above:]).strip().count("\n\n") > 1:
+    if layout.width == 1 and "\n\n" in "".join(lines[above:]).strip():
         warn(path, "skipped the blank lines; write NA in them if they are missing values")
     # Semicolons are the delimiter of the countries that write 1.234 for a thousand.
     return trim(path, cells, layout)._replace(points_may_group=delimiter == ";")

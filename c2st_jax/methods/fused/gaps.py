@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core import Batch, Count
+from c2st_jax.core.labels import WithinStrata
 from c2st_jax.core.loops import at, at_width, matmul
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.shuffles import choose
@@ -18,6 +19,7 @@ from c2st_jax.methods.fused.basis import Basis, coordinates
 from c2st_jax.methods.fused.deviates import Moments, gap_scale
 from c2st_jax.methods.fused.features import Features, featurise
 from c2st_jax.methods.fused.neighbours import NEIGHBOUR_WIDTHS, TILE_ROWS, neighbour_forms, spatial_order
+from c2st_jax.methods.fused.uneven import BINS, MOST_COLUMNS, sums_by_stratum
 from c2st_jax.numerics.permutations import Relabelled, fold_relabellings
 
 BLOCK_ROWS, _CPU_BLOCK_ROWS = 1024, 512
@@ -46,6 +48,7 @@ class Gaps(NamedTuple):
     whiteners: Array
     neighbours: Array  # quadratic forms, with no rows when the data come in groups
     stratified: bool  # then the gaps are within strata, and vary less than the units do
+    by_stratum: Array | None  # `sums_by_stratum` at unit variance, if there are strata
 
     def standardised(self, rows: Features[np.ndarray]) -> Standardised:
         squares, others = rows.squares.min(), rows.scores.min()
@@ -85,6 +88,7 @@ class _Sums(NamedTuple):
     products: Array
     forms: Array
     squares: Array
+    by_stratum: Array | None
 
 
 def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch, permutations: int) -> Gaps:
@@ -103,7 +107,10 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
         of_rows = featurise(basis, rows).reshape(-1, len(real), group)
         features, sides = of_rows.mean(-1) * real[None], jnp.stack([labels[:, 0], 1 - labels[:, 0]], axis=1)
         kernels, forms = _of_kernels(features, kernel_shape), sums.forms
-        contrast = strata.at(block.units, block.real).contrast(block.is_x)
+        own, by_stratum = strata.at(block.units, block.real), sums.by_stratum
+        contrast = own.contrast(block.is_x)
+        if by_stratum is not None:
+            by_stratum += sums_by_stratum(features, layout, own.numbers, contrast)
         if group == 1:
             forms += neighbour_forms(coordinates(basis, rows), contrast, real)
         return _Sums(
@@ -112,6 +119,7 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
             sums.products + matmul(kernels, kernels.swapaxes(1, 2)),
             forms,
             sums.squares + matmul((of_rows**2).mean(-1) * real[None], sides),
+            by_stratum,
         )
 
     rows = min(max(batch.capacity // 2 // TILE_ROWS, 1) * TILE_ROWS, _CPU_BLOCK_ROWS if on_cpu() else BLOCK_ROWS)
@@ -123,8 +131,10 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
         (len(NEIGHBOUR_WIDTHS) * (group == 1), draws),
         (features, 2),
     )
-    start = _Sums(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
-    in_x, powers, products, forms, own_squares = fold_relabellings(
+    binned = jnp.zeros((2, min(batch.d, MOST_COLUMNS), BINS, draws), jnp.float32)
+    blank = [jnp.zeros(shape, jnp.float32) for shape in shapes]
+    start = _Sums._make([*blank, binned if isinstance(batch.rule, WithinStrata) else None])
+    in_x, powers, products, forms, own_squares, by_stratum = fold_relabellings(
         null_key, batch, add, start, permutations, size, order
     )
     means, squares, cubes = powers[..., None] / total
@@ -139,7 +149,9 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
     in_observed_x = in_x[:, 0] + n * means[:, 0] * stratified
     own_sums = jnp.stack([in_observed_x, powers[0] - in_observed_x], axis=1)
     within = jnp.maximum(own_squares / sizes[None] - (own_sums / sizes[None]) ** 2, 0).mean(1) + 1e-5
-    return Gaps(gaps, pooled, within, (x_units, y_units), whiteners, forms / strata.information, stratified)
+    if by_stratum is not None:
+        by_stratum = _at_unit_variance(by_stratum * lax.rsqrt(strata.information + 1))
+    return Gaps(gaps, pooled, within, (x_units, y_units), whiteners, forms / strata.information, stratified, by_stratum)
 
 
 def _whiteners(covariances: Array, count: Count) -> Array:

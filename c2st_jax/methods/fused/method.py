@@ -30,6 +30,7 @@ from c2st_jax.methods.fused.families import UNUSED, Members, Rows, gather_eviden
 from c2st_jax.methods.fused.features import feature_count, feature_rows, featurise
 from c2st_jax.methods.fused.gaps import BLOCK_ROWS, Gaps, measure_gaps
 from c2st_jax.methods.fused.traits import Shares, Traits, describe
+from c2st_jax.methods.fused.uneven import BINS, MOST_COLUMNS, uneven_evidence
 from c2st_jax.methods.fused.weights import KINDS, favouring_means, log_weights
 from c2st_jax.numerics.alignment import aligned
 from c2st_jax.numerics.distances import squared_distances
@@ -97,7 +98,10 @@ class Fused(BaseMethod):
     null: str = static(default="permutation", rule=one_of("permutation", "auto"))
 
     def memory(self, shape: Shape) -> int:
-        cells = feature_count(shape.d, self.landmarks) * (self.permutations + max(BLOCK_ROWS, shape.group))
+        by_stratum = 2 * BINS * min(shape.d, MOST_COLUMNS) * (shape.scheme.kind == "strata")
+        cells = (feature_count(shape.d, self.landmarks) + by_stratum) * (
+            self.permutations + max(BLOCK_ROWS, shape.group)
+        )
         return super().memory(shape) + 20 * cells + 80 * min(self.landmarks, _REFERENCE_ROWS, shape.n + shape.m) ** 2
 
     def for_witness(self, shape: Shape) -> Self:
@@ -143,8 +147,13 @@ class Fused(BaseMethod):
                 return "near " + ", ".join(f"{features[i]} = {details['region'][i]:.4g}" for i in telling)
             return "across the columns" if len(features) > 1 else str(features[0])
 
-        rows = zip(KINDS, details["evidence_share"], details["strongest_place"], strict=True)
-        return [Finding(kind, float(share), where(kind, place)) for kind, share, place in rows if place >= 0]
+        uneven = np.asarray(details.get("uneven_shares", ()))
+        rows = zip(KINDS, details["evidence_share"] * (1 - uneven.sum()), details["strongest_place"], strict=True)
+        found = [Finding(kind, float(share), where(kind, place)) for kind, share, place in rows if place >= 0]
+        if len(uneven):
+            column = str(features[int(uneven.argmax())]) if len(uneven) == len(features) else "across the columns"
+            found.append(Finding("stratum by stratum", float(uneven.sum()), column))
+        return found
 
     def _surveyor(self, key: Array, batch: Batch) -> Callable[[Batch], Survey]:
         """It takes this batch with any sample chosen, and learns from the pooled rows only once."""
@@ -187,6 +196,10 @@ class Fused(BaseMethod):
                 "feature_triples": basis.triples,
                 "region": batch.rows[chosen[places[KINDS.index("region")]]],
             }
+        if gaps.by_stratum is not None:
+            uneven = uneven_evidence(gaps.by_stratum)
+            fused = jnp.logaddexp(fused, logsumexp(uneven, axis=0))
+            details |= {"uneven_shares": jnp.exp(uneven[:, 0] - fused[0])} if self.explains else {}
         return report(fused[0], resampled_pvalue(fused, 1e-3), details)
 
 

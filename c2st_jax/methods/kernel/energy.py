@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array
 
 from c2st_jax.core import Batch, Count, Outcome, Shape, pytree, static
+from c2st_jax.core.labels import WithinStrata
 from c2st_jax.core.loops import at, in_blocks, matmul
 from c2st_jax.core.rules import BOOLEAN, NONE, one_of
 from c2st_jax.core.schemes import EVERY_KIND
@@ -97,13 +98,20 @@ def _energy_distances(batch: Batch, labels: Array, strata: Strata, order: Array)
     count, rows = batch.total // group, in_blocks(batch.rows, size * group)
     units, information = in_blocks(order, size), strata.information
 
+    has_strata = isinstance(batch.rule, WithinStrata)
+
+    def of_block(i: Array) -> Strata:
+        return strata.at(units[i], i * size + indices(size) < count)
+
     def weights(i: Array) -> Array:
-        return strata.at(units[i], i * size + indices(size) < count).contrast(labels[i]) / information
+        return of_block(i).contrast(labels[i]) / information
 
     def add_tile(i: Array, j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         k = _kernel(rows[i], rows[j])
         if group > 1:
             k = k.reshape(size, group, size, group).mean((1, 3))
+        if has_strata:
+            k *= of_block(i).emphasis(of_block(j)) / (1 + strata.emphasised / information**2)
         real = (i * size + indices(size) < count)[:, None] & (j * size + indices(size) < count)[None]
         k = jnp.where(real, k * jnp.where(i == j, jnp.float32(1), 2), 0)
         return sums[0] + (weights(i) * matmul(k, weights(j))).sum(0), sums[1] + (k**2).sum()

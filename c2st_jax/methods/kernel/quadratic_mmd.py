@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core import Batch, Outcome, Shape, pytree, static
-from c2st_jax.core.labels import Exchangeable
+from c2st_jax.core.labels import Exchangeable, WithinStrata
 from c2st_jax.core.loops import at, fold_blocks, in_blocks, matmul
 from c2st_jax.core.rules import one_of
 from c2st_jax.core.schemes import EVERY_KIND
@@ -112,6 +112,7 @@ def unbiased_mmd(kernel: Kernel, bandwidth: Array, batch: Batch, labels: Array) 
 def _mmd_within_strata(kernel: Kernel, bandwidth: Array, batch: Batch, labels: Array) -> tuple[Array, Array]:
     """c'Kc less its mean under the null, with labels c centred in each stratum. For pairs it is the U-statistic."""
     (_, size, draws), strata = labels.shape, batch.strata()
+    has_strata = isinstance(batch.rule, WithinStrata)
     count, capacity = batch.total // batch.group, batch.capacity // batch.group
     tile, offset = _upper_tiles(kernel, bandwidth, batch, size)
 
@@ -125,13 +126,15 @@ def _mmd_within_strata(kernel: Kernel, bandwidth: Array, batch: Batch, labels: A
 
     def add_tile(i: Array, j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         k, rows, columns = tile(i, j), of_block(i), of_block(j)
+        k = k * rows.emphasis(columns) if has_strata else k
         usual = jnp.where(rows.numbers[:, None] == columns.numbers[None], k * covariances(rows)[:, None], 0).sum()
         forms = (rows.contrast(labels[i]) * matmul(k, columns.contrast(labels[j]))).sum(0)
         return sums[0] + (forms - usual), sums[1] + (k**2).sum()
 
     forms, squares = fold_upper_tiles(add_tile, (jnp.zeros(draws, jnp.float32), jnp.float32(0)), count, size, capacity)
     information, total = strata.information, as_float(count)
-    terms = information**2 + (covariances(strata) * strata.x_shares * strata.y_shares * strata.sizes).sum()
+    diagonal = (covariances(strata) * strata.x_shares * strata.y_shares * strata.sizes).sum()
+    terms = information**2 + diagonal + (strata.emphasised + diagonal if has_strata else 0)
     factor = 2 / jnp.maximum(terms, 0.1)
     rounding = 16 * EPS * information / total * (jnp.sqrt(squares * total) + total * jnp.abs(offset))
     return factor * forms, factor * rounding
