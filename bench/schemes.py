@@ -33,7 +33,7 @@ def peer_power(
 
 
 def paired_t_test(x: np.ndarray, y: np.ndarray) -> float:
-    return float(stats.ttest_rel(x[:, 0], y[:, 0]).pvalue)
+    return float(stats.ttest_rel(x, y).pvalue)
 
 
 def pairs(trials: int, seed: int) -> list[Line]:

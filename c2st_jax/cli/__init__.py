@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -43,6 +44,8 @@ def _say(kind: str, message: str | BaseException) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 1 when a test fails, 2 for bad input, and 3 for a difference, if that was asked for."""
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings(), store.turned_off() if arguments.no_cache else contextlib.nullcontext():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:

@@ -104,7 +104,7 @@ def _test(
         paired = arguments.paired if arguments.pair_by is None else ids
         return two_sample_test(tables[0], tables[1], method, rng=arguments.seed, paired=paired, strata=strata, **shared)
     if arguments.paired or arguments.pair_by or strata:
-        raise ValueError(f"Pairs and strata are for two samples, and --by {arguments.by} gives {len(tables)}.")
+        raise ValueError(f"Pairs and strata are for two samples, and --by {arguments.by} gives {listing(names, 5)}.")
     return k_sample_test(dict(zip(names, tables, strict=True)), method, rng=arguments.seed, **shared)
 
 

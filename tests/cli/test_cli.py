@@ -200,3 +200,16 @@ def test_pairs_by_position_are_never_shifted_in_silence(visits, c2st, tmp_path):
     for name, frame, blank in zip("ab", visits, (3, 55), strict=True):
         (tmp_path / f"{name}.csv").write_text("\n".join("" if i == blank else str(v) for i, v in frame.weight.items()))
     assert "skipped the blank lines" in c2st("test", "a.csv", "b.csv", "--paired", "--method", "hotelling")[2]
+
+
+def test_decimal_commas_beside_text_columns(visits, c2st):
+    table = pd.concat([visits[0].assign(visit="before"), visits[1].assign(visit="later")])[
+        ["visit", "region", "weight"]
+    ]
+    table.to_csv("plain.csv", index=False)
+    table.to_csv("german.csv", index=False, sep=";", decimal=",")
+    plain, german = (
+        c2st("test", name, "--by", "visit", "--paired", "--method", "hotelling") for name in ("plain.csv", "german.csv")
+    )
+    assert german == plain
+    assert plain[0] == 0

@@ -87,7 +87,7 @@ def _detect_delimiter(lines: list[str], options: ReadOptions) -> str:
     lines = [line for line in lines if line.strip() and (not _COMMENT.match(line) or line.count('"') % 2)]
     lines = lines[: max(40, sample_size(len(lines[-1]) // 4))] if lines else []
     set_apart = 2 * sum(bool(re.search(r'" "|\S  +\S', line)) for line in lines) > len(lines)
-    scores, splits_a_header = {}, False
+    scores, splits_a_header, splits_all = {}, False, False
     for delimiter in _DELIMITERS:
         try:
             rows = [row for _, row in _records(lines, delimiter) if not is_blank(row)]
@@ -101,9 +101,11 @@ def _detect_delimiter(lines: list[str], options: ReadOptions) -> str:
         if not {
             _ONE_COLUMN: values < 0.5 or splits_a_header,
             WHITESPACE: values < 0.1 and (len(regular) < len(rows) or (width < 4 and not set_apart)),  # prose
-            ",": width == 2 and _has_decimal_commas(lines, options),
+            ",": (width == 2 and _has_decimal_commas(lines, options))
+            or (splits_all and not re.search(r"\D,|,\D", "".join(lines))),  # every comma is within a number
         }.get(delimiter):
             scores[delimiter] = len(regular) / len(rows) + values
+            splits_all |= len(regular) == len(rows)
             splits_a_header |= any(all(classify(cell) is Cell.WORD for cell in row) for row in regular[:3])
     return max(scores, key=scores.__getitem__, default=",")
 
