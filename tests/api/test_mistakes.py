@@ -98,7 +98,7 @@ def test_every_result_and_explanation_survives_a_pickle(method, rng):
 @pytest.mark.parametrize("third", [np.ones((9, 2)), [1.0, 2.0], [[1, 2]], pd.DataFrame({"a": [1]})])
 @pytest.mark.parametrize("function", [cj.two_sample_test, cj.c2st, cj.feature_tests])
 def test_a_third_sample_is_told_what_to_call(function, third):
-    with pytest.raises(TypeError, match=r"takes two samples.*batch_test"):
+    with pytest.raises(TypeError, match=r"k_sample_test on one list.*batch_test"):
         function(np.ones((9, 2)), np.ones((9, 2)), third)
 
 

@@ -62,6 +62,7 @@ def test_a_shift_that_only_pairs_show_is_found_and_explained(method, visits):
     assert len(explanation.rows) == 240
 
 
+@pytest.mark.costly
 def test_a_scikit_learn_classifier_takes_pairs(rng):
     linear = pytest.importorskip("sklearn.linear_model")
     x = rng.normal(size=(200, 2))
@@ -76,6 +77,7 @@ def test_data_that_look_paired_name_the_argument(noise, rng):
         cj.two_sample_test(x, x + noise * rng.normal(size=x.shape), "hotelling", rng=0)
 
 
+@pytest.mark.costly
 def test_identical_pairs_have_a_pvalue_of_one(visits):
     for method in ("auto", "hotelling"):
         assert paired(visits[0], visits[0], method, exclude="id").pvalue == 1
@@ -168,6 +170,7 @@ def test_auto_is_within_015_of_the_paired_t_test(n, shift, correlation):
     assert found.table.rejections.item() >= fewest_rejections(2000, t_power(n, shift, correlation) - 0.15, 4)
 
 
+@pytest.mark.costly
 def test_a_plan_agrees_with_the_t_tests_formula():
     plan = cj.sample_size(cj.problems.PairedShift(), "hotelling", rng=1, progress=False)
     assert t_power(plan.n, 0.2, 0.9) == pytest.approx(0.8, abs=0.07)

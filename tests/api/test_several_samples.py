@@ -138,11 +138,6 @@ def test_bad_input_is_refused(sites):
             cj.k_sample_test(samples, **options)
 
 
-def test_a_third_sample_is_sent_to_the_right_function(rng):
-    with pytest.raises(TypeError, match="k_sample_test"):
-        cj.two_sample_test(*rng.normal(size=(3, 20)))
-
-
 @pytest.mark.slow
 def test_auto_is_within_015_of_distance_correlations_published_power():
     published = {0.2: 0.225, 0.3: 0.464, 0.4: 0.751, 0.5: 0.925}  # hyppo's three Gaussians
@@ -158,6 +153,7 @@ def test_auto_is_far_ahead_of_distances_on_spread_and_dependence(change):
     assert energy <= most_rejections(500, 0.3, 4)
 
 
+@pytest.mark.costly
 def test_a_plan_agrees_with_the_analysis_of_variance():
     plan = cj.sample_size(cj.problems.SeveralSamples(d=1), "hotelling", rng=1, progress=False)
     freedom = 2, 3 * plan.n - 3

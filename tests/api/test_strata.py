@@ -165,6 +165,7 @@ def test_thousands_of_small_matched_sets(rng):
         assert within(x, y, method, strata=(np.arange(5000), np.arange(5000).repeat(3))).pvalue == 0.001
 
 
+@pytest.mark.costly
 def test_the_problem_has_power_and_a_null_and_resumes(tmp_path):
     problem = cj.problems.StratifiedShift(shift=2)
     problems, options = {"changed": problem, "null": problem.null()}, {"n": 20, "checkpoint": tmp_path / "run"}

@@ -206,7 +206,7 @@ def clustered(rng, slope=0.0):
 
 
 @pytest.mark.filterwarnings("ignore:.*repeated")
-@pytest.mark.parametrize("method", quick_only([*MULTIVARIATE, OWN_METHOD], ["hotelling"], costly=["auto", "c2st_knn"]))
+@pytest.mark.parametrize("method", quick_only([*MULTIVARIATE, OWN_METHOD], [], costly=["hotelling", "c2st_knn"]))
 def test_groups_hold_the_level_that_rows_break(method, rng):
     def rejections(trials, slope, labelled):
         cases = (clustered(rng, slope) for _ in range(trials))

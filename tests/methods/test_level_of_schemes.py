@@ -86,7 +86,7 @@ def test_level_on_large_samples(scheme, name, rows):
     assert holds_level(pvalues, CHECKS)
 
 
-@pytest.mark.parametrize("name", quick_only(NAMES, ["hotelling"]))
+@pytest.mark.parametrize("name", quick_only(NAMES, [], ["hotelling"]))
 def test_the_plain_test_fails_the_strata_check(name):
     plain = dataclasses.replace(NULLS["strata"], stratified=False)
     assert not holds_level(study(plain, default(name), n=20, trials=2000).pvalues[0], CHECKS)
