@@ -37,7 +37,8 @@ def in_a_larger_batch(task, pairs, group=1, mixed=False, scheme=INDEPENDENT):
     counts = np.array([[len(x), len(y)] for x, y in pairs], np.int32)
     rows[np.arange(capacity) >= counts.sum(1, keepdims=True)] = np.nan
     if scheme.counts:
-        counts = np.c_[counts, np.tile(to_capacity(scheme.numbers()[:, None], capacity).T, (len(pairs), 1))]
+        numbers = np.pad(scheme.numbers(), (0, capacity - sum(scheme.sizes)))
+        counts = np.c_[counts, np.tile(numbers, (len(pairs), 1))]
     arguments = stack([task] * len(pairs)), trial_keys(0, np.zeros(len(pairs)))[1], rows, counts
     width, rule = len(pairs) if mixed else 1, (scheme.kind, scheme.room)
     run = jax.jit(ChunkFunction(flatten(task)[1], width, group, Outcomes(), None, mixed, rule))
