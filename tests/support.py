@@ -17,6 +17,7 @@ UNIVARIATE = ("ks", "kuiper", "mann_whitney")
 MULTIVARIATE = tuple(name for name in cj.methods.NAMES if name not in UNIVARIATE)
 # c2st_score and the grid variants share all their code with another name.
 DISTINCT = tuple(name for name in cj.methods.NAMES if name not in ("c2st_score", "me_grid", "scf_grid"))
+FOR_EVERY_DESIGN = ["auto", "c2st_nn", "c2st_score", "c2st_knn", "mmd_quadratic", "hotelling", "energy", "c2st_trees"]
 
 
 def quick_only(names, quick, costly=()):

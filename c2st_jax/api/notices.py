@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from scipy.special import gammaln
 
 from c2st_jax.core.errors import Field, Message, warn
 from c2st_jax.core.schemes import INDEPENDENT, Scheme
+from c2st_jax.data.dependence import log_choose
 from c2st_jax.data.dependence_warnings import dependence_warnings, warnings_among
 from c2st_jax.engine.reports import Results
 
@@ -54,14 +54,15 @@ def warn_of_few_rows(
     n, m, units = int(n) // (group or 1), int(m) // (group or 1), "rows" if group is None else "groups"
     smallest, tested = smallest_pvalue(n, m), f"{n} and {m} {units}"
     if scheme.kind == "pairs":
-        # Swapping every pair ties with the data, save for a classifier, which says which sample is which.
-        units, ties = units.replace("rows", "pairs"), 1 if "accuracy" in results.details else 2
-        smallest, tested = max(smallest, ties * 0.5**n), f"{n} {units}"
+        units, in_x, in_y = units.replace("rows", "pairs"), np.ones(n), np.ones(n)
+        tested = f"{n} {units}"
     if scheme.kind == "strata":
         in_x, in_y = (np.ceil(np.array(own) * size / sum(own)) for own, size in zip(scheme.counts, (n, m), strict=True))
-        labellings = (gammaln(in_x + in_y + 1) - gammaln(in_x + 1) - gammaln(in_y + 1)).sum()
+        tested += " within their strata"
+    if scheme.kind in ("pairs", "strata"):
+        # Swapping the samples whole ties with the data, save for a classifier, which says which sample is which.
         ties = 1 + (np.array_equal(in_x, in_y) and "accuracy" not in results.details)
-        smallest, tested = max(smallest, ties * np.exp(-labellings)), f"{tested} within their strata"
+        smallest = max(smallest, ties * np.exp(-log_choose(in_x + in_y, in_x).sum()))
     if smallest > 0.05:
         other = ", or use a method that needs no split, such as 'auto'" if is_split or scheme == INDEPENDENT else ""
         warn(

@@ -32,13 +32,22 @@ def find_patterns(x: np.ndarray, y: np.ndarray) -> Patterns:
         return Patterns(False, [False] * 2, [False] * 2)
     hashes = np.concatenate([_row_hashes(x), _row_hashes(y)])
     first_rows, in_x, in_y = _count_distinct_rows(hashes, len(x))
-    repeated = [
-        _has_equal_repeats(own)
-        or _has_private_repeats(sample, first_rows - offset, own, other, len(sample) / len(hashes))
-        for sample, offset, own, other in ((x, 0, in_x, in_y), (y, len(x), in_y, in_x))
-    ]
+    repeated = _repeated(x, y, first_rows, in_x, in_y)
     serial = [not copies and has_serial_correlation(sample) for sample, copies in zip((x, y), repeated, strict=True)]
     return Patterns(_has_shared_rows(in_x, in_y, hashes, len(x)) or _has_near_copies(x, y, hashes), repeated, serial)
+
+
+def find_repeats(x: np.ndarray, y: np.ndarray) -> list[bool]:
+    """`Patterns.repeated` alone."""
+    return _repeated(x, y, *_count_distinct_rows(np.concatenate([_row_hashes(x), _row_hashes(y)]), len(x)))
+
+
+def _repeated(x: np.ndarray, y: np.ndarray, first_rows: np.ndarray, in_x: np.ndarray, in_y: np.ndarray) -> list[bool]:
+    return [
+        _has_equal_repeats(own)
+        or _has_private_repeats(sample, first_rows - offset, own, other, len(sample) / (len(x) + len(y)))
+        for sample, offset, own, other in ((x, 0, in_x, in_y), (y, len(x), in_y, in_x))
+    ]
 
 
 def looks_paired(x: np.ndarray, y: np.ndarray) -> bool:
@@ -49,7 +58,7 @@ def looks_paired(x: np.ndarray, y: np.ndarray) -> bool:
     a, b = (_one_side_of_median(sample[:_SERIAL_ROWS, columns]) for sample in (x, y))
     n, in_a, in_b, both = len(a), a.sum(0), b.sum(0), (a & b).sum(0)
     excess, nearby = (count - in_a * in_b / n for count in (both, (a & np.roll(b, 1, axis=0)).sum(0)))
-    log_chance = _log_choose(in_a, both) + _log_choose(n - in_a, in_b - both) - _log_choose(n, in_b)
+    log_chance = log_choose(in_a, both) + log_choose(n - in_a, in_b - both) - log_choose(n, in_b)
     return bool(((np.exp(log_chance) * a.shape[1] < _CHANCE) & (np.abs(excess) > 2 * np.abs(nearby))).any())
 
 
@@ -112,7 +121,7 @@ def _too_many(successes: int | np.integer, trials: int | np.integer, probability
     return bool(successes > 0 and bdtrc(successes - 1, trials, probability) < _CHANCE)
 
 
-def _log_choose(n: np.ndarray | int, k: np.ndarray | int) -> np.ndarray:
+def log_choose(n: np.ndarray | int, k: np.ndarray | int) -> np.ndarray:
     return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
 
 
@@ -125,7 +134,7 @@ def _has_shared_rows(in_x: np.ndarray, in_y: np.ndarray, hashes: np.ndarray, n: 
         return False
     # A copy of discrete data: the chance of equal counts, and then of an equal order too.
     total = int(in_x.sum())
-    log_chance = _log_choose(2 * in_x, in_x).sum() - _log_choose(2 * total, total)
+    log_chance = log_choose(2 * in_x, in_x).sum() - log_choose(2 * total, total)
     if np.array_equal(hashes[:n], hashes[n:]):
         log_chance += gammaln(in_x + 1).sum() - gammaln(total + 1)
     return bool(log_chance < np.log(_CHANCE))
@@ -241,7 +250,7 @@ def has_serial_correlation(sample: np.ndarray) -> bool:
     runs = marked[0] + (marked[1:] & ~marked[:-1]).sum(axis=0)
     clustered = runs < 0.8 * count * (n - count + 1) / n  # weaker correlation does little harm
     count, runs = count[clustered], runs[clustered]
-    log_chance = _log_choose(count - 1, runs - 1) + _log_choose(n - count + 1, runs) - _log_choose(n, count)
+    log_chance = log_choose(count - 1, runs - 1) + log_choose(n - count + 1, runs) - log_choose(n, count)
     return bool((np.exp(log_chance) * columns < _CHANCE).any())
 
 

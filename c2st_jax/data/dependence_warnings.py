@@ -10,6 +10,7 @@ from c2st_jax.core.schemes import INDEPENDENT, Scheme
 from c2st_jax.data.dependence import (
     are_both_serial,
     find_patterns,
+    find_repeats,
     has_repeated_units,
     has_serial_correlation,
     looks_paired,
@@ -29,11 +30,13 @@ def dependence_warnings(
     """
     if scheme.kind == "pairs":
         return _between_pairs(x, y)
-    (shared, repeated, serial), own = find_patterns(x, y), names or ("x", "y")
-    if scheme.kind == "strata":  # rows of one stratum are alike, and now lie together, so these need just one
-        numbers, largest = scheme.numbers(), np.min(scheme.counts, axis=0).argmax()
+    if scheme.kind == "strata":  # rows of one stratum are alike, and now lie together, so most checks take just one
+        repeated, numbers, largest = find_repeats(x, y), scheme.numbers(), np.min(scheme.counts, axis=0).argmax()
         x, y = x[numbers[: len(x)] == largest], y[numbers[len(x) :] == largest]
         shared, _, serial = find_patterns(x, y)
+    else:
+        shared, repeated, serial = find_patterns(x, y)
+    own = names or ("x", "y")
     messages: list[str] = []
     if shared:
         fix = "Remove the overlap." if names else Message(_USE_PAIRS, " Otherwise remove the overlap.")

@@ -26,11 +26,9 @@ class RowLabels(NamedTuple):
 
     def present(self, sizes: list[int], nan_policy: str) -> list[np.ndarray]:
         """For each sample, which rows have a label. Unless they may be omitted, all must."""
-        if nan_policy != "omit":
-            self.complete(
-                sizes, Message("Give those rows a label, or drop them with ", Argument("nan_policy", "omit"), ".")
-            )
-        return [~pd.isna(labels) for labels in self.checked(sizes)]
+        fix = Message("Give those rows a label, or drop them with ", Argument("nan_policy", "omit"), ".")
+        arrays = self.checked(sizes) if nan_policy == "omit" else self.complete(sizes, fix)
+        return [~pd.isna(labels) for labels in arrays]
 
     def complete(self, sizes: list[int], fix: str) -> list[np.ndarray]:
         arrays = self.checked(sizes)

@@ -5,11 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import fewest_rejections, holds_level, quick_only, study
+from support import FOR_EVERY_DESIGN, fewest_rejections, holds_level, quick_only, study
 
 import c2st_jax as cj
-
-ABLE = ["auto", "c2st_nn", "c2st_score", "c2st_knn", "mmd_quadratic", "hotelling", "energy", "c2st_trees"]
 
 
 @pytest.fixture
@@ -46,7 +44,7 @@ def test_the_pvalue_is_that_of_all_sign_flips(rng):
     assert paired(x, y, permutations=99_999).pvalue == pytest.approx(exact, abs=4 * np.sqrt(exact / 99_999))
 
 
-@pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto", "c2st_score"]))
+@pytest.mark.parametrize("method", quick_only(FOR_EVERY_DESIGN, ["hotelling"], ["auto", "c2st_score"]))
 def test_a_shift_that_only_pairs_show_is_found_and_explained(method, visits):
     before, after = visits
     if method in ("c2st_nn", "c2st_knn", "c2st_trees"):  # an accuracy learns only from pairs that it tells apart
@@ -125,9 +123,9 @@ def test_rows_that_cannot_be_paired_are_refused(visits):
             paired(before, y, **{"columns": "weight"} | options)
 
 
-@pytest.mark.parametrize("method", sorted(set(cj.methods.NAMES) - set(ABLE)))
+@pytest.mark.parametrize("method", sorted(set(cj.methods.NAMES) - set(FOR_EVERY_DESIGN)))
 def test_a_method_that_takes_no_pairs_names_those_that_do(method, rng):
-    advice = f"cannot test pairs. Use one of {', '.join(ABLE)}"
+    advice = f"cannot test pairs. Use one of {', '.join(FOR_EVERY_DESIGN)}"
     with pytest.raises(ValueError, match=advice):
         paired(*rng.normal(size=(2, 40)), method)
     with pytest.raises(ValueError, match=advice):

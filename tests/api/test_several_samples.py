@@ -4,11 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import fewest_rejections, holds_level, most_rejections, quick_only, study
+from support import FOR_EVERY_DESIGN, fewest_rejections, holds_level, most_rejections, quick_only, study
 
 import c2st_jax as cj
-
-ABLE = ["auto", "c2st_nn", "c2st_score", "c2st_knn", "mmd_quadratic", "hotelling", "energy", "c2st_trees"]
 
 
 def site(rng, rows, age=50, basic=0.3):
@@ -38,7 +36,7 @@ def test_hotelling_on_one_feature_is_the_analysis_of_variance(rng):
     assert result.pvalue == pytest.approx(expected.pvalue, abs=0.02)
 
 
-@pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto"]))
+@pytest.mark.parametrize("method", quick_only(FOR_EVERY_DESIGN, ["hotelling"], ["auto"]))
 def test_the_sites_that_differ_are_found_with_their_columns(method, sites):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -84,7 +82,7 @@ def test_a_scikit_learn_classifier_takes_several_samples(sites):
     assert result.pairwise.loc[5, ["x", "y"]].tolist() == ["Lyon", "Pune"]
 
 
-@pytest.mark.parametrize("method", quick_only(ABLE, [], ["hotelling"]))
+@pytest.mark.parametrize("method", quick_only(FOR_EVERY_DESIGN, [], ["hotelling"]))
 def test_pairwise_controls_the_family_wise_error_beside_a_real_difference(method, rng):
     """Five samples are alike, and a sixth is far from them and far wider."""
     trials, adjusted, raw = 300, [], []
@@ -93,7 +91,7 @@ def test_pairwise_controls_the_family_wise_error_beside_a_real_difference(method
         alike = cj.k_sample_test(samples, method, rng=rng).pairwise.query("y != 5")
         adjusted.append(alike.adjusted_pvalue.min())
         raw.append(alike.pvalue.min())
-    assert holds_level(adjusted, len(ABLE))
+    assert holds_level(adjusted, len(FOR_EVERY_DESIGN))
     assert np.less_equal(raw, 0.05).sum() > most_rejections(trials, 0.05)
 
 

@@ -4,11 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import fewest_rejections, holds_level, quick_only, study
+from support import FOR_EVERY_DESIGN, fewest_rejections, holds_level, quick_only, study
 
 import c2st_jax as cj
 
-ABLE = ["auto", "c2st_nn", "c2st_score", "c2st_knn", "mmd_quadratic", "hotelling", "energy", "c2st_trees"]
 REGIONS = ["north", "south", "east"]
 
 
@@ -44,18 +43,18 @@ def test_hotelling_on_one_feature_is_the_t_test_of_a_regression_on_the_strata(rn
     assert result.pvalue == pytest.approx(stats.f.sf(squared, 1, 116), abs=0.02)
 
 
-@pytest.mark.parametrize("method", quick_only(ABLE, [], ["hotelling"]))
+@pytest.mark.parametrize("method", quick_only(FOR_EVERY_DESIGN, [], ["hotelling"]))
 def test_another_mix_of_regions_is_no_difference_and_no_column_is_blamed(method, rng):
     pairs = [two_mixes(rng) for _ in range(100)]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         results = [within(x, y, method, rng=rng) for x, y in pairs]
-    assert holds_level([result.pvalue for result in results], len(ABLE))
+    assert holds_level([result.pvalue for result in results], len(FOR_EVERY_DESIGN))
     assert sum(result.explain(progress=False).features.changed.any() for result in results[:10]) <= 3
     assert cj.two_sample_test(*pairs[0], method, exclude="region", rng=0).pvalue <= 0.001
 
 
-@pytest.mark.parametrize("method", quick_only(ABLE, ["hotelling"], ["auto"]))
+@pytest.mark.parametrize("method", quick_only(FOR_EVERY_DESIGN, ["hotelling"], ["auto"]))
 def test_a_fall_in_each_region_is_found_though_the_mean_rose(method, rng):
     x, y = two_mixes(rng, shift=-15)
     result = within(x, y, method)

@@ -5,16 +5,15 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import fewest_rejections, holds_level, quick_only, study
+from support import FOR_EVERY_DESIGN, fewest_rejections, holds_level, quick_only, study
 
 import c2st_jax as cj
 from c2st_jax.core import pytree, traced
 from c2st_jax.problems import PairedShift, SeveralSamples, StratifiedShift
 
-NAMES = ("auto", "mmd_quadratic", "energy", "hotelling", "c2st_nn", "c2st_score", "c2st_knn", "c2st_trees")
 SIZES = [(20, 20), (200, 200), (500, 30), (256, 256), (257, 256), (40, 473)]
 LARGE = [2000, 5000, 10_000]
-CHECKS = 3 * len(NAMES) * (3 * len(SIZES) + len(LARGE))
+CHECKS = 3 * len(FOR_EVERY_DESIGN) * (3 * len(SIZES) + len(LARGE))
 
 
 def under_three_laws(kind):
@@ -53,7 +52,7 @@ def assert_level(scheme, name, n, m):
         assert (found[:2] <= 0.05).sum() / 2 >= fewest_rejections(trials, 0.025, CHECKS), "too conservative"
 
 
-@pytest.mark.parametrize("name", quick_only(NAMES, ["hotelling"], ["c2st_knn"]))
+@pytest.mark.parametrize("name", quick_only(FOR_EVERY_DESIGN, ["hotelling"], ["c2st_knn"]))
 @pytest.mark.parametrize("scheme", ["opposed pairs", "strata", "several"])
 def test_level_on_few_rows(scheme, name):
     assert_level(scheme, name, 20, 30 if scheme == "several" else 20)
@@ -70,7 +69,7 @@ def test_level_on_few_rows(scheme, name):
         *(("several", n, m) for n, m in [(200, 200), (500, 10), (128, 128), (129, 128), (12, 167)]),
     ],
 )
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FOR_EVERY_DESIGN)
 def test_level(scheme, name, n, m):
     assert_level(scheme, name, n, m)
 
@@ -78,7 +77,7 @@ def test_level(scheme, name, n, m):
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", LARGE)
 @pytest.mark.parametrize("scheme", ["pairs", "strata", "several"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FOR_EVERY_DESIGN)
 def test_level_on_large_samples(scheme, name, rows):
     n, trials = rows // 2 if scheme == "several" else rows, 2000 if name == "hotelling" else 100
     pvalues = study(NULLS[scheme], default(name), n=n, trials=trials).pvalues[0]
@@ -86,13 +85,13 @@ def test_level_on_large_samples(scheme, name, rows):
     assert holds_level(pvalues, CHECKS)
 
 
-@pytest.mark.parametrize("name", quick_only(NAMES, [], ["hotelling"]))
+@pytest.mark.parametrize("name", quick_only(FOR_EVERY_DESIGN, [], ["hotelling"]))
 def test_the_plain_test_fails_the_strata_check(name):
     plain = dataclasses.replace(NULLS["strata"], stratified=False)
     assert not holds_level(study(plain, default(name), n=20, trials=2000).pvalues[0], CHECKS)
 
 
-@pytest.mark.parametrize("name", quick_only(NAMES[:4], ["hotelling"]))
+@pytest.mark.parametrize("name", quick_only(["auto", "mmd_quadratic", "energy", "hotelling"], ["hotelling"]))
 def test_the_plain_test_fails_on_opposed_pairs(name):
     plain = dataclasses.replace(NULLS["opposed pairs"], paired=False)
     assert not holds_level(study(plain, default(name), n=20, trials=2000).pvalues[0], CHECKS)
@@ -122,7 +121,7 @@ def in_groups(scheme, rng, name, labelled):
 
 
 @pytest.mark.filterwarnings("ignore:.*serially correlated", "ignore:.*repeated")
-@pytest.mark.parametrize("name", quick_only(NAMES, [], ["hotelling"]))
+@pytest.mark.parametrize("name", quick_only(FOR_EVERY_DESIGN, [], ["hotelling"]))
 @pytest.mark.parametrize("scheme", quick_only(["pairs", "strata", "several"], ["pairs"]))
 def test_level_with_groups_which_the_test_of_rows_fails(scheme, name, rng):
     labelled, ignored = ([in_groups(scheme, rng, name, each).pvalue for _ in range(400)] for each in (True, False))

@@ -34,18 +34,19 @@ def scan_pairs(column: Column, group: int, strata: np.ndarray) -> Step:
         steps += [step._replace(evidence=step.evidence - math.log(len(levels))) for step in each]
     elif both.any():
         middle = _middles(np.where(both, column.sides, np.nan), strata, group)
-        for kind, gaps in (("location", y - x), ("spread", np.abs(y - middle) - np.abs(x - middle))):
-            steps.append(_signed(kind, _signed_ranks(np.where(both, gaps, 0)), group)._replace(moves=gaps[both]))
+        gaps = {"location": y - x, "spread": np.abs(y - middle) - np.abs(x - middle)}
+        ranks = {kind: _signed_ranks(np.where(both, own, 0)) for kind, own in gaps.items()}
+        steps += [_signed(kind, ranks[kind], group)._replace(moves=own[both]) for kind, own in gaps.items()]
         if strata.any():
-            steps.append(_uneven(np.where(both, y - x, 0), strata, group)._replace(moves=(y - x)[both]))
+            steps.append(_uneven(ranks["location"], strata, group)._replace(moves=gaps["location"][both]))
     # A shift of skewed values also moves them out from the middle, so the plainer kind is named if it is near.
     strongest = max(step.evidence for step in steps)
     return next(step for step in steps if step.evidence >= min(0.7 * strongest, strongest))._replace(evidence=strongest)
 
 
-def _uneven(gaps: np.ndarray, strata: np.ndarray, group: int) -> Step:
+def _uneven(ranks: np.ndarray, strata: np.ndarray, group: int) -> Step:
     """Each stratum has a shift of its own."""
-    sums, numbers = _signed_ranks(gaps).reshape(-1, group).sum(1), strata[::group]
+    sums, numbers = ranks.reshape(-1, group).sum(1), strata[::group]
     totals, squares = (np.bincount(numbers, each) for each in (sums, sums**2))
     z = totals[squares > 0] / np.sqrt(squares[squares > 0])
     return Step("uneven", float(evidence.of_squares(z @ z, max(len(z), 1))) - 1)

@@ -97,8 +97,8 @@ def _energy_distances(batch: Batch, labels: Array, strata: Strata, order: Array)
     (_, size, draws), group = labels.shape, batch.group
     count, rows = batch.total // group, in_blocks(batch.rows, size * group)
     units, information = in_blocks(order, size), strata.information
-
     has_strata = isinstance(batch.rule, WithinStrata)
+    mean_emphasis = 1 + strata.emphasised / information**2 if has_strata else 1
 
     def of_block(i: Array) -> Strata:
         return strata.at(units[i], i * size + indices(size) < count)
@@ -111,7 +111,7 @@ def _energy_distances(batch: Batch, labels: Array, strata: Strata, order: Array)
         if group > 1:
             k = k.reshape(size, group, size, group).mean((1, 3))
         if has_strata:
-            k *= of_block(i).emphasis(of_block(j)) / (1 + strata.emphasised / information**2)
+            k *= of_block(i).emphasis(of_block(j)) / mean_emphasis
         real = (i * size + indices(size) < count)[:, None] & (j * size + indices(size) < count)[None]
         k = jnp.where(real, k * jnp.where(i == j, jnp.float32(1), 2), 0)
         return sums[0] + (weights(i) * matmul(k, weights(j))).sum(0), sums[1] + (k**2).sum()
