@@ -1,24 +1,24 @@
-"""Table 4 of Lopez-Paz and Oquab, on the 99 scalar Tübingen pairs with an id up to 104."""
+"""`cause_effect` on the 99 scalar Tübingen pairs with an id up to 104, and Table 4 of Lopez-Paz and Oquab."""
 
 import argparse
-import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 import c2st_jax as cj
 from bench.cause_baselines import additive_noise, igci
-from bench.timing import print_table
+from bench.timing import hardware, print_table, timed
 
 LAST_ID, BOOTSTRAPS = 104, 10_000
-PAPER_GANS = {("knn", 100): 82, ("nn", 100): 73, ("mmd", 100): 65, ("knn", 1): 73, ("nn", 1): 70, ("mmd", 1): 58}
+PAPER_SINGLE, PAPER_ENSEMBLE = {"knn": 73, "nn": 70, "mmd": 58}, {"knn": 82, "nn": 73, "mmd": 65}
 
 
 class Pair(NamedTuple):
-    """`truth` is 1 when x causes y, and -1 otherwise."""
+    """In the file's order of columns. `truth` is 1 when x causes y, and -1 otherwise."""
 
     id: int
     x: np.ndarray
@@ -27,68 +27,98 @@ class Pair(NamedTuple):
     weight: float
 
 
-def read_pairs(data: Path, seed: int) -> Iterator[Pair]:
-    """Each is flipped on a coin, since always answering x -> y would otherwise score 72.5%."""
-    folder, rng = data / "tuebingen" / "pairs", np.random.default_rng(seed)
+def read_pairs(data: Path) -> Iterator[Pair]:
+    folder = data / "tuebingen" / "pairs"
     for number, *ends, weight in np.loadtxt(folder / "pairmeta.txt"):
         if number <= LAST_ID and ends[0] == ends[1] and ends[2] == ends[3]:
-            columns = [int(ends[0]) - 1, int(ends[2]) - 1]
-            cause, effect = np.loadtxt(folder / f"pair{int(number):04d}.txt", usecols=columns).T
-            truth = int(rng.choice([1, -1]))
-            yield Pair(int(number), *(cause, effect)[::truth], truth, weight)
+            cause, effect = int(ends[0]) - 1, int(ends[2]) - 1
+            x, y = np.loadtxt(folder / f"pair{int(number):04d}.txt", usecols=sorted([cause, effect])).T
+            yield Pair(int(number), x, y, 1 if cause < effect else -1, weight)
 
 
-def by_gans(judge: str, ensemble: int, seed: int, pair: Pair) -> dict[str, Any]:
-    result = cj.cause_effect(pair.x, pair.y, judge=judge, ensemble=ensemble, rng=[seed, pair.id])
-    return {"score": result.score, "decided": result.direction != "undecided"}
+class Marker:
+    """Weighted shares of the pairs. Scores have the pairs on their last axis."""
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        self.truth, self.weights = np.array([(pair.truth, pair.weight) for pair in pairs]).T
+
+    def share(self, values: np.ndarray, among: np.ndarray | bool = True) -> str:
+        return f"{np.average(values, -1, self.weights * among).mean():.0%}"
+
+    def right(self, scores: np.ndarray, tie: int = 0) -> np.ndarray:
+        """A score of zero counts as a coin, or with `tie=1` as naming the first column."""
+        return (1 + np.where(scores == 0, tie, np.sign(scores)) * self.truth) / 2
+
+    def accuracy(self, scores: np.ndarray, tie: int = 0) -> str:
+        """With its 95% bootstrap interval over pairs."""
+        right, count = np.atleast_2d(self.right(scores, tie)).mean(0), len(self.weights)
+        drawn = np.random.default_rng(0).integers(count, size=(BOOTSTRAPS, count))
+        low, high = 100 * np.quantile(np.average(right[drawn], 1, self.weights[drawn]), [0.025, 0.975])
+        return f"{self.share(right)} ({low:.0f} to {high:.0f})"
 
 
-def by_baseline(score: Callable[[np.ndarray, np.ndarray], float], pair: Pair) -> dict[str, Any]:
-    return {"score": score(pair.x, pair.y)}
+def report_default(pairs: list[Pair], seed: int) -> None:
+    marker, (_, xs, ys, _, _) = Marker(pairs), zip(*pairs, strict=True)
+    seconds, results = timed(cj.cause_effect, xs, ys, rng=seed, progress=False)
+    scores = {
+        "`cause_effect`": results.score,
+        "IGCI": np.array([*map(igci, xs, ys)]),
+        "Additive noise, HSIC": np.array([*map(additive_noise, xs, ys)]),
+        "The first column": np.ones(len(pairs)),
+    }
+    print_table([{"Method": name, "Accuracy": marker.accuracy(found)} for name, found in scores.items()])
+    for name, chosen in (("is decided", results.direction != "undecided"), ("fits", results.table.fits.to_numpy())):
+        among, rest = (marker.share(marker.right(results.score), group) for group in (chosen, ~chosen))
+        print(f"{marker.share(chosen)} of the weight {name}. The accuracy is {among} there, and {rest} on the rest.")
+    print(f"{len(pairs)} pairs took {seconds:.0f} s on {hardware()}.\n", flush=True)
 
 
-def resumed(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def gan_distances(pair: Pair, ensemble: int, seed: int, out: Path) -> dict[str, list[list[float]]]:
+    """For each judge, the (2, ensemble) distances of the same GANs."""
+    path = out / f"pair{pair.id}-{ensemble}-{seed}.json"
     if not path.exists():
-        path.with_suffix(".part").write_text(json.dumps(compute()))
+        options = {"generator": "cgan", "ensemble": ensemble, "rng": [seed, pair.id], "checkpoint": out / "gans"}
+        results = {judge: cj.cause_effect(pair.x, pair.y, judge=judge, **options) for judge in PAPER_SINGLE}
+        path.with_suffix(".part").write_text(json.dumps({k: r._scores.members.tolist() for k, r in results.items()}))
         path.with_suffix(".part").replace(path)
     return json.loads(path.read_text())
 
 
-def summary(pairs: list[Pair], results: list[dict[str, Any]]) -> dict[str, str]:
-    weights = np.array([pair.weight for pair in pairs])
-    signs = np.sign(np.nan_to_num([result["score"] for result in results]))
-    right = (1 + signs * [pair.truth for pair in pairs]) / 2  # a score of zero counts as a coin
-    drawn = np.random.default_rng(0).integers(len(pairs), size=(BOOTSTRAPS, len(pairs)))
-    low, high = np.quantile((weights * right)[drawn].sum(1) / weights[drawn].sum(1), [0.025, 0.975])
-    row = {"Accuracy": f"{np.average(right, weights=weights):.0%}", "95% interval": f"{low:.0%} to {high:.0%}"}
-    if (decided := weights * [result.get("decided", False) for result in results]).any():
-        row["Decided"] = f"{decided.sum() / weights.sum():.0%}"
-        row["Right when decided"] = f"{np.average(right, weights=decided):.0%}"
-    return row
+def report_table_4(pairs: list[Pair], ensemble: int, seed: int, out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    marker, found, rows = Marker(pairs), [gan_distances(pair, ensemble, seed, out) for pair in tqdm(pairs)], []
+    for name, paper in (("Single", PAPER_SINGLE), (f"Best of {ensemble}", PAPER_ENSEMBLE)):
+        for judge in paper:
+            forward, backward = np.array([distances[judge] for distances in found]).transpose(1, 2, 0)
+            scores = backward - forward if paper is PAPER_SINGLE else backward.min(0) - forward.min(0)
+            runs = np.average(marker.right(scores, tie=1), -1, marker.weights)
+            rows.append(
+                {
+                    "GANs": name,
+                    "Judge": judge,
+                    "Tied": marker.share(scores == 0),
+                    "Ties by coin": marker.accuracy(scores),
+                    "Ties to the first column": marker.accuracy(scores, tie=1),
+                    "Its runs": f"{runs.min():.0%} to {runs.max():.0%}" if runs.ndim else "",
+                    "Paper": f"{paper[judge]}%",
+                }
+            )
+    print_table(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the data folder of docs/experiments.md")
+    parser.add_argument("--gans", action="store_true", help="rebuild Table 4 instead, which takes long")
+    parser.add_argument("--ensemble", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("out/tuebingen"), help="a rerun resumes from here")
+    parser.add_argument("--out", type=Path, default=Path("out/tuebingen"), help="Table 4 resumes from here")
     arguments = parser.parse_args()
-    pairs, seed, rows = list(read_pairs(arguments.data, arguments.seed)), arguments.seed, []
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    methods = [
-        (f"GANs, {judge}, ensemble of {ensemble}", functools.partial(by_gans, judge, ensemble, seed), paper)
-        for (judge, ensemble), paper in PAPER_GANS.items()
-    ]
-    methods += [
-        ("IGCI", functools.partial(by_baseline, igci), 71),
-        ("Additive noise, HSIC", functools.partial(by_baseline, additive_noise), 67),
-    ]
-    for name, method, paper in methods:
-        stem = "-".join(name.replace(",", "").lower().split())
-        results = [resumed(arguments.out / f"{stem}-{seed}-{p.id}.json", functools.partial(method, p)) for p in pairs]
-        rows.append({"Method": name} | summary(pairs, results) | {"Paper": f"{paper}%"})
-    print(f"{len(pairs)} pairs, of total weight {sum(pair.weight for pair in pairs):.4f}.\n")
-    print_table([*rows, {"Method": "RCC (not run)", "Paper": "76%"}])
+    pairs = list(read_pairs(arguments.data))
+    if arguments.gans:
+        report_table_4(pairs, arguments.ensemble, arguments.seed, arguments.out)
+    else:
+        report_default(pairs, arguments.seed)
 
 
 if __name__ == "__main__":

@@ -206,13 +206,18 @@ def test_names_and_attributes_remain(released):
 
 
 def test_calls_mean_the_same(released):
-    # That default could rank first a model that a classifier tells from real data. Passing it still works.
-    corrected = ["c2st_jax.rank_models: the default of by is not ('mmd', 'nn', 'knn')"]
-    assert broken_calls(released["calls"], library()["calls"]) == corrected
+    # One default was at chance on real pairs. The other could rank first a model that a classifier tells from real
+    # data. Passing either still works.
+    assert sorted(broken_calls(released["calls"], library()["calls"])) == [
+        "c2st_jax.cause_effect: the default of judge is not 'knn'",
+        "c2st_jax.rank_models: the default of by is not ('mmd', 'nn', 'knn')",
+    ]
 
 
 def test_flags_mean_the_same(released):
-    assert broken_flags(released["flags"], flags()) == []
+    now = flags()
+    now["cause --judge"]["default"] = "knn"  # corrected, as above
+    assert broken_flags(released["flags"], now) == []
 
 
 @pytest.mark.parametrize("command", JSON_COMMANDS)

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from c2st_jax.apps.causal.direction import cause_effect
+from c2st_jax.apps.causal.direction import GENERATORS, JUDGES, cause_effect
 from c2st_jax.apps.causal.results import CauseEffectResult
-from c2st_jax.apps.causal.scoring import JUDGES
 from c2st_jax.cli.common import print_json
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options, used_columns
 from c2st_jax.data.files import read_table
@@ -20,6 +19,10 @@ _REPORTED = (
     "interval",
     "score_xy",
     "score_yx",
+    "fits",
+    "fit_pvalue_xy",
+    "fit_pvalue_yx",
+    "generator",
     "judge",
     "ensemble",
     "rows_used",
@@ -36,8 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X,Y",
         help="the two columns, if there are more (0 is the first, if unnamed)",
     )
-    add("--ensemble", type=int, default=100, help="generators to train in each direction (default: 100)")
-    add("--judge", choices=list(JUDGES), default="knn", help="what compares them with the data (default: knn)")
+    add("--generator", choices=GENERATORS, default=GENERATORS[0], help=f"(default: {GENERATORS[0]})")
+    add("--judge", choices=JUDGES, help="what compares it with the data (default: likelihood, or knn for cgan)")
+    add("--ensemble", type=int, default=100, help="GANs to train in each direction, or draws to judge (default: 100)")
+    add("--checkpoint", type=Path, metavar="FOLDER", help="keep the GANs' draws there, and resume from them")
     add("--nan-policy", choices=["raise", "omit"], default="raise", help="'omit' drops rows with missing values")
     add("--out", type=Path, metavar="FOLDER", help="write a plot of each pair there")
     add_reading_arguments(parser)
@@ -49,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.out.mkdir(parents=True, exist_ok=True)  # fail now, not after the work
     results = cause_effect(
         *zip(*pairs, strict=True),
+        generator=arguments.generator,
+        checkpoint=arguments.checkpoint,
         ensemble=arguments.ensemble,
         judge=arguments.judge,
         rng=arguments.seed,

@@ -24,6 +24,7 @@ class Stream(enum.IntEnum):
     RANKED_ROWS = 8
     DISTANCE = 9
     BATCHES = 10
+    CAUSAL_TIES = 11
     CONFIRMATION = 0xC0F1
 
     def generator(self, seed: int, *more: int) -> np.random.Generator:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -105,9 +106,19 @@ class Execution:
             jobs[-1].numbers = numbers
         return self._gather(*jobs)
 
-    def map(self, task: Task[T], xs: np.ndarray, ys: np.ndarray, seed: int) -> T:
-        """The task's outputs on each pair, stacked."""
-        return self._gather(self.pairs_job([task], xs, ys, seed, 1, Report()))[0]
+    def map(self, task: Task[T], tables: Sequence[np.ndarray]) -> list[T]:
+        """The output on each table of a task that draws no random numbers. Tables of one shape share a vmap."""
+        places: dict[tuple[int, ...], list[int]] = {}
+        for place, table in enumerate(tables):
+            places.setdefault(table.shape, []).append(place)
+        stacks = (np.stack([tables[place] for place in own]) for own in places.values())
+        stacked = self._gather(*(self.pairs_job([task], xs, xs[:, :0], 0, 1, Report()) for xs in stacks))
+        found = {
+            place: jax.tree.map(operator.itemgetter(i), outputs)
+            for own, outputs in zip(places.values(), stacked, strict=True)
+            for i, place in enumerate(own)
+        }
+        return [found[place] for place in range(len(tables))]
 
     def map_settings(self, tasks: Sequence[Task[T]], x: np.ndarray, y: np.ndarray, seed: int) -> T:
         """The outputs of tasks of one structure on one pair and with one key, stacked."""

@@ -1,59 +1,87 @@
-"""The cause-effect method of Lopez-Paz and Oquab (section 6), on one pair or many."""
+"""`cause_effect`, on one pair or many."""
 
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from c2st_jax.apps.causal import by_cgan, by_location_scale, judges, ties
+from c2st_jax.apps.causal.checkpoint import open_checkpoint
 from c2st_jax.apps.causal.results import CauseEffectBatch, CauseEffectResult
-from c2st_jax.apps.causal.scoring import FEWEST_ROWS, JUDGES, score_directions
-from c2st_jax.core.errors import Message, message_of, warn
+from c2st_jax.apps.causal.rows import is_in_order
+from c2st_jax.apps.causal.scores import Scores
+from c2st_jax.core.errors import Argument, Message, message_of, warn
 from c2st_jax.core.limits import MOST_GENERATORS
-from c2st_jax.core.rules import at_least, one_of
-from c2st_jax.core.seeds import as_seed
+from c2st_jax.core.rules import NONE, at_least, one_of
+from c2st_jax.core.seeds import Seed, as_seed
 from c2st_jax.data.missing import OMIT_THEM
 from c2st_jax.data.paired import as_paired, from_origin
 from c2st_jax.data.tables import is_table
 from c2st_jax.engine.execution import Execution
+from c2st_jax.studies.storage.archive import as_path
 
+GENERATORS, JUDGES = ("location_scale", "cgan"), ("likelihood", *judges.JUDGES)
 _JUDGE_OF_METHOD = {"c2st_knn": "knn", "c2st_nn": "nn", "mmd_quadratic": "mmd"}
-_FEWEST_LEVELS = 5
+_FEWEST_ROWS, _PAIRS_AT_ONCE = 20, 128
+_HARMLESS_LUMPS = 0.03  # in log likelihood, for the judges that measure in other units
 
 
 def cause_effect(
     x: Any,
     y: Any,
     *,
+    generator: str = "location_scale",
+    judge: str | None = None,
     ensemble: int = 100,
-    judge: str = "knn",
-    rng: Any = None,
+    rng: Seed = None,
     nan_policy: str = "raise",
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     workers: int | None = None,
 ) -> Any:
     """Decide whether x causes y or y causes x, given that one does and that nothing causes both.
 
-    Conditional GANs learn to generate each variable from the other, and the direction whose best generator
-    is harder to tell from the data wins. One pair gives a `CauseEffectResult`, and many a `CauseEffectBatch`.
+    A generator learns to produce each variable from the other, and the direction that fits better wins. A two-sample
+    test of real against generated rows then tells whether either fits at all.
 
     Args:
         x, y: two numeric variables on the same rows. For many pairs, two lists of them, or (pairs, n) arrays.
-        ensemble: generators to train in each direction.
-        judge: "knn" or "nn" for that classifier's accuracy, or "mmd".
+        generator: "location_scale" is effect = centre(cause) + scale(cause) * noise. "cgan" is the conditional GAN
+            of Lopez-Paz and Oquab (2017), which is far slower and less often right.
+        judge: "likelihood" is the held-out likelihood. "knn" and "nn" are those classifiers' accuracies on real
+            against generated rows, and "mmd" is their MMD. The default is "likelihood", or "knn" for "cgan".
+        ensemble: how many GANs to train in each direction, of which the best counts. For "location_scale", how many
+            draws to judge. The likelihood needs none.
         rng: anything that `numpy.random.default_rng` takes. A pair's result does not depend on the other pairs.
         nan_policy: "raise", or "omit" to drop rows with a missing value.
+        checkpoint: for "cgan", a folder that keeps the GANs' draws. A later call with it trains only what is missing.
         progress: whether to show a progress bar; by default, for many pairs.
         workers: how many chunks run at once; by default one for each core or device.
+
+    Returns:
+        A `CauseEffectResult` for one pair, and a `CauseEffectBatch` for many.
     """
     at_least(1, MOST_GENERATORS).check("ensemble", ensemble)
-    one_of(*JUDGES, *_JUDGE_OF_METHOD).check("judge", judge)
     one_of("raise", "omit").check("nan_policy", nan_policy)
-    judge, seed, execution = _JUDGE_OF_METHOD.get(judge, judge), as_seed(rng), Execution(workers)
+    judge, execution = _checked_judge(generator, judge, checkpoint), Execution(workers)
     many = _holds_many(x, "x") | _holds_many(y, "y")
     pairs = _checked_pairs(x, y, nan_policy) if many else [_checked_pair(x, y, nan_policy)]
+    folder = None if checkpoint is None else as_path("checkpoint", checkpoint)
+    seed = as_seed(rng) if folder is None else open_checkpoint(folder, rng)
+    in_order = [is_in_order(rows) for rows, _ in pairs]
+    tables = [rows if keeps else rows[:, ::-1] for (rows, _), keeps in zip(pairs, in_order, strict=True)]
+    found = []
+    with tqdm(total=len(pairs), unit="pair", disable=not (many if progress is None else progress)) as bar:
+        for scores in _scores(tables, generator, judge, int(ensemble), seed, execution, folder):
+            found.append(scores)
+            bar.update()
     results = []
-    for rows, names in tqdm(pairs, unit="pair", disable=not (many if progress is None else progress)):
-        scores = score_directions(rows, judge, int(ensemble), seed, execution)
+    for own, (rows, names), keeps in zip(found, pairs, in_order, strict=True):
+        scores = _wary_of_lumps(own if keeps else own.swapped(), rows, generator, judge)
         if np.isnan(scores.interval).any():
             warn(f"Training failed for {names[0]} and {names[1]}, so their direction is undecided.", RuntimeWarning)
         results.append(
@@ -61,7 +89,10 @@ def cause_effect(
                 score_xy=float(scores.distances[0]),
                 score_yx=float(scores.distances[1]),
                 interval=scores.interval,
+                fit_pvalue_xy=float(scores.fit_pvalues[0]),
+                fit_pvalue_yx=float(scores.fit_pvalues[1]),
                 names=names,
+                generator=generator,
                 judge=judge,
                 ensemble=int(ensemble),
                 rows_used=scores.used,
@@ -72,12 +103,55 @@ def cause_effect(
     return CauseEffectBatch(tuple(results)) if many else results[0]
 
 
+def _checked_judge(generator: str, judge: str | None, checkpoint: object) -> str:
+    one_of(*GENERATORS).check("generator", generator)
+    (one_of(*JUDGES, *_JUDGE_OF_METHOD) | NONE).check("judge", judge)
+    if generator == "cgan" and judge == "likelihood":
+        raise ValueError(Message("A GAN has no likelihood. Use ", Argument("judge", "knn"), ", 'nn' or 'mmd'."))
+    if generator != "cgan" and checkpoint is not None:
+        fix = Message(". Drop it, or pass ", Argument("generator", "cgan"), ".")
+        raise ValueError(Message("Only GANs take long enough to need ", Argument("checkpoint"), fix))
+    if judge is None:
+        return "knn" if generator == "cgan" else "likelihood"
+    return _JUDGE_OF_METHOD.get(judge, judge)
+
+
+def _scores(
+    tables: list[np.ndarray],
+    generator: str,
+    judge: str,
+    ensemble: int,
+    seed: int,
+    execution: Execution,
+    checkpoint: Path | None,
+) -> Iterator[Scores]:
+    if generator == "cgan":
+        yield from (by_cgan.score_pair(rows, judge, ensemble, seed, execution, checkpoint) for rows in tables)
+        return
+    for first in range(0, len(tables), _PAIRS_AT_ONCE):
+        yield from by_location_scale.score_pairs(
+            tables[first : first + _PAIRS_AT_ONCE], judge, ensemble, seed, execution
+        )
+
+
+def _wary_of_lumps(scores: Scores, rows: np.ndarray, generator: str, judge: str) -> Scores:
+    """Undecided, if the seeming cause's ties could alone have given it the lead."""
+    low, high = scores.interval
+    lead, cause = (low, rows[:, 0]) if low > 0 else (-high, rows[:, 1])
+    if not lead > 0:
+        return scores
+    advantage = ties.lump_advantage(cause)
+    if judge != "likelihood":
+        advantage = math.inf if advantage > _HARMLESS_LUMPS or (generator == "cgan" and ties.is_coarse(cause)) else 0
+    return scores if lead > advantage else scores.undecided()._replace(favours_lumps=True)
+
+
 def _holds_many(values: Any, name: str) -> bool:
     """A column vector is one variable."""
     if isinstance(values, list | tuple):
         return any(np.size(item) > 1 for item in values[:1])
     shape = np.shape(values)
-    if len(shape) > 1 and shape[1] > 1 and (is_table(values) or shape[1] < max(shape[0], FEWEST_ROWS)):
+    if len(shape) > 1 and shape[1] > 1 and (is_table(values) or shape[1] < max(shape[0], _FEWEST_ROWS)):
         raise ValueError(
             f"{name} has {shape[1]} columns, and a cause or an effect is one variable. For many pairs, give two "
             "lists of variables, or two (pairs, n) arrays with no more pairs than rows."
@@ -102,14 +176,21 @@ def _checked_pair(x: Any, y: Any, nan_policy: str) -> tuple[np.ndarray, tuple[st
     for name, (rows, features) in (("x", data.x), ("y", data.y)):
         if features[-1].endswith(" is missing"):
             raise ValueError(Message(f"{name} has missing values. ", OMIT_THEM))
-        if rows.shape[1] > 1:
+        if rows.shape[1] > 1 or features[0].endswith(" is seen once"):
             raise ValueError(f"{name} must be one numeric variable; got the features {', '.join(features[:4])}.")
-        if len(rows) < FEWEST_ROWS:
-            raise ValueError(f"x and y have {len(rows)} complete rows, and at least {FEWEST_ROWS} are needed.")
-        levels = len(np.unique(rows))
+        if len(rows) < _FEWEST_ROWS:
+            raise ValueError(f"x and y have {len(rows)} complete rows, and at least {_FEWEST_ROWS} are needed.")
+    rows = np.column_stack([ties.without_float_noise(from_origin(each.rows)[:, 0]) for each in (data.x, data.y)])
+    names = data.x.features[0], data.y.features[0]
+    for name, column in zip(names, rows.T, strict=True):
+        levels = len(np.unique(column))
         if levels == 1:
-            raise ValueError(f"{features[0]} is constant, so it shows neither a cause nor an effect.")
-        if levels < _FEWEST_LEVELS:
-            warn(f"{features[0]} takes only {levels} values, and the method is not reliable on such coarse data.")
-    columns = [from_origin(variable.rows) for variable in (data.x, data.y)]
-    return np.concatenate(columns, axis=1), (data.x.features[0], data.y.features[0])
+            raise ValueError(f"{name} is constant, so it shows neither a cause nor an effect.")
+        if levels < ties.FEWEST_LEVELS:
+            warn(f"{name} takes only {levels} values, and the method is not reliable on such coarse data.")
+    if distinct := ties.distinct_if_repeated(rows):
+        warn(
+            f"{names[0]} and {names[1]} have {len(rows):,} rows but only {distinct:,} distinct ones. Copies count as "
+            "new evidence and make the interval too narrow, so drop any that are not new observations."
+        )
+    return rows, names

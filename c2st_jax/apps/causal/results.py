@@ -3,28 +3,45 @@
 import dataclasses
 import html
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from c2st_jax.apps.causal.scoring import Scores
+from c2st_jax.apps.causal.scores import FIT_LEVEL, Scores
 
-_MEASURES = {"knn": "C2ST-KNN accuracy", "nn": "C2ST-NN accuracy", "mmd": "squared MMD"}
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MEASURES = {
+    "likelihood": "negative log likelihood",
+    "knn": "C2ST-KNN accuracy",
+    "nn": "C2ST-NN accuracy",
+    "mmd": "squared MMD",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class CauseEffectResult:
-    """`score_xy` is how far the best generator of y from x is from the data, and `score_yx` the reverse.
+    """Which of two variables causes the other, and whether either direction's model fits.
 
-    `score` is `score_yx - score_xy`, so above 0 it favours x->y, and `interval` is its 95% interval.
-    `rows_used` leaves out missing values and outliers. Passing `seed` as `rng` repeats the result.
+    Attributes:
+        score_xy, score_yx: how far the generator of y from x is from the data, and the reverse. Lower fits better.
+        interval: the approximate 95% interval of `score`.
+        fit_pvalue_xy, fit_pvalue_yx: of a test of the real rows against that direction's generated rows.
+        names: those of x and y.
+        generator, judge, ensemble: as they were given, or their defaults.
+        rows_used: how many rows were scored.
+        seed: passing it as `rng` repeats the result.
     """
 
     score_xy: float
     score_yx: float
     interval: tuple[float, float]
+    fit_pvalue_xy: float
+    fit_pvalue_yx: float
     names: tuple[str, str]
+    generator: str
     judge: str
     ensemble: int
     rows_used: int
@@ -33,6 +50,7 @@ class CauseEffectResult:
 
     @property
     def score(self) -> float:
+        """`score_yx - score_xy`, so above 0 it favours x->y."""
         return self.score_yx - self.score_xy
 
     @property
@@ -45,24 +63,47 @@ class CauseEffectResult:
         """The name of the cause, or None when undecided."""
         return {"x->y": self.names[0], "y->x": self.names[1]}.get(self.direction)
 
-    def plot(self) -> Any:
-        """Draw the data beside the best generator's pairs in each direction, and return the Figure."""
+    @property
+    def fits(self) -> bool:
+        """Whether the model of at least one direction passes its check of fit, at the 1% level."""
+        return self.fit_pvalue_xy > FIT_LEVEL or self.fit_pvalue_yx > FIT_LEVEL
+
+    @property
+    def _measure(self) -> str:
+        is_gap = self.generator == "cgan" and self.judge != "mmd"
+        return f"|{_MEASURES[self.judge]} - 0.5|" if is_gap else _MEASURES[self.judge]
+
+    def plot(self) -> "Figure":
+        """Draw the data beside the generated rows of each direction, and return the Figure."""
         from c2st_jax.plots.causal import plot_directions  # matplotlib is slow to import
 
-        scores = self.score_xy, self.score_yx
-        return plot_directions(self._scores.rows, self._scores.generated, self.names, _MEASURES[self.judge], scores)
+        scores, pvalues = (self.score_xy, self.score_yx), (self.fit_pvalue_xy, self.fit_pvalue_yx)
+        return plot_directions(self._scores.rows, self._scores.generated, self.names, self._measure, scores, pvalues)
 
     def __repr__(self) -> str:
         x, y = self.names
         verdict = {"x->y": f"{x} causes {y}", "y->x": f"{y} causes {x}"}.get(self.direction, "Undecided")
-        if self._scores.seems_independent:
+        if self.direction == "undecided" and self._scores.seems_independent:
             verdict = f"Undecided, as no dependence was found between {x} and {y}"
+        if self._scores.favours_lumps:
+            lumpy = x if self.score > 0 else y
+            verdict = f"Undecided, as {lumpy} has many rows at one value, which alone makes it look like the cause"
+        left_out = f" (outlying rows left out: {self._scores.outliers:,})" if self._scores.outliers else ""
         return (
-            f"{verdict}, on {self.rows_used:,} rows. "
-            f"Against the data, generated pairs have a {_MEASURES[self.judge]} of "
+            f"{verdict}, on {self.rows_used:,} rows{left_out}. The {self._measure} is "
             f"{self.score_xy:.3g} for {x} -> {y} and {self.score_yx:.3g} for {y} -> {x}, and lower fits better. "
-            f"The difference is {self.score:.2g} (95% interval {self.interval[0]:.2g} to {self.interval[1]:.2g})."
+            f"The difference is {self.score:.2g} (95% interval {self.interval[0]:.2g} to {self.interval[1]:.2g}). "
+            f"{self._on_fit()} (p = {self.fit_pvalue_xy:.2g} and {self.fit_pvalue_yx:.2g})."
         )
+
+    def _on_fit(self) -> str:
+        x, y = self.names
+        forward, backward = self.fit_pvalue_xy > FIT_LEVEL, self.fit_pvalue_yx > FIT_LEVEL
+        if forward != backward:
+            return f"Only the model of {x if forward else y} -> {y if forward else x} passes the check of fit"
+        if forward:
+            return "Both models pass the check of fit"
+        return "Neither model fits, so do not rely on the direction: a test tells both from the data"
 
     def _repr_html_(self) -> str:
         return f"<p>{html.escape(repr(self))}</p>"
@@ -97,9 +138,12 @@ class CauseEffectBatch:
 
     @property
     def table(self) -> pd.DataFrame:
-        columns = ["x", "y", "rows_used", "direction", "score", "ci_low", "ci_high", "score_xy", "score_yx"]
-        rows = [(*r.names, r.rows_used, r.direction, r.score, *r.interval, r.score_xy, r.score_yx) for r in self]
-        return pd.DataFrame(rows, columns=columns)
+        columns = ["x", "y", "rows_used", "direction", "score", "ci_low", "ci_high"]
+        rest = ["score_xy", "score_yx", "fits", "fit_pvalue_xy", "fit_pvalue_yx"]
+        rows = [
+            (*r.names, r.rows_used, r.direction, r.score, *r.interval, *(getattr(r, c) for c in rest)) for r in self
+        ]
+        return pd.DataFrame(rows, columns=columns + rest)
 
     def __repr__(self) -> str:
         return self.table.to_string(max_rows=60, float_format="{:.3g}".format)

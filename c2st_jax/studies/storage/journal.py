@@ -81,12 +81,16 @@ def _first_record(path: Path) -> dict[str, Any]:
     return {}
 
 
+def refuse_file(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"The checkpoint {folder} is a file. Name a folder, which is made if it is missing.")
+
+
 class Journal:
     """The `runs` in a folder, oldest first. `damaged` gathers the names of files that lost something."""
 
     def __init__(self, folder: Path) -> None:
-        if folder.exists() and not folder.is_dir():
-            raise ValueError(f"The checkpoint {folder} is a file. Name a folder, which is made if it is missing.")
+        refuse_file(folder)
         self.folder = folder
         self.runs: list[Run] = []
         self.damaged: set[str] = set()
