@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from scipy import stats
+from scipy import sparse, stats
 
 ALPHA = 0.01
 Recipe = Callable[[np.ndarray, np.random.Generator], float]
@@ -72,8 +72,9 @@ def climb(
 ) -> tuple[np.ndarray, float]:
     """Gradient ascent on the frequency, in steps of length 1 / sqrt(step), and on the root of the width."""
     squares, root, last, n = (training**2).sum(2), np.sqrt(width), np.inf, training.shape[1]
+    rows = sparse.csr_array(np.concatenate(training))
     for step in range(1, steps + 1):
-        projections, width = training @ frequency, root**2
+        projections, width = (rows @ frequency).reshape(2, n), root**2
         sines, cosines = features = waves(projections, squares, width)
         z = features[:, 0] - features[:, 1]
         direction, statistic = discriminant(z)
@@ -83,7 +84,7 @@ def climb(
         by_phase = pull * (direction[0] * cosines - direction[1] * sines)
         by_height = pull * (direction[0] * sines + direction[1] * cosines)
         by_width = (by_height * squares / width**3 - by_phase * projections / width**2).sum()
-        gradient = np.tensordot(by_phase, training)
+        gradient = by_phase.ravel() @ rows
         frequency = frequency + gradient / np.linalg.norm(gradient) / np.sqrt(step)
         root, last = root + 0.1 * np.clip(2 * root * by_width, -1, 1) / np.sqrt(step), statistic
     return frequency, root**2
@@ -96,7 +97,8 @@ def scf(samples: np.ndarray, rng: np.random.Generator, steps: int = 0, tolerance
     absolute = np.linspace(-20, 10, 20) if steps else np.linspace(-8, 8, 20)
     widths = np.sort([*spread * 2 ** np.linspace(-4, 4, 20), *2**absolute])
     width = most_powerful(widths, partial(wave_differences, training @ frequency, (training**2).sum(2)))
-    frequency, width = climb(training, frequency, width, steps, tolerance)
+    if steps:
+        frequency, width = climb(training, frequency, width, steps, tolerance)
     return stats.chi2.sf(discriminant(wave_differences(held_out @ frequency, (held_out**2).sum(2), width))[1], 2)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from matplotlib.colors import CenteredNorm
 from scipy import stats
 
 import c2st_jax as cj
+from bench import kernel_recipes
 from bench.real_data import FACE_SHAPE, RealProblem, face_problems, nips_problems
 from bench.timing import print_table
 
@@ -32,17 +34,38 @@ PAPER = {
 }
 
 
-def run(problem: RealProblem, name: str, trials: int, seed: int, out: Path) -> dict[str, np.ndarray]:
-    """One method's p-values and kept detail on one problem, from an earlier run if there is one."""
-    path = out / f"{problem.name}-{name}-{trials}-{seed}.npz"
+def stored(path: Path, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The arrays of an earlier run, if there was one."""
     if not path.exists():
+        arrays = compute()
+        with path.with_suffix(".part").open("wb") as file:
+            np.savez(file, **arrays)
+        path.with_suffix(".part").replace(path)
+    return dict(np.load(path))
+
+
+def run(problem: RealProblem, name: str, trials: int, seed: int, out: Path) -> dict[str, np.ndarray]:
+    """One method's p-values and kept detail on one problem."""
+
+    def compute() -> dict[str, np.ndarray]:
         keep = [KEPT[name]] if name in KEPT else []
         source = cj.problems.Resample(problem.x, problem.y)
         study = cj.power(source, METHODS[name], n=problem.n, trials=trials, rng=seed, keep=keep, progress=False)
-        with path.with_suffix(".part").open("wb") as file:
-            np.savez(file, pvalues=study.pvalues[0], **study.details[0])
-        path.with_suffix(".part").replace(path)
-    return dict(np.load(path))
+        return {"pvalues": study.pvalues[0], **study.details[0]}
+
+    return stored(out / f"{problem.name}-{name}-{trials}-{seed}.npz", compute)
+
+
+def recipe_rates(problem: RealProblem, trials: int, seed: int, out: Path) -> dict[str, float]:
+    """The rejection rates of the authors' recipes."""
+    recipes = kernel_recipes.recipes(text=problem.features is not None)
+
+    def compute() -> dict[str, np.ndarray]:
+        draws = problem.x, problem.y, problem.n, trials, seed
+        return {name: kernel_recipes.pvalues(recipe, *draws) for name, recipe in recipes.items()}
+
+    found = stored(out / f"{problem.name}-recipes-{trials}-{seed}.npz", compute)
+    return {name: (pvalues <= ALPHA).mean() for name, pvalues in found.items()}
 
 
 def towards_y(problem: RealProblem, results: dict[str, np.ndarray]) -> np.ndarray:
@@ -79,7 +102,7 @@ def main() -> int:
     arguments = parser.parse_args()
     trials, out = arguments.trials, arguments.out
     out.mkdir(parents=True, exist_ok=True)
-    table, word_rows, null_rejections = [], [], []
+    table, recipe_rows, word_rows, null_rejections = [], [], [], []
     for problem in (*nips_problems(arguments.data), *face_problems(arguments.data)):
         results = {name: run(problem, name, trials, arguments.seed, out) for name in METHODS}
         if any(np.isnan(result["pvalues"]).any() for result in results.values()):
@@ -89,6 +112,10 @@ def main() -> int:
             k: f"{v / trials:.3f} ({p:.3f})" for (k, v), p in zip(rejections.items(), PAPER[problem.name], strict=True)
         }
         table.append({"Problem": problem.name, "n": problem.n, "d": problem.x.shape[1]} | cells)
+        rates = recipe_rates(problem, trials, arguments.seed, out)
+        recipe_rows.append(
+            {"Problem": problem.name} | {k: f"{rejections[k] / trials:.3f} ({v:.3f})" for k, v in rates.items()}
+        )
         if problem.y is None:
             null_rejections += rejections.values()
         elif problem.features is None:
@@ -98,6 +125,8 @@ def main() -> int:
     print(f"Rejection rates at alpha {ALPHA} over {trials} trials, with the paper's in brackets. Its data differ:")
     print("it has full texts and posed KDEF faces, where these are abstracts and news photographs.\n")
     print_table(table)
+    print("The same, with the authors' recipes on these data in brackets.\n")
+    print_table(recipe_rows)
     print_table(word_rows)
     allowed = stats.binom.isf(0.01 / len(null_rejections), trials, ALPHA)
     print(f"The null rows reject at most {max(null_rejections)} times; the Bonferroni bound at 1% is {allowed:.0f}.")

@@ -73,19 +73,25 @@ def test_linear_mmd(pair, unshuffled):
     assert outcome.log_pvalue == pytest.approx(stats.norm.logsf(h.mean() / stats.sem(h)), abs=1e-3)
 
 
-@pytest.mark.parametrize("per_feature", [False, True])
+@pytest.mark.parametrize("option", [None, "per_feature", pytest.param("full_matrix", marks=pytest.mark.costly)])
 @pytest.mark.parametrize("name", ["me", "scf"])
-def test_me_and_scf_at_their_learned_parameters(name, per_feature, pair, unshuffled):
+def test_me_and_scf_at_their_learned_parameters(name, option, pair, unshuffled):
     x, y = (rows[:211] for rows in pair)
-    outcome = unshuffled(cj.methods.by_name(name, null="asymptotic", steps=20, per_feature=per_feature), *pair)
+    fields = {option: True} if option else {}
+    outcome = unshuffled(cj.methods.by_name(name, null="asymptotic", steps=20, **fields), *pair)
     locations, bandwidth = (np.float64(outcome.details[key]) for key in ("locations", "bandwidth"))
-    assert np.shape(bandwidth) == ((6,) if per_feature else ())
+    assert np.shape(bandwidth) == ((6,) if option else ())
+    metric = np.float64(outcome.details["metric"]) if option == "full_matrix" else np.eye(6) / (2 * bandwidth**2)
+
+    def kernel(rows, places):
+        return np.exp(-(cdist(rows, places, "mahalanobis", VI=metric) ** 2))
 
     def f(rows):
         if name == "me":
-            return gaussian(rows / bandwidth, locations / bandwidth, 1)
-        u = (rows - np.concatenate([x[:105], y[:105]]).mean(0)) / bandwidth
-        return np.exp(-(u**2).sum(1, keepdims=True) / 2) * np.hstack([np.sin(u @ locations.T), np.cos(u @ locations.T)])
+            return kernel(rows, locations)
+        centre = np.concatenate([x[:105], y[:105]]).mean(0, keepdims=True)
+        phases = (rows - centre) / bandwidth @ locations.T
+        return kernel(rows, centre) * np.hstack([np.sin(phases), np.cos(phases)])
 
     z = f(x[105:]) - f(y[105:])
     expected = len(z) * z.mean(0) @ np.linalg.solve(np.cov(z.T) + 1e-5 * np.eye(z.shape[1]), z.mean(0))
@@ -102,9 +108,8 @@ def test_the_shortcut_has_the_gradient_of_the_objective(rng):
         z = features.differences(method._features(parameters, lifted))
         return -jnp.log(z.mean(1) @ jnp.linalg.solve(jnp.cov(z) + 1e-3 * jnp.eye(3), z.mean(1)))
 
-    for ours, plain in zip(
-        jax.jit(jax.grad(method._descent))(start, lifted, 100), jax.jit(jax.grad(loss))(start), strict=True
-    ):
+    gradients = jax.jit(jax.grad(method._descent))(start, lifted, 100), jax.jit(jax.grad(loss))(start)
+    for ours, plain in zip(*map(jax.tree.leaves, gradients), strict=True):
         np.testing.assert_allclose(ours, plain, rtol=2e-3, atol=1e-4)
 
 

@@ -9,13 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core import AbstractLearner, Batch, Count, Fit, Outcome, Rule, Shape, pytree, static, traced
-from c2st_jax.core.limits import MOST_LOCATIONS, MOST_STEPS, check_limit
+from c2st_jax.core.limits import MOST_LOCATIONS, MOST_MATRIX_FEATURES, MOST_STEPS, check_limit
 from c2st_jax.core.loops import at_width, halves, matmul
 from c2st_jax.core.rules import BOOLEAN, NON_NEGATIVE, NONE, POSITIVE, at_least, one_of
 from c2st_jax.core.sizes import as_float, indices, mean_of
+from c2st_jax.core.task import Details
+from c2st_jax.core.units import Units
 from c2st_jax.core.words import subkeys
 from c2st_jax.methods.base import check_split, report, row_counts, witness_fraction
 from c2st_jax.methods.kernel.base import MEDIAN_ROWS, Coordinates, KernelMethod, rough_median_distance
+from c2st_jax.methods.kernel.full_matrix import from_identity, penalty, whitening
 from c2st_jax.numerics.fitting import minimise
 from c2st_jax.numerics.linear import combine_rows, diagonal_mask, solve, whitener
 from c2st_jax.numerics.permutations import (
@@ -45,6 +48,7 @@ _LOCATIONS = Rule(
 class Parameters(NamedTuple):
     locations: Array  # (J, d)
     log_bandwidth: Array  # (1,) or (d,)
+    transform: Array | None = None  # (d, d): for a full matrix, the map to where the kernel is round
 
 
 class Discriminant(NamedTuple):
@@ -70,6 +74,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
     ridge: float = traced(default=1e-5, rule=NON_NEGATIVE)
     per_feature: bool = static(default=False, rule=BOOLEAN)
     null: str = static(default="auto", rule=one_of("auto", "permutation", "asymptotic"), kw_only=True)
+    full_matrix: bool = static(default=False, rule=BOOLEAN, kw_only=True)
 
     @abc.abstractmethod
     def _start(self, key: Array, batch: Batch, coordinates: Coordinates) -> Array:
@@ -83,6 +88,18 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         rows = jnp.clip(rows, -_FARTHEST, _FARTHEST) if isinstance(self.kernel, str) else rows
         squares = rows**2 if self.per_feature else (rows**2).sum(1, keepdims=True)
         return jnp.concatenate([rows, squares, jnp.ones_like(rows[:, :1])], axis=1).T
+
+    def _transformed(self, parameters: Parameters, lifted: Array) -> tuple[Array, Array]:
+        """The locations and the lifted rows, where the kernel is round."""
+        if parameters.transform is None:
+            return parameters.locations, lifted
+        columns = jnp.clip(matmul(parameters.transform, lifted[:-2]), -_FARTHEST, _FARTHEST)
+        lifted = jnp.concatenate([columns, (columns**2).sum(0, keepdims=True), lifted[-1:]])
+        return self._moved(parameters.locations, parameters.transform), lifted
+
+    @abc.abstractmethod
+    def _moved(self, locations: Array, matrix: Array) -> Array:
+        """The locations, once the rows are mapped by `matrix`."""
 
     @abc.abstractmethod
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
@@ -105,15 +122,30 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
             check_limit("init_locations", given[0], "rows", MOST_LOCATIONS, "Give fewer.")
             if not given[0] or (given[1:] or (1,)) != (shape.d,):
                 raise ValueError(f"init_locations must have shape (locations, {shape.d}); got {given}.")
-        if self.per_feature and not (self.steps and self._tunes_bandwidth):
-            raise ValueError("per_feature=True learns its bandwidths, so it needs steps > 0 and bandwidth='power'.")
+        if self.per_feature and self.full_matrix:
+            raise ValueError("A full matrix has a bandwidth for each feature. Set per_feature or full_matrix alone.")
+        if self.full_matrix:
+            check_limit("A full matrix", shape.d, "features", MOST_MATRIX_FEATURES, "Use per_feature=True instead.")
+        if self.per_feature or self.full_matrix:
+            option = "per_feature" if self.per_feature else "full_matrix"
+            if not isinstance(self.kernel, str):
+                raise ValueError(f"{option}=True needs a named kernel. Use kernel='gaussian' or 'laplace'.")
+            if not (self.steps and self._tunes_bandwidth):
+                raise ValueError(f"{option}=True learns its bandwidths, so it needs steps > 0 and bandwidth='power'.")
+
+    def restore(self, details: Details, units: Units) -> Details:
+        details = super().restore(details, units)
+        if self.standardize or "metric" not in details:
+            return details
+        return details | {"metric": np.float64(details["metric"]) / units.scale[0] / units.scale[0]}
 
     def smallest_pvalue(self, n: int, m: int) -> float:
         return 0.5 ** (n - 1)
 
     def memory(self, shape: Shape) -> int:
         features = self._count * self.features_per_location
-        return super().memory(shape) + 24 * (shape.n + shape.m + shape.d + features) * features
+        learned = features + shape.d * self.full_matrix
+        return super().memory(shape) + 24 * (shape.n + shape.m + shape.d + features) * learned
 
     def cpu_width(self, shape: Shape) -> int:
         floats_a_step = 2 * min(shape.n, shape.m) * (self._count * self.features_per_location + shape.d)
@@ -133,10 +165,17 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         training = self._features(parameters, self._lift(jnp.concatenate(paired_rows(batch))))
         direction = self._discriminant(differences(training), batch.n)[0]
         middle = mean_of(matmul(direction, training).reshape(2, -1).mean(0), batch.n)
-        bandwidth = jnp.exp(parameters.log_bandwidth if self.per_feature else parameters.log_bandwidth[0])
-        details = self._bandwidth_details(bandwidth, coordinates)
+        details = self._kernel_details(parameters, coordinates)
         details |= {"locations": self._locations(parameters, coordinates)}
         return Fit(Discriminant(coordinates.scaler, parameters, direction, middle), converged, details)
+
+    def _kernel_details(self, parameters: Parameters, coordinates: Coordinates) -> dict[str, Array]:
+        bandwidth = jnp.exp(parameters.log_bandwidth if self.per_feature else parameters.log_bandwidth[0])
+        if parameters.transform is None:
+            return self._bandwidth_details(bandwidth, coordinates)
+        root = parameters.transform * (coordinates.gain / bandwidth)
+        metric = matmul(root.T, root) / 2
+        return {"metric": metric, "bandwidth": lax.rsqrt(2 * jnp.diagonal(metric))}
 
     def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, start_key, swap_key, null_key = subkeys(key, 4)
@@ -187,8 +226,19 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         ).sum()
 
     def _tune(self, key: Array, batch: Batch, coordinates: Coordinates) -> tuple[Parameters, Array | bool]:
-        (x, y), pairs = paired_rows(batch), batch.n
-        locations, bandwidths = self._start(key, batch, coordinates), batch.d if self.per_feature else 1
+        locations = self._start(key, batch, coordinates)
+        if not self.full_matrix:
+            return self._tune_from(locations, batch, coordinates)
+        # Gradient steps find a thin direction slowly, so they start from the Mahalanobis distance.
+        white, inverse = whitening(batch, coordinates.bounds)
+        rows = jnp.clip(matmul(batch.rows, white.T), -_FARTHEST, _FARTHEST)
+        tuned, converged = self._tune_from(self._moved(locations, white), batch.with_rows(rows), coordinates)
+        assert tuned.transform is not None
+        transform = matmul(from_identity(tuned.transform), white)
+        return Parameters(self._moved(tuned.locations, inverse), tuned.log_bandwidth, transform), converged
+
+    def _tune_from(self, locations: Array, batch: Batch, coordinates: Coordinates) -> tuple[Parameters, Array | bool]:
+        (x, y), pairs, bandwidths = paired_rows(batch), batch.n, batch.d if self.per_feature else 1
 
         def objective(lifted: Array, log_bandwidth: Array) -> Array:
             features = self._features(Parameters(locations, jnp.full(bandwidths, log_bandwidth)), lifted)
@@ -205,6 +255,8 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         start = Parameters(locations, jnp.full(bandwidths, log_bandwidth))
         if not self.steps:
             return start, True
+        if self.full_matrix:
+            start = start._replace(transform=jnp.zeros((batch.d, batch.d), jnp.float32))
 
         def climb(width: int) -> Parameters:
             lifted = self._lift(jnp.concatenate([x[:width], y[:width]]))
@@ -212,7 +264,10 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
             def loss(parameters: Parameters, step: Array) -> Array:
                 if not self._tunes_bandwidth:
                     parameters = parameters._replace(log_bandwidth=start.log_bandwidth)
-                return self._descent(parameters, lifted, pairs)
+                if parameters.transform is None:
+                    return self._descent(parameters, lifted, pairs)
+                mapped = parameters._replace(transform=from_identity(parameters.transform))
+                return self._descent(mapped, lifted, pairs) + penalty(parameters.transform, pairs)
 
             return minimise(loss, start, self.steps, self.learning_rate)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from c2st_jax.core import Batch, Shape, pytree
+from c2st_jax.core import Batch, pytree
 from c2st_jax.core.loops import matmul
 from c2st_jax.core.sizes import as_float, least, mean_of, zero_padding
 from c2st_jax.core.task import Details
@@ -28,6 +28,7 @@ class MeanEmbedding(LocationTest):
 
     The locations start from Gaussians fitted to each sample, and the bandwidth from a grid. Both then
     climb the statistic on the training rows for `steps` steps; `steps=0` is the grid variant.
+    `per_feature` learns a bandwidth for each feature, and `full_matrix` the A of exp(-(a - b)' A (a - b)).
     The larger sample is cut to the size of the smaller.
 
     >>> MeanEmbedding(n_locations=1, per_feature=True).steps
@@ -37,11 +38,6 @@ class MeanEmbedding(LocationTest):
     title = "ME"
     features_per_location = 1
     grid = bandwidth_grid(1 / 6, 6, 30)
-
-    def validate(self, shape: Shape) -> None:
-        super().validate(shape)
-        if self.per_feature and not isinstance(self.kernel, str):
-            raise ValueError("per_feature=True needs a named kernel. Use kernel='gaussian' or 'laplace'.")
 
     def in_units(self, units: Units) -> Self:
         converted = super().in_units(units)
@@ -56,11 +52,11 @@ class MeanEmbedding(LocationTest):
 
     def objective(self, model: Discriminant, batch: Batch, moved: Array, places: Array) -> Array:
         """The statistic on samples of one size, with one fitted location moved to each of `places`."""
-        locations, log_bandwidth = model.parameters
+        fitted = model.parameters
         lifted = self._lift(model.scaler(jnp.concatenate(paired_rows(batch))))
 
         def statistic(place: Array) -> Array:
-            features = self._features(Parameters(locations.at[moved].set(place), log_bandwidth), lifted)
+            features = self._features(fitted._replace(locations=fitted.locations.at[moved].set(place)), lifted)
             return self._statistic(differences(features), batch.n)
 
         return jax.lax.map(statistic, model.scaler(places))
@@ -81,7 +77,7 @@ class MeanEmbedding(LocationTest):
         return drawn.swapaxes(0, 1).reshape(-1, batch.d)[: self.n_locations]
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
-        locations, log_bandwidth = parameters
+        (locations, lifted), log_bandwidth = self._transformed(parameters, lifted), parameters.log_bandwidth
         if not isinstance(self.kernel, str):
             return gram(self.kernel, locations, lifted[: locations.shape[1]].T, jnp.exp(log_bandwidth[0]))
         precision = jnp.exp(-2 * log_bandwidth)[None]
@@ -93,6 +89,9 @@ class MeanEmbedding(LocationTest):
         )
         squared = combine_rows(jnp.concatenate(terms, axis=1), lifted)
         return radial(self.kernel, squared if self.kernel == "gaussian" else jnp.maximum(squared, 1e-12))
+
+    def _moved(self, locations: Array, matrix: Array) -> Array:
+        return matmul(locations, matrix.T)
 
     def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
         return coordinates.scaler.inverse(parameters.locations)

@@ -18,6 +18,7 @@ class SmoothCF(LocationTest):
 
     With u the centred row over the bandwidth, the features are exp(-|u|^2 / 2) sin(u.v) and the cosine.
     The "locations" v are frequencies and have no units. `steps=0` is the grid variant.
+    `per_feature` learns a bandwidth for each feature, and `full_matrix` the A of an envelope exp(-u' A u).
     The larger sample is cut to the size of the smaller.
 
     >>> SmoothCF(n_locations=3, steps=0).bandwidth
@@ -37,8 +38,15 @@ class SmoothCF(LocationTest):
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
         inverse, d = jnp.exp(-parameters.log_bandwidth), parameters.locations.shape[1]
-        waves = sin_cos(matmul(parameters.locations * inverse[None], lifted[:d]))
+        frequencies, lifted = self._transformed(parameters, lifted)
+        waves = sin_cos(matmul(frequencies * inverse[None], lifted[:d]))
         return jnp.concatenate(waves) * jnp.exp(-0.5 * matmul(inverse**2, lifted[d:-1]))[None]
 
+    def _moved(self, locations: Array, matrix: Array) -> Array:
+        return locations
+
     def _locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
-        return parameters.locations
+        if parameters.transform is None:
+            return parameters.locations
+        # So that they apply to each feature over its own bandwidth, as the others do.
+        return matmul(parameters.locations, parameters.transform) / jnp.linalg.norm(parameters.transform, axis=0)[None]
