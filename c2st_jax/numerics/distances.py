@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from c2st_jax.core.loops import matmul, replace_if
-from c2st_jax.core.sizes import Count, as_float, indices
+from c2st_jax.core.sizes import Count, as_float, indices, mean_of
 
 # Up to this many features, subtracting is as fast as a matrix product and has no cancellation.
 DIRECT_FEATURES = 4
@@ -68,3 +68,11 @@ def distance_quantiles(rows: Array, count: Count, shares: ArrayLike) -> Array:
 
 def median_distance(rows: Array, count: Count) -> Array:
     return distance_quantiles(rows, count, 0.5)
+
+
+def neighbour_distance(rows: Array, count: Count, cap: Array) -> Array:
+    """The mean distance from one of the first `count` rows to its nearest. None counts for more than `cap`."""
+    place = indices(len(rows))
+    is_other = (place[:, None] != place[None]) & (place < count)[None]
+    nearest = jnp.sqrt(jnp.where(is_other, squared_distances(rows, rows), jnp.inf).min(1))
+    return mean_of(jnp.minimum(nearest, cap), count)

@@ -99,6 +99,27 @@ def test_me_and_scf_at_their_learned_parameters(name, option, pair, unshuffled):
     assert outcome.log_pvalue == pytest.approx(stats.chi2.logsf(expected, z.shape[1]), rel=0.01, abs=0.005)
 
 
+@pytest.mark.costly
+def test_the_grid_variant_of_me_sets_its_ridge_against_features_that_peak_at_one(pair, unshuffled):
+    x, y = (rows[:211] for rows in pair)
+    outcome = unshuffled(cj.methods.MeanEmbedding(steps=0, ridge=0.01), *pair)
+    values = np.stack([gaussian(rows, outcome.details["locations"], outcome.details["bandwidth"]) for rows in (x, y)])
+    z = np.subtract(*values[:, 105:] / np.maximum(values[:, :105].max((0, 1)), 0.02))
+    expected = len(z) * z.mean(0) @ np.linalg.solve(np.cov(z.T) + 0.01 * np.eye(5), z.mean(0))
+    assert outcome.statistic == pytest.approx(expected, rel=5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("problem", "n", "locations", "rate"),
+    [(cj.problems.MeanShift(30, 1.0), 500, 1, 0.85), (cj.problems.Sinusoid(frequency=10.0), 2000, 5, 0.9)],
+    ids=["they mislead in many dimensions", "they are needed in the plane"],
+)
+def test_scf_takes_narrow_bandwidths_only_where_they_help(problem, n, locations, rate):
+    result = study(problem, cj.methods.SmoothCF(n_locations=locations), n=n, trials=300)
+    assert (result.pvalues <= 0.01).sum() >= fewest_rejections(300, rate)
+
+
 def test_the_shortcut_has_the_gradient_of_the_objective(rng):
     method = cj.methods.MeanEmbedding(ridge=1e-3)
     lifted = method._lift(jnp.float32(rng.normal(size=(200, 2))))

@@ -14,7 +14,7 @@ from c2st_jax.core.sizes import as_float
 from c2st_jax.core.task import Details
 from c2st_jax.core.units import Invariance, Units
 from c2st_jax.methods.base import BaseMethod
-from c2st_jax.numerics.distances import median_distance
+from c2st_jax.numerics.distances import median_distance, neighbour_distance
 from c2st_jax.numerics.kernels import KERNEL, Kernel, gram, has_bandwidth
 from c2st_jax.numerics.scaling import Scaler, draw_probe, fit_resistant_scaler
 
@@ -127,6 +127,11 @@ class MMD(KernelMethod):
 def rough_median_distance(shuffled: Batch) -> Array:
     few = shuffled.leading(_ROUGH_MEDIAN_ROWS)
     return median_distance(few.rows, few.total)
+
+
+def rough_neighbour_distance(shuffled: Batch, median: Array) -> Array:
+    few = shuffled.leading(_ROUGH_MEDIAN_ROWS)
+    return neighbour_distance(few.rows, few.total, median)
 
 
 def bandwidth_grid(low: float, high: float, count: int) -> np.ndarray:

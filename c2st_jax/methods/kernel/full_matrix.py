@@ -25,7 +25,7 @@ def whitening(centred: Batch, bounds: Array) -> tuple[Array, Array]:
 
 def from_identity(change: Array) -> Array:
     """Adam moves every entry at one pace, so the sum over d of them is scaled down."""
-    return as_float(diagonal_mask(len(change))) + change * len(change) ** -0.5
+    return change * len(change) ** -0.5 + diagonal_mask(len(change)).astype(change.dtype)
 
 
 def penalty(change: Array, pairs: Count) -> Array:

@@ -49,6 +49,7 @@ class Parameters(NamedTuple):
     locations: Array  # (J, d)
     log_bandwidth: Array  # (1,) or (d,)
     transform: Array | None = None  # (d, d): for a full matrix, the map to where the kernel is round
+    heights: Array | None = None  # (J,): factors on ME's features
 
 
 class Discriminant(NamedTuple):
@@ -237,22 +238,34 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         transform = matmul(from_identity(tuned.transform), white)
         return Parameters(self._moved(tuned.locations, inverse), tuned.log_bandwidth, transform), converged
 
+    def _search(self, locations: Array, batch: Batch) -> Parameters:
+        """The best bandwidth of the grid."""
+        lifted, median = self._lift(jnp.concatenate(paired_rows(batch))), rough_median_distance(batch)
+
+        def candidate(log_bandwidth: Array) -> Parameters:
+            log_bandwidths = jnp.full(batch.d if self.per_feature else 1, log_bandwidth)
+            return self._candidate(Parameters(locations, log_bandwidths), lifted)
+
+        def objective(log_bandwidth: Array) -> Array:
+            return self._discriminant(differences(self._features(candidate(log_bandwidth), lifted)), batch.n)[1]
+
+        grid = jnp.log(median * self.grid)
+        return candidate(grid[jnp.argmax(jnp.nan_to_num(lax.map(objective, grid)) - self._handicaps(batch, median))])
+
+    def _candidate(self, parameters: Parameters, lifted: Array) -> Parameters:
+        return parameters
+
+    def _handicaps(self, batch: Batch, median: Array) -> Array | float:
+        """What each bandwidth of the grid must win by."""
+        return 0.0
+
     def _tune_from(self, locations: Array, batch: Batch, coordinates: Coordinates) -> tuple[Parameters, Array | bool]:
-        (x, y), pairs, bandwidths = paired_rows(batch), batch.n, batch.d if self.per_feature else 1
-
-        def objective(lifted: Array, log_bandwidth: Array) -> Array:
-            features = self._features(Parameters(locations, jnp.full(bandwidths, log_bandwidth)), lifted)
-            return self._discriminant(differences(features), pairs)[1]
-
+        (x, y), pairs = paired_rows(batch), batch.n
         if self._tunes_bandwidth:
-            grid = jnp.log(rough_median_distance(batch) * self.grid)
-            lifted = self._lift(jnp.concatenate([x, y]))
-            scores = lax.map(lambda value: objective(lifted, value), grid)
-            log_bandwidth = grid[jnp.argmax(jnp.nan_to_num(scores))]
+            start = self._search(locations, batch)
         else:
             some = batch.leading(MEDIAN_ROWS)
-            log_bandwidth = jnp.log(self.untuned_bandwidth(some.rows, some.total, coordinates))
-        start = Parameters(locations, jnp.full(bandwidths, log_bandwidth))
+            start = Parameters(locations, jnp.log(self.untuned_bandwidth(some.rows, some.total, coordinates))[None])
         if not self.steps:
             return start, True
         if self.full_matrix:

@@ -20,6 +20,7 @@ from c2st_jax.numerics.kernels import gram, radial
 from c2st_jax.numerics.linear import combine_rows
 
 _STARTING_ROWS = 256
+_LEAST_PEAK = 0.02  # a kernel that peaks far below this sees a few rows only, and stays small
 
 
 @pytree
@@ -38,6 +39,14 @@ class MeanEmbedding(LocationTest):
     title = "ME"
     features_per_location = 1
     grid = bandwidth_grid(1 / 6, 6, 30)
+
+    @property
+    def _rescales(self) -> bool:
+        return not self.steps and self._tunes_bandwidth and isinstance(self.kernel, str)
+
+    @property
+    def revision(self) -> int:  # type: ignore[override]
+        return 2 if self._rescales else 1
 
     def in_units(self, units: Units) -> Self:
         converted = super().in_units(units)
@@ -88,7 +97,14 @@ class MeanEmbedding(LocationTest):
             (weighted * locations).sum(1, keepdims=True),
         )
         squared = combine_rows(jnp.concatenate(terms, axis=1), lifted)
-        return radial(self.kernel, squared if self.kernel == "gaussian" else jnp.maximum(squared, 1e-12))
+        values = radial(self.kernel, squared if self.kernel == "gaussian" else jnp.maximum(squared, 1e-12))
+        return values if parameters.heights is None else values * parameters.heights[:, None]
+
+    def _candidate(self, parameters: Parameters, lifted: Array) -> Parameters:
+        if not self._rescales:
+            return parameters
+        # With many features no row is near a random location, and the ridge would drown a narrow kernel's values.
+        return parameters._replace(heights=1 / jnp.maximum(self._features(parameters, lifted).max(1), _LEAST_PEAK))
 
     def _moved(self, locations: Array, matrix: Array) -> Array:
         return matmul(locations, matrix.T)

@@ -6,10 +6,14 @@ from jax import Array
 from c2st_jax.core import Batch, pytree, static
 from c2st_jax.core.loops import matmul
 from c2st_jax.core.rules import one_of
+from c2st_jax.core.sizes import as_float
 from c2st_jax.core.words import random_normal
-from c2st_jax.methods.kernel.base import Coordinates, bandwidth_grid
+from c2st_jax.methods.kernel.base import Coordinates, bandwidth_grid, rough_neighbour_distance
 from c2st_jax.methods.kernel.locations import LocationTest, Parameters
 from c2st_jax.numerics.waves import sin_cos
+
+# What the statistic of a narrow bandwidth must lead by.
+_LEAD = 20.0
 
 
 @pytree
@@ -26,6 +30,7 @@ class SmoothCF(LocationTest):
     """
 
     title = "SCF"
+    revision = 2
     features_per_location = 2
     grid = bandwidth_grid(1 / 30, 30, 40)
 
@@ -41,6 +46,12 @@ class SmoothCF(LocationTest):
         frequencies, lifted = self._transformed(parameters, lifted)
         waves = sin_cos(matmul(frequencies * inverse[None], lifted[:d]))
         return jnp.concatenate(waves) * jnp.exp(-0.5 * matmul(inverse**2, lifted[d:-1]))[None]
+
+    def _handicaps(self, batch: Batch, median: Array) -> Array:
+        # In many dimensions even neighbours are far apart, and narrow waves see only noise. Each is a fresh chance for
+        # that to win, and the steps seldom recover. The cube spares the plane, where fine structure does show.
+        is_narrow = self.grid < 3 * (rough_neighbour_distance(batch, median) / median) ** 3
+        return jnp.where(is_narrow, _LEAD / as_float(batch.n), 0)
 
     def _moved(self, locations: Array, matrix: Array) -> Array:
         return locations
