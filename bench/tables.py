@@ -68,6 +68,14 @@ def recipe_rates(problem: RealProblem, trials: int, seed: int, out: Path) -> dic
     return {name: (pvalues <= ALPHA).mean() for name, pvalues in found.items()}
 
 
+def forms_for_recipes(problem: RealProblem) -> list[RealProblem]:
+    """The authors' SCF depends on the origin, and ours does not, so the faces are also centred."""
+    if problem.y is None or problem.features is not None:
+        return [problem]
+    centre = np.concatenate([problem.x, problem.y]).mean(0)
+    return [problem, RealProblem(f"{problem.name}-centred", problem.x - centre, problem.y - centre)]
+
+
 def towards_y(problem: RealProblem, results: dict[str, np.ndarray]) -> np.ndarray:
     """The kept vectors' mean over trials, positive where y is larger."""
     if "discriminative_feature" in results:
@@ -112,10 +120,11 @@ def main() -> int:
             k: f"{v / trials:.3f} ({p:.3f})" for (k, v), p in zip(rejections.items(), PAPER[problem.name], strict=True)
         }
         table.append({"Problem": problem.name, "n": problem.n, "d": problem.x.shape[1]} | cells)
-        rates = recipe_rates(problem, trials, arguments.seed, out)
-        recipe_rows.append(
-            {"Problem": problem.name} | {k: f"{rejections[k] / trials:.3f} ({v:.3f})" for k, v in rates.items()}
-        )
+        for form in forms_for_recipes(problem):
+            rates = recipe_rates(form, trials, arguments.seed, out).items()
+            recipe_rows.append(
+                {"Problem": form.name} | {k: f"{rejections[k] / trials:.3f} ({v:.3f})" for k, v in rates}
+            )
         if problem.y is None:
             null_rejections += rejections.values()
         elif problem.features is None:

@@ -96,7 +96,8 @@ def _between_pairs(x: np.ndarray, y: np.ndarray) -> list[str]:
 def _shared_rows(x_name: str, y_name: str) -> str:
     return (
         f"{x_name} and {y_name} have shared rows: many rows of one are copies or near copies of rows of the other. "
-        "The test assumes independent samples, so it may miss a difference, and accuracy may fall below 0.5. "
+        "The test assumes independent samples, so it may miss a difference or, as ME and SCF do, find a false one. "
+        "Accuracy may fall below 0.5. "
     )
 
 
