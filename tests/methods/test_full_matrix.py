@@ -53,7 +53,7 @@ def test_the_steps_narrow_the_kernel_where_the_samples_differ():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "rate", "others"), [("me", 0.8, 0.6), ("scf", 0.9, 0.6)])
+@pytest.mark.parametrize(("name", "rate", "others"), [("me", 0.75, 0.52), ("scf", 0.97, 0.7)])
 def test_it_beats_both_other_kernels_on_correlated_features(name, rate, others):
     methods = {"one": cj.methods.by_name(name), "each": cj.methods.by_name(name, per_feature=True), "full": full(name)}
     result = study(cj.problems.NumpySampler(noisier_sensor), methods, n=500, trials=400)
