@@ -42,15 +42,33 @@ def batch_test(
 ) -> BatchResult:
     """Test xs[i] against ys[i] for every i, on every core or device.
 
-    `xs` is (pairs, n, d) and `ys` is (pairs, m, d); 2-D arrays have one feature. Or they are two lists of arrays or
-    frames, of any sizes. A pair's result does not depend on the other pairs. With `nan_policy="propagate"`, a pair
-    with a missing number or infinity is not `ok`.
-    The other arguments are those of `two_sample_test` and `power`.
+    This is much faster than a loop over `two_sample_test`. A pair's result does not depend on the other pairs, and the
+    p-values are not corrected for their number.
 
-    >>> import numpy as np
-    >>> xs, ys = np.random.default_rng(0).normal(size=(2, 50, 30))
-    >>> batch_test(xs, ys, "ks").pvalue.shape
-    (50,)
+    Args:
+        xs: a (pairs, n, d) array, or (pairs, n) for one feature. Or a list of arrays or frames of any sizes.
+        ys: the second sample of each pair, in the same form.
+        method: as in `two_sample_test`.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        nan_policy: as in `two_sample_test`. With "propagate", a pair with a missing number or infinity is not `ok`.
+        columns: the columns to use: a name or a list of names, or positions for an array.
+        exclude: the columns to leave out, in the same form.
+        paired: as in `two_sample_test`, for the rows within each pair of samples.
+        progress: whether to show a progress bar.
+        workers: how many chunks of trials run at once; by default one for each core or device.
+        chunk_size: pairs in a chunk; by default what suits the cache or the accelerator's memory.
+        memory_limit: the bytes that the run may use; by default the device's.
+        **fields: fields of the method, such as `permutations=9999`.
+
+    Returns:
+        A `BatchResult`, whose arrays have an entry for each pair.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> xs, ys = np.random.default_rng(0).normal(size=(2, 3, 100))
+        >>> ys[2] += 1
+        >>> (cj.batch_test(xs, ys, "ks").pvalue < 0.001).tolist()
+        [False, False, True]
     """
     chosen, seed = as_method(method, fields), as_seed(rng)
     one_of("raise", "omit", "propagate").check("nan_policy", nan_policy)

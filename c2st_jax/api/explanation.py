@@ -26,7 +26,9 @@ _MOST_PANELS, _FEWEST_MATCHED = 5, 8
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Explanation:
-    """Where two samples differ. It describes the data and is no test: without a rejection it shows noise.
+    """Where two samples differ, from `Result.explain`. It describes the data, and is no test.
+
+    If the test did not reject, what it shows is noise.
 
     Attributes:
         features: a line for each column, the most changed first. `importance` is near 0 for what chance gives,
@@ -42,7 +44,17 @@ class Explanation:
         discriminative_feature: for C2ST-NN, first-layer weights on the standardised features that are
             positive where y is larger; otherwise None.
 
-    Each `plot` method returns a matplotlib Figure.
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal(size=(2, 100, 2))
+        >>> found = cj.two_sample_test(x, y + [0, 2], "me", rng=0).explain(progress=False)
+        >>> found.features.query("changed").feature.tolist()
+        [1]
+        >>> like_x, like_y = found.witness([[0, 0], [0, 2]])
+        >>> bool(like_y > like_x)
+        True
+        >>> figures = found.plot(), found.plot_importance(), found.plot_map(), found.plot_objective()
+        >>> figure = found.plot_image((1, 2))
     """
 
     features: pd.DataFrame
@@ -58,11 +70,22 @@ class Explanation:
     _basis: str
 
     def witness(self, rows: Any) -> np.ndarray:
-        """The folds' mean score for new rows; higher is more like y. A frame aligns by name."""
+        """Score new rows by how much they are like y and unlike x.
+
+        Args:
+            rows: an array or a frame with the samples' features. A frame's columns are matched by name.
+
+        Returns:
+            A score for each row, averaged over the folds. Higher is more like y.
+        """
         return self._cross_fit.witness(rows_like(self._samples, rows))
 
     def plot(self) -> Any:
-        """The importances, and a panel for each of the largest changes."""
+        """Draw the importances, and a panel for each of the largest changes.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.canvas import new_panels  # matplotlib is slow to import
         from c2st_jax.plots.columns import draw_change
 
@@ -80,14 +103,30 @@ class Explanation:
         return figure
 
     def plot_importance(self, top: int = 15, *, ax: Any = None) -> Any:
+        """Draw a bar for the importance of each column.
+
+        Args:
+            top: how many of the most changed columns to show.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.explanations import draw_importance
 
         return draw_importance(self.features.head(top), ax)
 
     def plot_map(self, features: Any = None, *, ax: Any = None) -> Any:
-        """Where each sample prevails, over one or two features. By default those of the largest change.
+        """Draw where each sample prevails, over one or two features.
 
         If the samples have no other features this is the witness, and otherwise a smoothed share of the rows.
+
+        Args:
+            features: a column's name or a list of two; by default those of the largest change.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.canvas import axes_or_new
         from c2st_jax.plots.columns import draw_pair, draw_single, is_categorical
@@ -111,7 +150,16 @@ class Explanation:
         return draw_map(self._view(features, None), values, label, centre, marks, ax)
 
     def plot_objective(self, location: int = 0, features: Any = None, *, ax: Any = None) -> Any:
-        """The ME statistic on up to 2,000 pairs as one location moves over one or two features."""
+        """Draw the ME statistic, on up to 2,000 pairs of rows, as one location moves and the others stay.
+
+        Args:
+            location: the number of the location that moves.
+            features: the one or two columns over which it moves; by default the two most changed.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.explanations import draw_map
 
         objective = self._fit.objective
@@ -126,10 +174,16 @@ class Explanation:
         return draw_map(view, lambda places: objective(x, y, location, places), label, None, locations, ax)
 
     def plot_image(self, shape: tuple[int, ...], values: Any = None, *, ax: Any = None) -> Any:
-        """One number a feature, laid out as an image of (height, width) or (height, width, channels).
+        """Draw one number for each feature as an image, for samples whose features are pixels.
 
-        `values` defaults to the discriminative feature, to ME's first location less the mean row, or to
-        the importances.
+        Args:
+            shape: (height, width) or (height, width, channels).
+            values: the numbers. By default the discriminative feature, or else ME's first location less the mean row,
+                or else the importances.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.explanations import draw_image
 

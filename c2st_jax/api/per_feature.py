@@ -65,21 +65,37 @@ def feature_tests(
     workers: int | None = None,
     **fields: Any,
 ) -> pd.DataFrame:
-    """Test each feature on its own, on the rows that have a value for it.
+    """Test each feature on its own, and correct the p-values for their number.
 
-    `method` tests numbers, dates and ordered levels. With a rank test, a feature of two values gets Fisher's exact
-    test. Those include each level of a category and, unless `nan_policy` is "omit", each column's missingness.
-    A column of unordered levels is also tested as a whole.
+    Each feature is tested on the rows that have a value for it. With a rank test, a feature of two values gets Fisher's
+    exact test. Such features include each level of a category and, unless `nan_policy` is "omit", each column's
+    missingness. A column of unordered levels is also tested as a whole.
 
-    `correction="holm"` bounds the chance of any false rejection, and "bh" (Benjamini-Hochberg) their
-    expected share. The other arguments are those of `two_sample_test`.
+    Args:
+        x: the first sample: an (n, d) array or a DataFrame.
+        y: the second sample, with the same features.
+        method: the test of numbers, dates and ordered levels.
+        correction: "holm" bounds the chance of any false rejection, and "bh" (Benjamini-Hochberg) their
+            expected share.
+        alpha: the level at which `reject` is set.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is in the table's `attrs["seed"]`.
+        nan_policy: as in `two_sample_test`.
+        columns: the columns to use: a name or a list of names, or positions for an array.
+        exclude: the columns to leave out, in the same form.
+        groups: as in `two_sample_test`.
+        workers: how many chunks of trials run at once; by default one for each core or device.
+        **fields: fields of the method, such as `permutations=9999`.
 
-    Returns `feature`, `column`, `statistic`, `pvalue`, `adjusted_pvalue`, `reject`, the `test` used, and the rows
-    `n` and `m` that it had, smallest p-value first. The seed is in `.attrs["seed"]`.
+    Returns:
+        A DataFrame with a line for each feature, smallest p-value first: `feature`, its `column`, `statistic`,
+        `pvalue`, `adjusted_pvalue`, `reject`, the `test` used, and the rows `n` and `m` that it had.
 
-    >>> x, y = (pd.DataFrame({"fault": np.arange(60_000) % step == 0}) for step in (2000, 150))
-    >>> print(f"{feature_tests(x, y).pvalue.item():.0e}")
-    6e-84
+    Examples:
+        >>> import numpy as np, pandas as pd, c2st_jax as cj
+        >>> x, y = (pd.DataFrame({"fault": np.arange(60_000) % step == 0}) for step in (2000, 150))
+        >>> line = cj.feature_tests(x, y).iloc[0]
+        >>> print(line.feature, line.test, f"{line.pvalue:.0e}")
+        fault fisher 6e-84
     """
     one_of("holm", "bh").check("correction", correction)
     FRACTION.check("alpha", alpha)

@@ -47,6 +47,7 @@ class BaseResult:
 
     @property
     def ok(self) -> bool:
+        """Whether the test ran. If not, the p-value is NaN."""
         return not math.isnan(self.pvalue)
 
     def _repr_html_(self) -> str:
@@ -70,10 +71,28 @@ def describe_left_out(result: BaseResult) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Result(BaseResult):
-    """The result of one test. It rejects at level alpha when `pvalue <= alpha`.
+    """The result of one test. It rejects at level alpha when `pvalue <= alpha`, and prints as a sentence.
 
-    `pvalue` is NaN and `ok` false when the test failed. `permutations` is the number behind the p-value,
-    or 0 when it comes from a formula. Passing `seed` as `rng` repeats the test.
+    Attributes:
+        method: the method's name.
+        statistic: the test's statistic.
+        pvalue: the p-value, or NaN if the test failed.
+        log_pvalue: its natural logarithm, which stays finite where the p-value underflows.
+        permutations: how many are behind the p-value, or 0 if it comes from a formula.
+        n: the rows of x that were given.
+        m: the rows of y that were given.
+        seed: passing it as `rng` repeats the run.
+        details: what the method learned, in the data's units, and the counts `rows_used`, `rows_unused` and
+            `rows_omitted`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> result = cj.two_sample_test(x, y, rng=0)
+        >>> result.ok, result.pvalue, result.permutations, result.effect_size > 0.5
+        (True, 0.001, 999, True)
+        >>> result.explain(progress=False).features.changed.tolist()
+        [True]
     """
 
     m: int
@@ -86,9 +105,14 @@ class Result(BaseResult):
         return self.details.get("effect_size")
 
     def explain(self, folds: int = 5, *, progress: bool = True) -> "Explanation":
-        """Find where the samples differ. This fits the method again on each of `folds` parts of the rows.
+        """Find where the samples differ: in which columns, in what way, and in which rows.
 
-        `progress` shows a bar once that has taken two seconds.
+        Args:
+            folds: the method is fitted again this many times, so that each row is scored by a fit that never saw it.
+            progress: whether to show a bar once that has taken two seconds.
+
+        Returns:
+            An `Explanation`.
         """
         if not self.ok:
             raise ValueError("The test failed, so there is nothing to explain.")
@@ -110,7 +134,20 @@ class Result(BaseResult):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class C2STResult(Result):
-    """Adds the balanced accuracy on the held-out rows, and its 95% interval for the classifier trained."""
+    """The result of a classifier test. It has all that a `Result` has, and the classifier's accuracy.
+
+    Attributes:
+        accuracy: the balanced accuracy on the held-out rows. Chance is 0.5.
+        accuracy_interval: Newcombe's 95% interval for the accuracy of the classifier that was trained.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> result = cj.c2st(x, y + 2, rng=0)
+        >>> low, high = result.accuracy_interval
+        >>> 0.5 < low < result.accuracy < high
+        True
+    """
 
     accuracy: float
     accuracy_interval: tuple[float, float]
@@ -123,7 +160,24 @@ class C2STResult(Result):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class BatchResult:
-    """The results of many pairs. Each array has one entry a pair, and NaN where `ok` is false."""
+    """The results of `batch_test`. Each array has an entry for each pair, which is NaN if its test failed.
+
+    Attributes:
+        method: the method's name.
+        statistic: each pair's statistic.
+        pvalue: each pair's p-value, with no correction for the number of pairs.
+        log_pvalue: their natural logarithms.
+        seed: passing it as `rng` repeats the run.
+        details: by name, what the method learned, with the pairs on the first axis.
+        n: the rows of x in each pair.
+        m: the rows of y in each pair.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> result = cj.batch_test(*np.random.default_rng(0).normal(size=(2, 3, 100)), "ks")
+        >>> result.ok.tolist(), list(result.table)
+        ([True, True, True], ['n', 'm', 'statistic', 'pvalue'])
+    """
 
     method: str
     statistic: np.ndarray
@@ -136,6 +190,7 @@ class BatchResult:
 
     @property
     def ok(self) -> np.ndarray:
+        """For each pair, whether its test ran."""
         return ~np.isnan(self.pvalue)
 
     @property

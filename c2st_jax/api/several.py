@@ -32,9 +32,27 @@ _FEW_REACHED = 10
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class KSampleResult(BaseResult):
-    """The result of one test of several samples. It rejects at level alpha when `pvalue <= alpha`.
+    """The result of `k_sample_test`. It rejects at level alpha when `pvalue <= alpha`.
 
-    `sizes` has the rows given for each sample, and `n` their sum. The other fields are those of `Result`.
+    Attributes:
+        method: the method's name.
+        statistic: the test's statistic.
+        pvalue: for "all the samples come from one distribution", or NaN if the test failed.
+        log_pvalue: its natural logarithm.
+        permutations: how many are behind the p-value, or 0 if it comes from a formula.
+        n: the rows of all the samples together.
+        sizes: the rows of each sample, by name.
+        seed: passing it as `rng` repeats the run.
+        details: the counts `rows_unused` and `rows_omitted`, and a classifier's `accuracy`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> a, b, c = np.random.default_rng(0).normal([0, 0, 1], size=(100, 3)).T
+        >>> result = cj.k_sample_test({"a": a, "b": b, "c": c}, "hotelling", rng=0)
+        >>> result.pairwise.query("adjusted_pvalue <= 0.05")[["x", "y"]].values.tolist()
+        [['a', 'c'], ['b', 'c']]
+        >>> result.explain(sample="c", progress=False).features.changed.tolist()
+        [True]
     """
 
     sizes: dict[Hashable, int]
@@ -54,7 +72,13 @@ class KSampleResult(BaseResult):
     def explain(self, folds: int = 5, *, sample: Hashable = None, progress: bool = True) -> Explanation:
         """Find where the samples differ: for each column, the sample that stands out most from the rest, and how.
 
-        With `sample`, only that one is set against the rest. The other arguments are those of `Result.explain`.
+        Args:
+            folds: as in `Result.explain`.
+            sample: the name of one sample, to set only that one against the rest.
+            progress: whether to show a bar once two seconds have passed.
+
+        Returns:
+            An `Explanation`.
         """
         if not self.ok:
             raise ValueError("The test failed, so there is nothing to explain.")
@@ -85,17 +109,28 @@ def k_sample_test(
 ) -> KSampleResult:
     """Test whether several independent samples all come from one distribution.
 
+    It gives one p-value for all of them, so it needs no correction. The result's `pairwise` then says which differ.
+
     Args:
         samples: a dict from names to arrays or DataFrames, a list of them, or one DataFrame with `by`.
+        method: as in `two_sample_test`. One that cannot take several samples is refused, with a list of those that can.
         by: the column that says which sample each row is from.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        nan_policy: as in `two_sample_test`.
+        columns: the columns to use: a name or a list of names, or positions for an array.
+        exclude: the columns to leave out, in the same form.
         groups: a list or dict with the labels of each sample's rows, or a column's name, when rows are dependent.
+        memory_limit: the bytes that the test may need before it is refused; by default the device's.
+        **fields: fields of the method, such as `permutations=9999`.
 
-    The other arguments are those of `two_sample_test`.
+    Returns:
+        A `KSampleResult`.
 
-    >>> a, b, c = np.random.default_rng(0).normal([0, 0, 1], size=(100, 3)).T
-    >>> result = k_sample_test({"a": a, "b": b, "c": c}, "hotelling", rng=0)
-    >>> result.pvalue, result.pairwise.query("adjusted_pvalue <= 0.05")[["x", "y"]].values.tolist()
-    (0.001, [['a', 'c'], ['b', 'c']])
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> a, b, c = np.random.default_rng(0).normal([0, 0, 1], size=(100, 3)).T
+        >>> cj.k_sample_test({"a": a, "b": b, "c": c}, "hotelling", rng=0).pvalue
+        0.001
     """
     chosen, seed, named = as_method(method, fields), as_seed(rng), as_named(samples, by, exclude, groups, nan_policy)
     titles = [f"sample {name!r}" for name in named.samples]

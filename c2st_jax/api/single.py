@@ -36,13 +36,18 @@ def two_sample_test(
 ) -> Result:
     """Test whether the rows of x and the rows of y come from one distribution.
 
+    A small p-value says that they do not. The default method looks for many kinds of difference at once, and needs no
+    tuning. `explain()` on the result then says where the samples differ.
+
     Args:
-        x, y: (n, d) and (m, d) arrays, or two DataFrames. A 1-D array is one feature.
+        x: the first sample: an (n, d) array or a DataFrame. A 1-D array is one feature.
+        y: the second sample, with the same features and any number of rows.
         method: a name from `c2st_jax.methods.NAMES`, a method object, or a scikit-learn classifier.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
         nan_policy: "raise", "omit" (drop the rows) or "propagate" (a NaN p-value). In a DataFrame,
             missingness is a feature unless this is "omit".
-        columns, exclude: the columns to use, or to leave out.
+        columns: the columns to use: a name or a list of names, or positions for an array.
+        exclude: the columns to leave out, in the same form.
         groups: (labels of x's rows, labels of y's rows), or a column's name, when rows are dependent.
         paired: True if row i of x goes with row i of y, or the name of a column of ids to pair the rows by.
         strata: (labels of x's rows, labels of y's rows), or one or more columns' names. The test then asks whether
@@ -51,9 +56,16 @@ def two_sample_test(
         memory_limit: the bytes that the test may need before it is refused; by default the device's.
         **fields: fields of the method, such as `permutations=9999`.
 
-    >>> x, y = np.random.default_rng(0).normal([0, 1], size=(200, 2)).T
-    >>> two_sample_test(x, y, "ks").pvalue < 1e-6
-    True
+    Returns:
+        A `Result`, which for a classifier test is a `C2STResult`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y, rng=0).pvalue
+        0.001
+        >>> cj.two_sample_test(x, y, "ks").pvalue < 1e-6
+        True
     """
     chosen = as_method(method, fields)
     seed = as_seed(rng)
@@ -80,8 +92,30 @@ def runner_for(method: Method | EstimatorTest, samples: Samples, memory_limit: f
 def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: Any) -> C2STResult:
     """The classifier two-sample test: train on half of the rows, and test the accuracy on the rest.
 
-    `classifier` is "nn", "knn", "trees", a Flax module, a scikit-learn estimator, or a list of the first four to
-    choose from within the training rows. The options are those of `two_sample_test`, and the test's fields.
+    If both samples come from one distribution, no classifier can tell new rows apart better than a coin. So the
+    statistic is the balanced accuracy on the held-out rows, (share of x right + share of y right) / 2, and the p-value
+    is the chance of doing as well with labels that mean nothing.
+
+    Args:
+        x: the first sample: an (n, d) array or a DataFrame.
+        y: the second sample, with the same features.
+        classifier: "nn", "knn", "trees", a Flax module or a scikit-learn estimator. Given a list of the first four,
+            the best is chosen within the training rows.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        **options: the other arguments of `two_sample_test`, and the test's fields, such as `epochs=50`.
+
+    Returns:
+        A `C2STResult`, with the accuracy and its interval.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> result = cj.c2st(x, y + 2, rng=0)
+        >>> result.accuracy > 0.85, result.pvalue < 1e-9
+        (True, True)
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017.
     """
     result = two_sample_test(x, y, as_classifier_test(classifier), rng=rng, **options)
     assert isinstance(result, C2STResult)

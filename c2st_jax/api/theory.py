@@ -7,12 +7,27 @@ from scipy.special import ndtr, ndtri
 
 
 def c2st_power(effect: Any, n_test: Any, alpha: Any = 0.05) -> Any:
-    """Theorem 1 of Lopez-Paz and Oquab: the power of a C2ST whose classifier has accuracy 1/2 + `effect`.
+    """The power of a classifier test whose classifier has accuracy 1/2 + `effect`, by the normal approximation.
 
-    `n_test` counts the held-out rows of both samples. Arrays broadcast; scalars give a float.
+    With Phi the standard normal distribution function, it is
 
-    >>> round(c2st_power(effect=0.05, n_test=400), 3)
-    0.639
+        Phi((effect sqrt(n_test) - Phi^-1(1 - alpha) / 2) / sqrt(1/4 - effect^2)).
+
+    Args:
+        effect: the classifier's true accuracy less 1/2, from 0 to 0.5.
+        n_test: the held-out rows of both samples together.
+        alpha: the level.
+
+    Returns:
+        The chance of rejecting. Arrays broadcast, and scalars give a float.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> round(cj.c2st_power(effect=0.05, n_test=400), 3)
+        0.639
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017, Theorem 1.
     """
     effect, n_test, alpha = (np.asarray(value, np.float64) for value in (effect, n_test, alpha))
     if not ((effect >= 0) & (effect <= 0.5)).all():

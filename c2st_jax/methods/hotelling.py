@@ -29,14 +29,26 @@ class LinearDiscriminant(NamedTuple):
 
 @pytree
 class Hotelling(BaseMethod):
-    """T^2 = n m / (n + m) (mean x - mean y)' S^-1 (mean x - mean y), with S the pooled covariance.
+    """Hotelling's test, `hotelling`: the t test for many features. It sees differences of means only.
 
-    It sees differences of means only. Constant and collinear features are left out.
-    `null="asymptotic"` is the F distribution, which is exact for Gaussian data. Pairs and strata are first centred
-    each on its own mean, which for one feature gives the paired t test. Several samples give Pillai's trace.
+    With S the pooled covariance, the statistic is
 
-    >>> Hotelling().null
-    'permutation'
+        T^2 = n m / (n + m) (mean x - mean y)' S^-1 (mean x - mean y).
+
+    Constant and collinear features are left out. Pairs and strata are first centred each on its own mean, which for one
+    feature gives the paired t test. Several samples give Pillai's trace.
+
+    Attributes:
+        null: "permutation" (or "auto"), or "asymptotic" for the F distribution, which is exact for Gaussian data.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> from scipy.stats import ttest_ind
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> result = cj.two_sample_test(x, y, cj.methods.Hotelling(), rng=0)
+        >>> bool(np.isclose(result.statistic, ttest_ind(x, y).statistic ** 2, rtol=1e-3))
+        True
     """
 
     title = "Hotelling's test"

@@ -40,7 +40,21 @@ NAMES = tuple(_METHODS)
 
 
 def by_name(name: str, **fields: Any) -> Method:
-    """The method that a name stands for, with some of its fields changed."""
+    """The method object that a name stands for, with some of its fields changed.
+
+    Args:
+        name: one of `NAMES`.
+        **fields: the fields to change.
+
+    Returns:
+        A method, for `two_sample_test`, `power` or your own `jit`.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> method = cj.methods.by_name("me_grid", n_locations=1)
+        >>> type(method).__name__, method.steps, method.n_locations
+        ('MeanEmbedding', 0, 1)
+    """
     if name not in _METHODS:
         raise ValueError(f"Unknown method {name!r}. {suggest(name, NAMES)}")
     return with_fields(_METHODS[name], fields)

@@ -17,16 +17,23 @@ _ROUNDING = 1e-6
 
 @dataclasses.dataclass(frozen=True)
 class NumpyMethod(HostMethod):
-    """`function(x, y, **params)` on the host, on the same draws as every other method.
+    """A test written in plain Python, such as SciPy's, as a method. In a study it sees the same draws as the others.
 
-    It gets NumPy arrays, 1-D when there is one feature, and a generator if it takes `rng` (an integer for
-    `random_state`). It returns a p-value, (statistic, p-value), or an object with `pvalue`, as SciPy's tests do.
-    An exception makes a failed trial. Studies and batches run it in a process for each core, and `sweep=` can vary
-    the `params` by name.
+    Studies and batches run it in a process for each core. An exception makes a failed trial.
 
-    >>> from scipy.stats import ks_2samp
-    >>> NumpyMethod(ks_2samp, params={"alternative": "less"}).label
-    'ks_2samp'
+    Attributes:
+        function: called as `function(x, y, **params)`, on NumPy arrays that are 1-D when there is one feature. It also
+            gets a generator if it takes `rng`, or an integer if it takes `random_state`. It returns a p-value,
+            (statistic, p-value), or an object with `pvalue`.
+        params: further arguments of the function. `sweep=` can vary them by name.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> from scipy.stats import ks_2samp
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> method = cj.methods.NumpyMethod(ks_2samp, params={"alternative": "greater"})
+        >>> cj.two_sample_test(x, y, method).pvalue < 1e-6
+        True
     """
 
     function: Callable[..., object] = static(rule=CALLABLE)

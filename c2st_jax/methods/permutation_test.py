@@ -23,17 +23,25 @@ _DRAWS_A_BLOCK = 50
 
 @pytree
 class PermutationTest(BaseMethod):
-    """Ranks `statistic(x, y, **params)` among its values on relabelled rows. Larger must mean more different.
+    """Turns any statistic into an exact test, by ranking it among its values on relabelled rows.
 
-    The statistic is written in `jax.numpy`, and gets (n, d) and (m, d) arrays whose rows are in random order. Pairs
-    keep their places. It is evaluated on one relabelling at a time, so the test needs little more memory than the
-    statistic. `sweep=` can vary the `params` by name. Floats and arrays are traced; integers and strings are
-    compiled in.
+    With B relabellings, of which c reach the observed statistic, the p-value is (1 + c) / (1 + B). They are evaluated
+    one at a time, so the test needs little more memory than the statistic.
 
-    >>> import numpy as np, c2st_jax as cj
-    >>> gap = PermutationTest(lambda x, y, p: (abs(x.mean(0) - y.mean(0)) ** p).sum(), params={"p": 1.0})
-    >>> cj.two_sample_test(np.arange(30), np.arange(30) + 30, gap, rng=0).pvalue
-    0.001
+    Attributes:
+        statistic: called as `statistic(x, y, **params)` and written in `jax.numpy`. Larger must mean more different.
+            It gets (n, d) and (m, d) arrays whose rows are in random order. Pairs keep their places.
+        params: further arguments of the statistic. `sweep=` can vary them by name. Floats and arrays are traced, and
+            integers and strings are compiled in.
+        permutations: B.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> def gap(x, y, p):
+        ...     return (abs(x.mean(0) - y.mean(0)) ** p).sum()
+        >>> method = cj.methods.PermutationTest(gap, params={"p": 1.0})
+        >>> cj.two_sample_test(np.arange(30), np.arange(30) + 30, method, rng=0).pvalue
+        0.001
     """
 
     min_rows = 1

@@ -21,10 +21,20 @@ _LAWS: dict[str, Callable[[Generator, tuple[int, int]], np.ndarray]] = {
 
 @pytree
 class AwkwardNull(HostSynthetic):
-    """One law against itself. Each feature is, by `kind`:
+    """One law against itself, of a kind on which a careless test rejects too often.
 
-    "ties", 0, 1 or 2; "rare", 1 in a twentieth of the rows and else 0; "cauchy"; "skewed", lognormal with sigma 1.5;
-    or "collinear", one Gaussian that all features share, with a little noise.
+    Attributes:
+        kind: each feature's law. "ties" is 0, 1 or 2. "rare" is 1 in a twentieth of the rows, and otherwise 0.
+            "cauchy" is Cauchy's, and "skewed" is lognormal with sigma 1.5. "collinear" is one Gaussian that all the
+            features share, with a little noise.
+        d: the number of features.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = cj.problems.AwkwardNull("ties").sample_on_host(np.random.default_rng(0), 100, 100)
+        >>> np.unique(x).tolist()
+        [0.0, 1.0, 2.0]
     """
 
     kind: str = static(default="ties", rule=one_of(*_LAWS))

@@ -21,9 +21,20 @@ _MOST_STRATA = 256
 
 @pytree
 class PairedShift(Pairable, Synthetic):
-    """Pairs of N(0, I) rows that have `correlation` in each feature. y has `shift` added to the first.
+    """Pairs of correlated N(0, I) rows, with `shift` added to the first feature of y.
 
-    With `paired=False` the same rows are tested as independent samples, which shows what the pairing gains.
+    Attributes:
+        d: the number of features.
+        shift: the mean of y's first feature.
+        correlation: between the two rows of a pair, in each feature.
+        paired: False tests the same rows as independent samples, which shows what the pairing gains.
+        pooled: swap each pair on a coin, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, numpy as np, c2st_jax as cj
+        >>> x, y = cj.problems.PairedShift(correlation=0.9).sample(jax.random.key(0), 1000, 1000)
+        >>> print(np.corrcoef(x[:, 0], y[:, 0])[0, 1].round(1))
+        0.9
     """
 
     d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
@@ -40,10 +51,23 @@ class PairedShift(Pairable, Synthetic):
 
 @pytree
 class StratifiedShift(Synthetic):
-    """Strata of N(0, I) rows whose means are `spacing` apart in each feature. y has `shift` added to the first.
+    """Strata of N(0, I) rows that x and y mix in different shares, with `shift` added to the first feature of y.
 
-    The strata's shares of x fall geometrically, the first being `imbalance` times the last, and their shares of y rise
-    in the same way. With `stratified=False` the same rows are tested with no regard to the strata.
+    Attributes:
+        d: the number of features.
+        shift: the difference between y and x within every stratum.
+        strata: how many there are.
+        spacing: the distance between the means of neighbouring strata, in each feature.
+        imbalance: the first stratum's share of x over the last one's. The shares fall geometrically in x, and rise in
+            the same way in y.
+        stratified: False tests the same rows with no regard to the strata.
+        pooled: deal the rows of each stratum out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> x, y = cj.problems.StratifiedShift(shift=0.0).sample(jax.random.key(0), 1000, 1000)
+        >>> round(float(y.mean() - x.mean()))  # from the mix alone
+        1
     """
 
     d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
@@ -92,7 +116,19 @@ class StratifiedShift(Synthetic):
 class SeveralSamples(Synthetic):
     """One sample of n rows that differs from the others, which have m rows each and are N(0, I).
 
-    Its first feature has the mean `shift`, the variance `ratio`, and `correlation` with the second.
+    Attributes:
+        samples: how many there are in all.
+        d: the number of features.
+        shift: the mean of the odd sample's first feature.
+        ratio: that feature's variance.
+        correlation: that feature's correlation with the second.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> problem = cj.problems.SeveralSamples(samples=4, shift=2.0)
+        >>> cj.power(problem, "hotelling", n=30, trials=20, rng=0, progress=False).table.power.item()
+        1.0
     """
 
     samples: int = static(default=3, rule=at_least(2, MOST_SAMPLES))

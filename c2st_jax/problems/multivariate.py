@@ -32,7 +32,18 @@ def _a_tenth(d: int) -> int:
 class TiltedBlobs(HostSynthetic):
     """Nine Gaussians of variance 0.03 on {0, 1, 2}^2. In y, each has its own covariance, from -0.026 to 0.026.
 
-    `tilt` multiplies those covariances.
+    Attributes:
+        tilt: multiplies those covariances. At 0 the samples have one law.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = cj.problems.TiltedBlobs().sample_on_host(np.random.default_rng(0), 1000, 1000)
+        >>> [bool(abs(np.corrcoef(rows[(rows < 0.5).all(1)].T)[0, 1]) > 0.5) for rows in (x, y)]  # the first blob
+        [False, True]
+
+    References:
+        The `blob` suite, of English, Fukumizu and Suzuki, arXiv 2610.08277.
     """
 
     d: ClassVar[int] = 2
@@ -49,10 +60,25 @@ class TiltedBlobs(HostSynthetic):
 
 @pytree
 class Elliptical(HostSynthetic):
-    """N(0, S) against N(shift, ratio S), where S has the entries correlation ** |i - j|.
+    """N(0, S) against N(shift, ratio S), where S has the entries correlation ** |i - j|, with optional heavy tails.
 
-    With chance `heavy_share`, a row of either sample is instead multivariate t with 10 degrees of freedom, or
-    multivariate Laplace, with that matrix as its scale.
+    Attributes:
+        d: the number of features.
+        ratio: multiplies y's covariance.
+        shift: added to every feature of y.
+        correlation: between neighbouring features.
+        heavy_share: the chance that a row of either sample has heavy tails instead, with that matrix as its scale.
+        tails: the law of such rows: "t", with 10 degrees of freedom, or "laplace".
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = cj.problems.Elliptical(d=3, ratio=4.0).sample_on_host(np.random.default_rng(0), 1000, 1000)
+        >>> y.std(0).round().tolist()
+        [2.0, 2.0, 2.0]
+
+    References:
+        The `mmmd` suite, of Chatterjee and Bhattacharya.
     """
 
     d: int = static(default=10, rule=_FEATURES)
@@ -71,7 +97,23 @@ class Elliptical(HostSynthetic):
 
 @pytree
 class SparseChange(HostSynthetic):
-    """N(0, I) against the same with mean `shift` and standard deviation `spread` in the first tenth of the features."""
+    """N(0, I) against the same with another mean and spread in the first tenth of the features.
+
+    Attributes:
+        d: the number of features.
+        shift: the mean of those features in y.
+        spread: their standard deviation in y.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = cj.problems.SparseChange(d=20, spread=2.0).sample_on_host(np.random.default_rng(0), 1000, 1000)
+        >>> y.std(0).round()[:4].tolist()
+        [2.0, 2.0, 1.0, 1.0]
+
+    References:
+        The `kdca` suite, from github.com/yuhaoli-academic/TwoSample_KDCA.
+    """
 
     d: int = static(default=50, rule=_FEATURES)
     shift: float = traced(default=0.0, rule=FINITE)
@@ -85,7 +127,22 @@ class SparseChange(HostSynthetic):
 
 @pytree
 class SparseTails(HostSynthetic):
-    """N(0, I), except that in x the last tenth of the features are independent Student's t."""
+    """N(0, I), except that in x the last tenth of the features are independent Student's t.
+
+    Attributes:
+        d: the number of features.
+        df: the degrees of freedom of the t.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = cj.problems.SparseTails(d=20, df=2.0).sample_on_host(np.random.default_rng(0), 1000, 1000)
+        >>> np.flatnonzero(abs(x).max(0) > 8).tolist()
+        [18, 19]
+
+    References:
+        The `kdca` suite, from github.com/yuhaoli-academic/TwoSample_KDCA.
+    """
 
     d: int = static(default=50, rule=_FEATURES)
     df: float = traced(default=5.0, rule=POSITIVE)
@@ -101,6 +158,21 @@ class HeavyNoise(HostSynthetic):
     """0.8 N(0, S) + 0.2 t5 against 0.8 N(shift, ratio S) + 0.2 t3, where S has the entries 0.5 ** |i - j|.
 
     These are sums, with an independent t in each feature, so the samples differ at any shift and ratio.
+
+    Attributes:
+        d: the number of features.
+        shift: the mean of y's Gaussian in every feature.
+        ratio: multiplies the covariance of y's Gaussian.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = cj.problems.HeavyNoise(d=3, shift=5.0).sample_on_host(np.random.default_rng(0), 1000, 1000)
+        >>> y.mean(0).round().tolist()
+        [4.0, 4.0, 4.0]
+
+    References:
+        The `kdca` suite, from github.com/yuhaoli-academic/TwoSample_KDCA.
     """
 
     d: int = static(default=50, rule=_FEATURES)

@@ -112,9 +112,26 @@ _KINDS = {
 
 @pytree
 class OneFeature(HostSynthetic):
-    """A `kind` names the law of x and then how y differs. `value` sets how much; by default, as published.
+    """Twenty differences in one feature, from a shift to a few outliers.
 
     In "gamma.normal", y has the sample mean and deviation of x, so the samples are dependent.
+
+    Attributes:
+        kind: the law of x, a dot, and how y differs. After "uniform": "linear", "quadratic", "sine", "triangular",
+            "uniformmixture", "betamixture" or "bump". After "beta22": "betaaa" or "beta2a". After "normal": "shift",
+            "stretch", "t", "normalmixture", "outlier1" or "outlier2". After "exponential": "gamma", "weibull" or
+            "bump". The last two are "gamma.normal" and "chisquare.noncentral".
+        value: the parameter that sets how much y differs; by default the published one.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = cj.problems.OneFeature("normal.shift", 3.0).sample_on_host(np.random.default_rng(0), 1000, 1000)
+        >>> round(y.mean() - x.mean())
+        3
+
+    References:
+        The `one_feature` suite, from Rolke's R2sample.
     """
 
     d: ClassVar[int] = 1

@@ -19,10 +19,21 @@ from c2st_jax.problems.pairable import Pairable, pair_numbers
 
 @pytree
 class Resample(Pairable, HeldRows):
-    """Draws rows of x and of y without replacement. With no y, both samples are disjoint draws from x.
+    """Your own data as a problem: each trial draws rows of x and of y without replacement.
 
-    It never draws more rows than it holds: repeated rows would let a test tell two equal laws apart.
-    With `paired=True`, row i of x goes with row i of y, and whole pairs are drawn.
+    It never draws more rows than it holds, since repeated rows would let a test tell two equal laws apart.
+
+    Attributes:
+        x: an array or a frame, as `two_sample_test` takes.
+        y: the second sample. With None, both samples are disjoint draws from x, so the null is true.
+        paired: whether row i of x goes with row i of y. Whole pairs are then drawn, and tested as pairs.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> problem = cj.problems.Resample(np.arange(200), np.arange(200) + 150)
+        >>> cj.power(problem, "ks", n=50, trials=20, rng=0, progress=False).table.power.item()
+        1.0
     """
 
     revision: ClassVar[int] = 1  # also covers how frames are encoded

@@ -17,10 +17,24 @@ from c2st_jax.problems.pairable import Pairable, swapped_on_coins
 
 @pytree
 class JaxSampler(Pairable):
-    """`function(key, n, m, **params)` returns the two samples, and must work under `jit` and `vmap`.
+    """A problem from a function written in JAX, which draws on the device.
 
-    `sweep=` can vary the `params` by name. Floats and arrays are traced; integers and strings are compiled in.
-    With `paired=True`, row i of x goes with row i of y.
+    Attributes:
+        function: called as `function(key, n, m, **params)`, and returns the two samples. It must work under `jit` and
+            `vmap`.
+        params: further arguments of the function. `sweep=` can vary them by name. Floats and arrays are traced, and
+            integers and strings are compiled in.
+        paired: whether row i of x goes with row i of y.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> def waits(key, n, m, factor):
+        ...     rows = jax.random.exponential(key, (n + m,))
+        ...     return rows[:n], factor * rows[n:]
+        >>> problem = cj.problems.JaxSampler(waits, {"factor": 10.0})
+        >>> cj.power(problem, "ks", n=50, trials=20, rng=0, progress=False).table.power.item()
+        1.0
     """
 
     function: Callable[..., tuple[Array, Array]] = static(rule=CALLABLE)
@@ -45,10 +59,22 @@ class JaxSampler(Pairable):
 
 @pytree
 class NumpySampler(Pairable, HostProblem):
-    """`function(rng, n, m, **params)` returns the two samples, from a `numpy.random.Generator`.
+    """A problem from a function written in NumPy, which draws on the host.
 
-    It runs on the host, once a trial and from several threads. It must take all its randomness from `rng`.
-    With `paired=True`, row i of x goes with row i of y.
+    Attributes:
+        function: called as `function(rng, n, m, **params)`, and returns the two samples. It runs once a trial, from
+            several threads, and must take all its randomness from `rng`, a `numpy.random.Generator`.
+        params: further arguments of the function. `sweep=` can vary them by name.
+        paired: whether row i of x goes with row i of y.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> def counts(rng, n, m, rate):
+        ...     return rng.poisson(2, n), rng.poisson(rate, m)
+        >>> problem = cj.problems.NumpySampler(counts, {"rate": 8.0})
+        >>> cj.power(problem, "ks", n=50, trials=20, rng=0, progress=False).table.power.item()
+        1.0
     """
 
     function: Callable[..., tuple[Any, Any]] = static(rule=CALLABLE)

@@ -56,7 +56,18 @@ def _standardised(rows: Array, own: Array) -> Array:
 
 @pytree
 class GaussianNull(Synthetic):
-    """N(0, I) against itself."""
+    """N(0, I) against itself: the plainest check of a test's level.
+
+    Attributes:
+        d: the number of features.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> x, y = cj.problems.GaussianNull(d=3).sample(jax.random.key(0), 100, 50)
+        >>> x.shape, y.shape
+        ((100, 3), (50, 3))
+    """
 
     d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
 
@@ -66,7 +77,22 @@ class GaussianNull(Synthetic):
 
 @pytree
 class MeanShift(Synthetic):
-    """N(0, I) against the same with `shift` added to the first feature."""
+    """N(0, I) against the same with `shift` added to the first feature.
+
+    Attributes:
+        d: the number of features.
+        shift: the mean of y's first feature.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> x, y = cj.problems.MeanShift(d=2, shift=3.0).sample(jax.random.key(0), 1000, 1000)
+        >>> [round(mean) for mean in y.mean(0).tolist()]
+        [3, 0]
+
+    References:
+        A toy problem of Jitkrittum et al., Interpretable Distribution Features with Maximum Testing Power, 2016.
+    """
 
     d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
     shift: float = traced(default=1.0, rule=FINITE)
@@ -78,7 +104,22 @@ class MeanShift(Synthetic):
 
 @pytree
 class VarianceShift(Synthetic):
-    """N(0, I) against the same with the variance of the first feature multiplied by `ratio`."""
+    """N(0, I) against the same with the variance of the first feature multiplied by `ratio`.
+
+    Attributes:
+        d: the number of features.
+        ratio: the variance of y's first feature.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> x, y = cj.problems.VarianceShift(d=2, ratio=9.0).sample(jax.random.key(0), 1000, 1000)
+        >>> y.std(0).round().tolist()
+        [3.0, 1.0]
+
+    References:
+        A toy problem of Jitkrittum et al., Interpretable Distribution Features with Maximum Testing Power, 2016.
+    """
 
     d: int = static(default=1, rule=at_least(1, MOST_FEATURES))
     ratio: float = traced(default=2.0, rule=POSITIVE)
@@ -90,10 +131,24 @@ class VarianceShift(Synthetic):
 
 @pytree
 class StudentT(Synthetic):
-    """N(0, 1) against Student's t, each standardised by its own sample mean and standard deviation.
+    """N(0, 1) against Student's t with the same mean and variance, so that only the shape differs.
 
-    That is the paper's protocol, and it makes the rows of a sample dependent, which makes the tests
-    conservative. With `iid=True` the t is divided by its true standard deviation, which needs df > 2.
+    As in the paper, each sample is standardised by its own mean and standard deviation. That makes its rows dependent,
+    and the tests conservative.
+
+    Attributes:
+        df: the degrees of freedom of y. The larger, the harder the problem.
+        iid: divide the t by its true standard deviation instead, so that rows are independent. It needs df > 2.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> x, y = cj.problems.StudentT(df=3).sample(jax.random.key(0), 1000, 1000)
+        >>> round(float(y.std()), 2), bool(abs(y).max() > abs(x).max())
+        (1.0, True)
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017, Figure 1.
     """
 
     d: ClassVar[int] = 1
@@ -120,11 +175,25 @@ class StudentT(Synthetic):
 
 @pytree
 class Sinusoid(Synthetic):
-    """(a, b) against (a, shuffled b), where a ~ N(0, 1) and b = cos(frequency a) + noise N(0, 1).
+    """A test of independence as a two-sample problem: (a, b) against (a, shuffled b).
 
-    As in the paper, both columns are standardised and the two samples share their values, so the samples
-    are dependent, which makes the tests conservative. With `iid=True` every row is a fresh draw, and b is
-    standardised by its true moments.
+    Here a ~ N(0, 1), and b = cos(frequency a) + noise N(0, 1). As in the paper, both columns are standardised and the
+    two samples share their values. That makes the samples dependent, and the tests conservative.
+
+    Attributes:
+        frequency: of the cosine. The higher, the harder the problem.
+        noise: the standard deviation of the noise in b.
+        iid: make every row a fresh draw, with b standardised by its true moments.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> x, y = cj.problems.Sinusoid().sample(jax.random.key(0), 1000, 1000)
+        >>> [bool(rows[abs(rows[:, 0]) < 0.5, 1].mean() > 0.5) for rows in (x, y)]  # b peaks at a = 0 in x alone
+        [True, False]
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017, Figure 1.
     """
 
     d: ClassVar[int] = 2
@@ -157,7 +226,23 @@ def _on_a_grid(key: Array, rows: int, side: int, spacing: float) -> tuple[Array,
 
 @pytree
 class Blobs(Synthetic):
-    """16 Gaussians centred on {-7.5, -2.5, 2.5, 7.5}^2, with covariance I against diag(ratio, 1)."""
+    """16 Gaussians centred on {-7.5, -2.5, 2.5, 7.5}^2, with covariance I against diag(ratio, 1).
+
+    The difference is at a scale far below the spread of the data, so it needs a narrow kernel.
+
+    Attributes:
+        ratio: the variance of each of y's Gaussians along the first feature.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> x, y = cj.problems.Blobs(ratio=2.0).sample(jax.random.key(0), 1000, 1000)
+        >>> x.std(0).round().tolist(), y.std(0).round().tolist()
+        ([6.0, 6.0], [6.0, 6.0])
+
+    References:
+        A toy problem of Jitkrittum et al., Interpretable Distribution Features with Maximum Testing Power, 2016.
+    """
 
     d: ClassVar[int] = 2
 
@@ -170,7 +255,21 @@ class Blobs(Synthetic):
 
 @pytree
 class Mixture(Synthetic):
-    """Four unit Gaussians centred on (+-20, +-20). In y, one has standard deviation `sigma`."""
+    """Four unit Gaussians centred on (+-20, +-20). In y, one of them has standard deviation `sigma`.
+
+    Attributes:
+        sigma: the standard deviation of y's Gaussian at (20, 20).
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> x, y = cj.problems.Mixture(sigma=2.0).sample(jax.random.key(0), 1000, 1000)
+        >>> [round(float(rows[(rows > 0).all(1)].std())) for rows in (x, y)]
+        [1, 2]
+
+    References:
+        The `mmdfuse` suite, of Biggs, Schrab and Gretton, 2023.
+    """
 
     d: ClassVar[int] = 2
 
@@ -184,9 +283,23 @@ class Mixture(Synthetic):
 
 @pytree
 class PerturbedUniform(Synthetic):
-    """Uniform on [0, 1]^d against the same with smooth bumps of height `amplitude` (Schrab et al., 2023).
+    """Uniform on [0, 1]^d against the same with smooth bumps in its density.
 
     Each of the 2^d half-cubes holds a product of bump pairs, with a sign that is redrawn every trial.
+
+    Attributes:
+        d: the number of features.
+        amplitude: the height of the bumps, from 0 to 1.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> x, y = cj.problems.PerturbedUniform(amplitude=1.0).sample(jax.random.key(0), 1000, 1000)
+        >>> cj.two_sample_test(x, y, "ks").pvalue < 0.05
+        True
+
+    References:
+        Schrab et al., 2023, as used in the `mmdfuse` suite.
     """
 
     d: int = static(default=1, rule=at_least(1, MOST_FEATURES))

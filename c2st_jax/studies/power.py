@@ -41,13 +41,17 @@ def power(
     chunk_size: int | None = None,
     memory_limit: float | None = None,
 ) -> Study:
-    """Estimate how often each method rejects on a problem: its power, or its level on a null problem.
+    """Estimate how often each method rejects on a problem: its power, or on a null problem its type-I error.
+
+    Every trial draws two fresh samples, and all the methods and settings see the same draws. Trials run together, on
+    every core or device.
 
     Args:
         problem: one of `c2st_jax.problems`, or any object with `sample(key, n, m)`. A list of them, or
             {label: problem}, adds the column "problem".
         methods: a name, a method object, a scikit-learn classifier, a list of them, or {label: method}.
-        n, m: rows of x and of y before any split. Two lists are read side by side; m defaults to n.
+        n: the rows of x before any split, or a list of such sizes.
+        m: the rows of y; by default n. A list is read side by side with that of n.
         sweep: {field: values}, crossed with each other and with the sizes. "df" is a field of every problem
             or method that has it; "c2st_nn.learning_rate" is a field of the one with that label.
         trials: draws at each setting. A trial's draws depend on the seed and its number alone.
@@ -59,13 +63,20 @@ def power(
         executor: a `dask.distributed.Client`, to run on its cluster and not on this machine.
         progress: whether to show a progress bar.
         keep: names of details to keep for each trial, such as "locations".
-        workers: how many chunks run at once; by default one for each core or device.
+        workers: how many chunks of trials run at once; by default one for each core or device.
         chunk_size: trials in a chunk; by default what suits the cache or the accelerator's memory.
         memory_limit: the bytes that the run may use; by default the device's.
 
-    >>> from c2st_jax.problems import MeanShift
-    >>> power(MeanShift(shift=2.0), "ks", n=50, trials=20, rng=0, progress=False).table.power.item()
-    1.0
+    Returns:
+        A `Study`, with every p-value. Its `table` has the rejection rates, and `plot()` draws them.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> sweep = {"shift": [0.0, 2.0]}
+        >>> study = cj.power(cj.problems.MeanShift(), "ks", n=50, sweep=sweep, trials=200, rng=0, progress=False)
+        >>> level, power = study.table.power
+        >>> level < 0.1, power
+        (True, 1.0)
     """
     FRACTION.check("alpha", alpha)
     sweep, keep = dict(sweep or {}), (keep,) if isinstance(keep, str) else tuple(keep)

@@ -29,11 +29,49 @@ _ROW_ARRAYS = ("pvalues", "statistics", "finished", "_resamples", "_seconds_per_
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Study:
-    """Row i of `settings`, `table`, `pvalues`, `statistics` and `details` is one method at one setting.
+    """The results of `power`: every p-value, and ways to count, compare and draw them.
 
-    `pvalues` and `statistics` are (rows, trials), with NaN for a failed trial. All rows share each trial's
-    draws. `details[i][name]` holds what `keep=` asked for, with the trials on its first axis. `finished` is
-    true throughout, except in a checkpoint loaded part-way, whose unfinished trials are NaN and are not counted.
+    Row i of `settings`, `table`, `pvalues`, `statistics` and `details` is one method at one setting. All the rows
+    share each trial's draws.
+
+    Attributes:
+        settings: a line for each row: `method`, `n`, `m` and the swept fields.
+        pvalues: (rows, trials), with NaN for a trial that failed.
+        statistics: (rows, trials), likewise.
+        details: `details[i][name]` holds what `keep=` asked for, with the trials on its first axis.
+        alpha: the level at which rejections are counted.
+        seed: passing it as `rng` repeats the run.
+        finished: (rows, trials) booleans. They are all true, except in a checkpoint loaded part-way, whose
+            unfinished trials are NaN and are not counted.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> problem, sweep = cj.problems.MeanShift(), {"shift": [0.3, 0.6]}
+        >>> study = cj.power(problem, ["ks", "hotelling"], n=[50, 100], sweep=sweep, rng=0, progress=False)
+        >>> study.table.shape[0], study.timing.shape[0], study.pivot().shape
+        (8, 8, (4, 2))
+
+        Which method is better, and by how much?
+
+        >>> study.summary().method.tolist(), type(study.best_method()).__name__
+        (['hotelling', 'ks'], 'Hotelling')
+        >>> bool((study.compare("hotelling", "ks").difference > 0).all())
+        True
+        >>> set(study.best().table.method), study.confirm().seed == study.seed
+        ({'hotelling'}, False)
+
+        Part of it, at another level, and pictures:
+
+        >>> strict = study.select(study.table.n == 100).at_alpha(0.01)
+        >>> figures = study.plot(), study.plot_time(), study.plot_heatmap("n", "shift"), strict.plot_calibration()
+
+        To a file and back:
+
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     study.save(f"{folder}/study.npz")
+        ...     cj.Study.load(f"{folder}/study.npz").table.equals(study.table)
+        True
     """
 
     settings: pd.DataFrame
@@ -66,7 +104,10 @@ class Study:
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
-        """The settings with their rejection rates, and 95% Clopper-Pearson intervals for them."""
+        """The settings, with `trials`, `failed`, `rejections`, `power`, and its 95% interval `ci_low` to `ci_high`.
+
+        The power is rejections / (trials - failed), and the interval is Clopper and Pearson's.
+        """
         trials = self.finished.sum(1)
         failed, rejections = (np.isnan(self.pvalues) & self.finished).sum(1), (self.pvalues <= self.alpha).sum(1)
         counted = np.where(failed < trials, trials - failed, np.nan)
@@ -108,27 +149,39 @@ class Study:
         return np.where(self.finished, self.pvalues <= self.alpha, np.nan)
 
     def summary(self) -> pd.DataFrame:
-        """A line for each method, best first, over all the sizes and problems.
+        """Rank the methods by their mean power over all the sizes and problems.
 
-        `mean_power` has the 95% interval `ci_low` to `ci_high`, and counts a failed trial as a miss. `mean_rank` is
-        1 for a method that is always best, and `worst_gap` is its largest shortfall from the best. A method with
-        swept fields stands at its best values, named under `fields`, which flatters it as in `best`.
+        A failed trial counts as a miss. A method with swept fields stands at its best values, which flatters it, since
+        luck helped them to win.
+
+        Returns:
+            A DataFrame with a line for each method, best first. `mean_power` has the 95% interval `ci_low` to
+            `ci_high`. `mean_rank` is 1 for a method that is always best, `worst_gap` is its largest shortfall from the
+            best, and `fields` names its best swept values.
         """
         found = summaries.leaderboard(self._timed_table, list(self._rejected), self._case_keys, self._method_keys)
         return Typeset(found)
 
     def pivot(self, values: str = "power") -> pd.DataFrame:
-        """A column of `table` or `timing`, with sizes and problems down and methods across.
+        """Lay one column out as a paper's table, with sizes and problems down and methods across.
 
-        A method has a column for each of its swept values. The result's `to_latex()` and `to_markdown()` need no
-        options.
+        Args:
+            values: a column of `table` or `timing`.
+
+        Returns:
+            A DataFrame in which a method has a column for each of its swept values. Its `to_latex()` and
+            `to_markdown()` need no options.
         """
         return summaries.pivot(self._timed_table, self._case_keys, self._method_keys, values)
 
     def best_method(self, method: str | None = None) -> Method:
-        """The method object with the highest mean power over the sizes and problems: of all, or of one label's.
+        """Pick the method and swept values with the highest mean power over the sizes and problems.
 
-        It has the swept values that won, and is ready for `sample_size` or `two_sample_test`.
+        Args:
+            method: a label, to choose among that method's swept values alone.
+
+        Returns:
+            A method object, ready for `sample_size` or `two_sample_test`.
         """
         own = self if method is None else self.select(selection.rows_of(self.settings, method))
         row = summaries.best_variant(own.table, self._method_keys)[0]
@@ -141,13 +194,27 @@ class Study:
         return cast(Method, as_given(own._design.settings[row].method))
 
     def at_alpha(self, alpha: float) -> "Study":
-        """The same trials, counted at another level."""
+        """Count the same trials at another level.
+
+        Args:
+            alpha: the new level.
+
+        Returns:
+            A new `Study`. Nothing is run again.
+        """
         FRACTION.check("alpha", alpha)
         warn_of_unreachable_level(self.settings, self._resamples, alpha)
         return dataclasses.replace(self, alpha=float(alpha))
 
     def select(self, rows: Any) -> "Study":
-        """The study of some rows of the table, given as positions or as a mask such as `study.table.n == 100`."""
+        """Keep some rows of the table.
+
+        Args:
+            rows: their positions, or a mask such as `study.table.n == 100`.
+
+        Returns:
+            A new `Study` of those rows.
+        """
         if isinstance(getattr(rows, "dtype", None), pd.BooleanDtype):  # a mask from a field that some methods lack
             rows = rows.to_numpy(bool, na_value=False)
         try:
@@ -167,11 +234,16 @@ class Study:
         )
 
     def compare(self, a: str, b: str, *, best: bool = False) -> pd.DataFrame:
-        """The power of the method labelled `a` less that of `b`, from the same draws, at each shared setting.
+        """Compare the power of two methods on the same draws, at each setting that they share.
 
-        The columns are the settings, `pairs` (the trials in which neither failed), `power_a`, `power_b`,
-        `difference`, its 95% interval `ci_low` to `ci_high`, and the `pvalue` of McNemar's exact test.
-        With `best`, each method has only its best row for each size and problem, which flatters both as in `best`.
+        Args:
+            a: the label of one method.
+            b: the label of the other.
+            best: take only each method's best row for each size and problem. That flatters both.
+
+        Returns:
+            A DataFrame of the settings, `pairs` (the trials in which neither failed), `power_a`, `power_b`, their
+            `difference`, its 95% interval `ci_low` to `ci_high`, and the `pvalue` of McNemar's exact test.
         """
         if not best:
             return selection.compare(self.settings, self.pvalues, self.alpha, a, b)
@@ -180,9 +252,15 @@ class Study:
         return selection.compare(winners.settings, winners.pvalues, self.alpha, a, b, self._case_keys)
 
     def best(self, method: str | None = None) -> "Study":
-        """For each size and problem, the row that rejects most often: of all rows, or of one method's.
+        """Keep, for each size and problem, the row that rejects most often.
 
-        Its power flatters it, since luck helped it to win. `confirm` measures it afresh.
+        That row's power flatters it, since luck helped it to win. `confirm` measures it afresh.
+
+        Args:
+            method: a label, to choose among that method's rows alone.
+
+        Returns:
+            A new `Study` of the winning rows.
         """
         return self.select(selection.best_rows(self.table, self.pvalues, self._problem_keys, method))
 
@@ -198,8 +276,18 @@ class Study:
     ) -> "Study":
         """Run the rows of `best(method)` on fresh trials, which had no part in choosing them.
 
-        `trials` and `progress` are by default the study's, and the new seed follows from the study's unless `rng`
-        is given. The other arguments are those of `power`. A loaded study holds no code, and cannot be confirmed.
+        A loaded study holds no code, and cannot be confirmed.
+
+        Args:
+            method: as in `best`.
+            trials: by default as many as the study has.
+            rng: by default a new seed that follows from the study's.
+            checkpoint: as in `power`. It needs a folder of its own.
+            executor: as in `power`.
+            progress: whether to show a progress bar; by default as the study did.
+
+        Returns:
+            A new `Study`, whose powers are fair to report.
         """
         design = self.best(method)._design
         if design is None:
@@ -227,16 +315,19 @@ class Study:
         legend: bool = True,
         panels: str | Sequence[str] | None = None,
     ) -> "Figure":
-        """Draw each method's rejection rate, with its 95% interval, and return the Figure.
+        """Draw each method's rejection rate, with its 95% interval.
 
         Args:
             x: a column of `settings`; by default, for each problem, the one with the most values.
-            ax: draw everything on these axes.
+            ax: matplotlib Axes on which to draw everything.
             bands: True for bands, "bars" for error bars set side by side, or False. By default bars are for
                 type-I errors of several methods, and for settings that have no order.
             legend: whether to draw the legend, which lies outside the panels.
             panels: the columns, "method" among them, whose values get a panel each. Other columns that vary get
                 a line for each value. By default, the problem and the settings that all methods have.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.curves import plot_study  # matplotlib is slow to import
 
@@ -244,27 +335,47 @@ class Study:
         return plot_study(self.table, settings, self.alpha, self._colour_order, x, ax, bands, legend, panels)
 
     def plot_time(self, *, ax: "Axes | None" = None, legend: bool = True) -> "Figure":
-        """Draw power against the seconds of a trial, and return the Figure.
+        """Draw power against the seconds of a trial. A method has a point for each size, averaged over the problems.
 
-        A method has a point for each size, which is a mean over the problems.
+        Args:
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+            legend: whether to draw the legend.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.speed import plot_time
 
         return plot_time(self._timed_table, self._method_keys, ["n", "m"], self._colour_order, ax, legend)
 
     def plot_heatmap(self, x: str, y: str, *, ax: Any = None) -> Any:
-        """Draw the rejection rate over two columns of `settings`, and return the Figure.
+        """Draw the rejection rate over two settings.
 
         Each method that has both gets a panel for each value of the other settings.
+
+        Args:
+            x: the column of `settings` that runs across.
+            y: the column that runs up.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.heatmap import plot_heatmap
 
         return plot_heatmap(self.table, list(self.settings.columns[1:]), x, y, ax)
 
     def plot_calibration(self, *, ax: Any = None, legend: bool = True) -> Any:
-        """Draw each row's rejection rate at every level, and return the Figure.
+        """Draw each row's rejection rate at every level.
 
         On a null problem a valid test stays in or below the band, which holds 95% of uniform p-values' rates.
+
+        Args:
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+            legend: whether to draw the legend.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.calibration import plot_calibration
 
@@ -272,12 +383,23 @@ class Study:
         return plot_calibration(self.table, settings, self.pvalues, self.alpha, self._colour_order, ax, legend)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole study to one file, which replaces any file there only once it is complete."""
+        """Write the whole study to one file, which every later release can read.
+
+        Args:
+            path: the file. One that is there already is replaced only once the new one is complete.
+        """
         save_study(self, as_path("path", path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Study":
-        """Read a file that `save` wrote, or the latest study in a checkpoint folder, finished or not."""
+        """Read a study back.
+
+        Args:
+            path: a file that `save` wrote, or a checkpoint folder, which gives its latest study, finished or not.
+
+        Returns:
+            The `Study`. It holds results but no code, so `confirm` and `best_method` raise.
+        """
         return cls(**load_study(as_path("path", path)))
 
     def _heading(self) -> str:

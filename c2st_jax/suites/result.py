@@ -28,12 +28,22 @@ _FALSE_FLAG = 0.005
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Benchmark:
-    """Methods scored on a suite, with the published tests beside them.
+    """Methods scored on a suite by `benchmark`, with the published tests beside them.
 
     Attributes:
         suite: its name.
         study: the `Study` of this run's methods, with every p-value.
         credit: where the published figures are from. Cite it with them.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> from scipy.stats import ttest_ind
+        >>> t_test = cj.methods.NumpyMethod(lambda x, y: ttest_ind(x[:, 0], y[:, 0]))
+        >>> options = {"trials": 20, "rng": 0, "check_level": False, "workers": 1, "progress": False}
+        >>> result = cj.benchmark({"t test": t_test}, "blob", **options)
+        >>> result.summary().method.iloc[0] == "t test", result.table.source.nunique(), len(result.pivot())
+        (False, 2, 4)
+        >>> figures = result.plot(), result.plot_time()
     """
 
     suite: str
@@ -76,11 +86,13 @@ class Benchmark:
         return pd.DataFrame({"worst_level": tails.power.max(), "breaks_level": broken})
 
     def summary(self) -> pd.DataFrame:
-        """The leaderboard: a line for each method and each published test, best first.
+        """The leaderboard of this run's methods and the published tests.
 
-        The columns are those of `Study.summary` over the problems that are not null, with `source`, `worst_level`
-        (the highest rejection rate on a null) and `breaks_level`. A method that breaks its level goes last, and
-        has no part in the others' ranks and gaps.
+        A method that rejects too often on a null goes last, and has no part in the others' ranks and gaps.
+
+        Returns:
+            A DataFrame with a line for each, best first. The columns are those of `Study.summary` over the problems
+            that are not null, with `source`, `worst_level` (the highest rejection rate on a null) and `breaks_level`.
         """
         table = self.table
         board = table[["method", "source"]].drop_duplicates("method").join(self._levels, on="method")
@@ -99,7 +111,15 @@ class Benchmark:
         return Typeset(scores.merge(board, on="method"))
 
     def pivot(self, values: str = "power", *, nulls: bool = False) -> pd.DataFrame:
-        """As `Study.pivot`, with the published tests after this run's. `nulls` adds the null problems to the rest."""
+        """Lay one column out as a paper's table, with the published tests after this run's.
+
+        Args:
+            values: a column of `table`.
+            nulls: whether to add the null problems to the rest.
+
+        Returns:
+            A DataFrame, as from `Study.pivot`.
+        """
         return summaries.pivot(self.table if nulls else self._scored, self._case_keys, (), values)
 
     @property
@@ -116,7 +136,19 @@ class Benchmark:
         legend: bool = True,
         panels: str | Sequence[str] | None = None,
     ) -> "Figure":
-        """As `Study.plot`, with the best `published` tests as dashed lines. A suite of powers leaves out its nulls."""
+        """Draw the rejection rates, with the best published tests as dashed lines. A suite of powers omits its nulls.
+
+        Args:
+            x: as in `Study.plot`.
+            published: how many of the published tests to draw.
+            ax: as in `Study.plot`.
+            bands: as in `Study.plot`.
+            legend: as in `Study.plot`.
+            panels: as in `Study.plot`.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.curves import plot_study  # matplotlib is slow to import
 
         at_least(0).check("published", published)
@@ -129,7 +161,15 @@ class Benchmark:
         return plot_study(table, self._case_keys, ALPHA, order, x, ax, bands, legend, panels, muted=theirs)
 
     def plot_time(self, *, ax: "Axes | None" = None, legend: bool = True) -> "Figure":
-        """Draw each method's mean power against its mean seconds a trial, and return the Figure."""
+        """Draw each method's mean power against its mean seconds a trial.
+
+        Args:
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+            legend: whether to draw the legend.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.speed import plot_time
 
         if self.table.null.all():

@@ -24,13 +24,31 @@ class Voters(NamedTuple):
 
 @pytree
 class KnnC2ST(ClassifierTest[Voters]):
-    """The classifier two-sample test with k nearest neighbours (Lopez-Paz and Oquab, 2017).
+    """The classifier two-sample test with k nearest neighbours, `c2st_knn`.
 
-    The search is exact. `k=None` is the paper's floor(sqrt(training rows)). Votes are weighted so that
-    the classes count equally, and rows tied at the k-th distance share the votes that are left.
+    Each held-out row is called x or y by the vote of its k nearest training rows, and the statistic is the balanced
+    accuracy of those calls. The search is exact. Votes are weighted so that the samples count equally, and rows tied at
+    the k-th distance share the votes that are left.
 
-    >>> KnnC2ST(k=15).k
-    15
+    Attributes:
+        k: the number of neighbours. None is the paper's floor(sqrt(training rows)).
+        max_rows: the most pooled rows to accept, as the time is quadratic. None lifts the limit.
+        statistic: "accuracy" is the balanced accuracy on the held-out rows. "score" is their mean P(y) in y less
+            that in x, and is more powerful.
+        null: "exact" is the hypergeometric law for an accuracy, and permutation for a score. The others are
+            "permutation", the paper's "gaussian" (or "asymptotic") and "binomial". The last two need equal sizes.
+        train_fraction: the share of each sample that trains. The rest is tested.
+        standardize: whether each feature is scaled on its own. False keeps their relative scales.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y + 2, cj.methods.KnnC2ST(k=15), rng=0).accuracy > 0.85
+        True
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017.
     """
 
     title = "C2ST-KNN"

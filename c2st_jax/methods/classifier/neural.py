@@ -56,14 +56,34 @@ class Minibatches(NamedTuple):
 
 @pytree
 class NeuralC2ST(ClassifierTest[Weights]):
-    """The classifier two-sample test with a neural network (Lopez-Paz and Oquab, 2017).
+    """The classifier two-sample test with a neural network: `c2st_nn`, and `c2st_score`.
 
-    A ReLU network learns to tell x from y on the training rows. The statistic is its balanced accuracy on
-    the other rows or, with `statistic="score"`, the mean of P(y) over rows of y less its mean over rows of x.
-    `module` replaces the network with a Flax module that gives one or two logits a row.
+    A ReLU network learns to tell x from y on the training rows. The statistic is its balanced accuracy on the other
+    rows, (share of x right + share of y right) / 2.
 
-    >>> NeuralC2ST(hidden=(64, 64), epochs=50, statistic="score").hidden
-    (64, 64)
+    Attributes:
+        hidden: the width of the one hidden layer, or a tuple of widths.
+        epochs: passes over the training rows.
+        batch_size: rows in a step. None takes 1/16 of the training rows, from 4 to 64, and more on large samples.
+        learning_rate: Adam's, which falls to zero over the last third of the steps.
+        weight_decay: decoupled from the gradient, as in AdamW.
+        module: a Flax module, Linen or NNX, to use in place of the network. It gives one or two logits a row.
+        statistic: "accuracy" is the balanced accuracy on the held-out rows. "score" is their mean P(y) in y less
+            that in x, and is more powerful.
+        null: "exact" is the hypergeometric law for an accuracy, and permutation for a score. The others are
+            "permutation", the paper's "gaussian" (or "asymptotic") and "binomial". The last two need equal sizes.
+        train_fraction: the share of each sample that trains. The rest is tested.
+        standardize: whether each feature is scaled on its own. False keeps their relative scales.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y + 2, cj.methods.NeuralC2ST(learning_rate=0.01), rng=0).accuracy > 0.85
+        True
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017.
     """
 
     title = "C2ST-NN"

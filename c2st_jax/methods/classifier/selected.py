@@ -31,13 +31,30 @@ class Choice(NamedTuple):
 
 @pytree
 class SelectedC2ST(ClassifierTest[Choice]):
-    """Fits each candidate to two thirds of the training rows, and keeps the most accurate on the rest.
+    """A classifier test that chooses its classifier from the training rows.
 
-    The winner is refitted to all the training rows. The held-out rows take no part, so the level holds.
-    The split, statistic and null are this object's; the candidates' own are ignored.
+    Each candidate is fitted to two thirds of them, and the most accurate on the rest is refitted to all. The held-out
+    rows take no part in the choice, so the level holds. The winner's number is `details["selected"]`.
 
-    >>> len(SelectedC2ST([KnnC2ST(k=5), KnnC2ST(k=25), NeuralC2ST()]).candidates)
-    3
+    Attributes:
+        candidates: classifier tests. Their own split, statistic and null are ignored in favour of this object's.
+        statistic: "accuracy" is the balanced accuracy on the held-out rows. "score" is their mean P(y) in y less
+            that in x, and is more powerful.
+        null: "exact" is the hypergeometric law for an accuracy, and permutation for a score. The others are
+            "permutation", the paper's "gaussian" (or "asymptotic") and "binomial". The last two need equal sizes.
+        train_fraction: the share of each sample that trains. The rest is tested.
+        standardize: whether each feature is scaled on its own. False keeps their relative scales.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> method = cj.methods.SelectedC2ST([cj.methods.KnnC2ST(k=3), cj.methods.KnnC2ST(k=15)])
+        >>> cj.two_sample_test(x, y + 2, method, rng=0).accuracy > 0.8
+        True
+
+    References:
+        The test is that of Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017.
     """
 
     title = "C2ST with model selection"

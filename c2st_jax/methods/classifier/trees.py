@@ -30,14 +30,33 @@ class Forest(NamedTuple):
 
 @pytree
 class TreeC2ST(ClassifierTest[Forest]):
-    """The classifier two-sample test with gradient-boosted trees, the usual choice for tables.
+    """The classifier two-sample test with gradient-boosted trees, `c2st_trees`: the usual choice for tables.
 
-    The trees see only each value's rank in its column and whether it is tied, so units and wild values do not
-    matter. `regularization` is the L2 penalty on a leaf. Each tree learns from up to 4,096 rows of each sample and
-    128 features, taken in turn, so the time is linear in the data.
+    The statistic is the trees' balanced accuracy on the held-out rows. They see only each value's rank in its column
+    and whether it is tied, so units and wild values do not matter. Each tree learns from up to 4,096 rows of each
+    sample and 128 features, taken in turn, so the time is linear in the data.
 
-    >>> TreeC2ST(trees=200, learning_rate=0.05).depth
-    4
+    Attributes:
+        trees: how many are added, each a Newton step on the logistic loss.
+        depth: the splits from a tree's root to a leaf.
+        learning_rate: the share of each step that is taken.
+        regularization: the L2 penalty on a leaf.
+        statistic: "accuracy" is the balanced accuracy on the held-out rows. "score" is their mean P(y) in y less
+            that in x, and is more powerful.
+        null: "exact" is the hypergeometric law for an accuracy, and permutation for a score. The others are
+            "permutation", the paper's "gaussian" (or "asymptotic") and "binomial". The last two need equal sizes.
+        train_fraction: the share of each sample that trains. The rest is tested.
+        standardize: has no effect on trees.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y + 2, cj.methods.TreeC2ST(learning_rate=0.05), rng=0).accuracy > 0.85
+        True
+
+    References:
+        The test is that of Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017.
     """
 
     title = "C2ST with boosted trees"

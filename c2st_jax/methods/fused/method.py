@@ -76,17 +76,31 @@ class Survey(NamedTuple):
 
 @pytree
 class Fused(BaseMethod):
-    """Many families of statistics, fused into one and calibrated on one set of permutations.
+    """The default test, `auto`: many families of statistics, fused into one and calibrated by permutation.
 
     The families look at each feature's location, spread, tails, shape, ties and stray rows, at pairs and triples
     of features, at principal axes, at how far out and how isolated the rows are, at near neighbours, and at the
-    density through kernels around `landmarks` pooled rows. Neither they nor their weights depend on the labels, so
-    no row is spent on training and the p-value is exact. Time and memory are linear in the rows. The statistic is
-    about -log of a weighted harmonic mean of the families' p-values. `explains=True` also fits the witness, which
-    `explain()` does for itself.
+    density. Each gives a rough p-value p_k, and with weights w_k that add up to 1 the statistic is about
 
-    >>> Fused(permutations=9999).landmarks
-    192
+        log sum_k (w_k / p_k),
+
+    which is minus the logarithm of their weighted harmonic mean. Neither the families nor their weights depend on the
+    labels. So no row is spent on training, and the p-value is exact. Time and memory are linear in the rows.
+
+    Attributes:
+        landmarks: the pooled rows around which kernels measure the density.
+        explains: whether to fit the witness too. `explain()` sets this for itself.
+        null: "permutation", or "auto", which is the same.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y, cj.methods.Fused(), rng=0).pvalue
+        0.001
+
+    References:
+        It builds on MMD-FUSE (Biggs, Schrab and Gretton, 2023), which fuses kernels without a split.
     """
 
     title = "the fused test"

@@ -26,14 +26,28 @@ from c2st_jax.numerics.tiles import fold_upper_tiles, tile_rows, tiled_memory
 
 @pytree
 class Energy(BaseMethod):
-    """The energy distance, calibrated by permutation (Székely and Rizzo, 2004).
+    """The energy test, `energy`: a distance between distributions with nothing to tune, calibrated by permutation.
 
-    The statistic is 2 |x - y| - |x - x'| - |y - y'|, each averaged over all pairs of rows. It is a length in the
-    data's units or, with `standardize=True`, in standard deviations. There is nothing to tune, and no split.
+    With each mean over all pairs of rows, the statistic is
 
-    >>> import numpy as np, c2st_jax as cj
-    >>> round(cj.two_sample_test(np.zeros(20), np.ones(20), "energy", rng=0).statistic, 4)
-    2.0
+        2 mean |x - y| - mean |x - x'| - mean |y - y'|.
+
+    It is a length in the data's units or, with `standardize=True`, in standard deviations.
+
+    Attributes:
+        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
+            needed encoding.
+        null: "permutation", or "auto", which is the same.
+        max_rows: the most pooled rows to accept, as the time is quadratic. None lifts the limit.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> round(cj.two_sample_test(np.zeros(20), np.ones(20), cj.methods.Energy(), rng=0).statistic, 4)
+        2.0
+
+    References:
+        Székely and Rizzo, 2004.
     """
 
     title = "the energy test"

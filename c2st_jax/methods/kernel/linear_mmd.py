@@ -37,14 +37,35 @@ _LOG_TAIL_FACTOR = 1.16
 
 @pytree
 class LinearMMD(MMD, AbstractLearner[MeanKernels]):
-    """The linear-time MMD test (Gretton et al., 2012).
+    """The linear-time maximum mean discrepancy test, `mmd_linear`: quick on huge samples, and weak on small ones.
 
-    The statistic is the mean of h = k(xa, xb) + k(ya, yb) - k(xa, yb) - k(xb, ya) over disjoint pairs (a, b).
-    `bandwidth="power"` maximises mean(h) / sd(h) on the training rows; any other needs no split.
-    The larger sample is cut to the size of the smaller.
+    The statistic estimates the squared MMD. It is the mean, over disjoint pairs of rows (a, b), of
 
-    >>> LinearMMD(bandwidth="median").null
-    'auto'
+        h = k(x_a, x_b) + k(y_a, y_b) - k(x_a, y_b) - k(x_b, y_a).
+
+    The larger sample is cut to the size of the smaller. `bandwidth="power"` maximises mean(h) / sd(h) on the training
+    rows, and any other bandwidth needs no split.
+
+    Attributes:
+        bandwidth: a length in the data's units, "median" for the median distance between rows, or "power" to
+            tune it on the training rows.
+        kernel: "gaussian" is exp(-|a - b|^2 / (2 bandwidth^2)), and "laplace" is exp(-|a - b| / bandwidth).
+            Or a JAX function `k(a, b)` or `k(a, b, bandwidth)`, of two rows or two matrices.
+        train_fraction: the share of each sample that trains. The rest is tested.
+        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
+            needed encoding.
+        null: "permutation" flips the signs of the h. "auto" does too, but bounds a p-value far below what the flips
+            can reach. "asymptotic" is the paper's normal law, which rejects too often on few rows.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y + 2, cj.methods.LinearMMD(bandwidth="median"), rng=0).pvalue <= 0.001
+        True
+
+    References:
+        Gretton et al., A Kernel Two-Sample Test, 2012.
     """
 
     title = "linear MMD"

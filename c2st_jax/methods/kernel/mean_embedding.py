@@ -25,15 +25,44 @@ _LEAST_PEAK = 0.02  # a kernel that peaks far below this sees a few rows only, a
 
 @pytree
 class MeanEmbedding(LocationTest):
-    """Compares the mean kernel values at J learned locations (Jitkrittum et al., 2016).
+    """The mean embedding (ME) test, `me`: it compares the mean kernel values at J learned locations v.
 
-    The locations start from Gaussians fitted to each sample, and the bandwidth from a grid. Both then
-    climb the statistic on the training rows for `steps` steps; `steps=0` is the grid variant.
-    `per_feature` learns a bandwidth for each feature, and `full_matrix` the A of exp(-(a - b)' A (a - b)).
-    The larger sample is cut to the size of the smaller.
+    Row i of x is paired with row i of y, so the larger sample is cut to the size of the smaller. With
+    z_i = [k(x_i, v_j) - k(y_i, v_j) for each j], of mean m and covariance S over n held-out pairs, the statistic is
 
-    >>> MeanEmbedding(n_locations=1, per_feature=True).steps
-    200
+        n m' (S + ridge)^-1 m.
+
+    The locations start from Gaussians fitted to each sample, and the bandwidth from a grid. Both then climb that
+    statistic on the training rows. They end where the samples differ, and are in `details["locations"]`.
+
+    Attributes:
+        bandwidth: a length in the data's units, "median" for the median distance between rows, or "power" to
+            tune it on the training rows.
+        n_locations: J.
+        init_locations: a (J, d) array of locations to start from, in the data's units.
+        steps: Adam steps on the locations and the bandwidth. With 0, only a grid of bandwidths is searched.
+        learning_rate: Adam's, which falls to zero over the last third of the steps.
+        ridge: added to the diagonal of S.
+        per_feature: learn a bandwidth for each feature.
+        full_matrix: learn the matrix A of exp(-(a - b)' A (a - b)). This suits correlated features.
+        null: "permutation" flips the signs of the z. "auto" does too, but bounds a p-value far below what the
+            flips can reach. "asymptotic" is the paper's chi-square law, which rejects too often on few rows.
+        kernel: "gaussian" is exp(-|a - b|^2 / (2 bandwidth^2)), and "laplace" is exp(-|a - b| / bandwidth).
+            Or a JAX function `k(a, b)` or `k(a, b, bandwidth)`, of two rows or two matrices.
+        train_fraction: the share of each sample that trains. The rest is tested.
+        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
+            needed encoding.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> result = cj.two_sample_test(x, y + 2, cj.methods.MeanEmbedding(n_locations=2), rng=0)
+        >>> result.pvalue <= 0.001, result.details["locations"].shape
+        (True, (2, 1))
+
+    References:
+        Jitkrittum et al., Interpretable Distribution Features with Maximum Testing Power, 2016.
     """
 
     title = "ME"

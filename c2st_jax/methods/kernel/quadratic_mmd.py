@@ -28,13 +28,35 @@ _PROBE_ROWS = 32
 
 @pytree
 class QuadraticMMD(MMD):
-    """The unbiased estimate of the squared MMD, calibrated by permutation (Gretton et al., 2012).
+    """The maximum mean discrepancy test on all pairs of rows, `mmd_quadratic`, calibrated by permutation.
 
-    `bandwidth="power"` maximises the estimate over its standard deviation on up to 1,000 training rows of
-    each sample; any other needs no split. The kernel matrix is visited in tiles and never stored.
+    The statistic is the unbiased estimate of the squared MMD, with each mean over pairs of distinct rows:
 
-    >>> QuadraticMMD(bandwidth=2.0, permutations=199).kernel
-    'gaussian'
+        mean k(x, x') + mean k(y, y') - 2 mean k(x, y).
+
+    `bandwidth="power"` maximises it over its standard deviation on up to 1,000 training rows of each sample, and any
+    other bandwidth needs no split. The kernel matrix is visited in tiles and never stored.
+
+    Attributes:
+        bandwidth: a length in the data's units, "median" for the median distance between rows, or "power" to
+            tune it on the training rows.
+        kernel: "gaussian" is exp(-|a - b|^2 / (2 bandwidth^2)), and "laplace" is exp(-|a - b| / bandwidth).
+            Or a JAX function `k(a, b)` or `k(a, b, bandwidth)`, of two rows or two matrices.
+        train_fraction: the share of each sample that trains. The rest is tested.
+        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
+            needed encoding.
+        null: "permutation", or "auto", which is the same.
+        max_rows: the most pooled rows to accept, as the time is quadratic. None lifts the limit.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y, cj.methods.QuadraticMMD(bandwidth=2.0), rng=0).pvalue
+        0.001
+
+    References:
+        Gretton et al., A Kernel Two-Sample Test, 2012.
     """
 
     title = "quadratic MMD"

@@ -18,15 +18,43 @@ _LEAD = 20.0
 
 @pytree
 class SmoothCF(LocationTest):
-    """Compares smoothed characteristic functions at J learned frequencies (Jitkrittum et al., 2016).
+    """The smooth characteristic function (SCF) test, `scf`: it compares two samples at J learned frequencies v.
 
-    With u the centred row over the bandwidth, the features are exp(-|u|^2 / 2) sin(u.v) and the cosine.
-    The "locations" v are frequencies and have no units. `steps=0` is the grid variant.
-    `per_feature` learns a bandwidth for each feature, and `full_matrix` the A of an envelope exp(-u' A u).
-    The larger sample is cut to the size of the smaller.
+    With u the centred row over the bandwidth, a row's features are exp(-|u|^2 / 2) sin(u.v_j) and the same with the
+    cosine. Row i of x is paired with row i of y, so the larger sample is cut to the size of the smaller. With z_i the
+    difference of a pair's features, of mean m and covariance S over n held-out pairs, the statistic is
 
-    >>> SmoothCF(n_locations=3, steps=0).bandwidth
-    'power'
+        n m' (S + ridge)^-1 m.
+
+    The frequencies start from N(0, I), and the bandwidth from a grid. Both then climb that statistic on the training
+    rows. It is good at fine, repeating structure.
+
+    Attributes:
+        bandwidth: a length in the data's units, "median" for the median distance between rows, or "power" to
+            tune it on the training rows.
+        n_locations: J. The "locations" of this test are its frequencies, and have no units.
+        init_locations: a (J, d) array of frequencies to start from.
+        steps: Adam steps on the locations and the bandwidth. With 0, only a grid of bandwidths is searched.
+        learning_rate: Adam's, which falls to zero over the last third of the steps.
+        ridge: added to the diagonal of S.
+        per_feature: learn a bandwidth for each feature.
+        full_matrix: learn the matrix A of exp(-(a - b)' A (a - b)). This suits correlated features.
+        null: "permutation" flips the signs of the z. "auto" does too, but bounds a p-value far below what the
+            flips can reach. "asymptotic" is the paper's chi-square law, which rejects too often on few rows.
+        kernel: "gaussian" only.
+        train_fraction: the share of each sample that trains. The rest is tested.
+        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
+            needed encoding.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y + 2, cj.methods.SmoothCF(n_locations=2), rng=0).pvalue <= 0.001
+        True
+
+    References:
+        Jitkrittum et al., Interpretable Distribution Features with Maximum Testing Power, 2016.
     """
 
     title = "SCF"

@@ -142,10 +142,20 @@ def _rounding(lattice: Lattice) -> Array:
 
 @pytree
 class KolmogorovSmirnov(EcdfTest):
-    """D = max |F - G|, the largest distance between the two distribution functions.
+    """The Kolmogorov-Smirnov test of one feature, `ks`.
 
-    >>> KolmogorovSmirnov(null="exact").title
-    'the Kolmogorov-Smirnov test'
+    With F and G the samples' distribution functions, the statistic is their largest distance, D = max |F - G|.
+
+    Attributes:
+        null: "exact" counts every labelling, given the ties. "asymptotic" is the large-sample law, and
+            "permutation" resamples. "auto" takes the most accurate of them that is quick at these sizes.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> result = cj.two_sample_test([1, 2, 3, 4], [5, 6, 7, 8], cj.methods.KolmogorovSmirnov())
+        >>> result.statistic, round(result.pvalue * 70, 3)  # 2 of the 70 labellings part the rows so well
+        (1.0, 2.0)
     """
 
     title = "the Kolmogorov-Smirnov test"
@@ -173,10 +183,22 @@ class KolmogorovSmirnov(EcdfTest):
 
 @pytree
 class Kuiper(EcdfTest):
-    """V = max (F - G) + max (G - F), which sees a change of spread better than D does (Kuiper, 1962).
+    """Kuiper's test of one feature, `kuiper`. It sees a change of spread better than Kolmogorov-Smirnov does.
 
-    >>> Kuiper().null
-    'auto'
+    With F and G the samples' distribution functions, the statistic is V = max (F - G) + max (G - F).
+
+    Attributes:
+        null: "exact" counts every labelling, given the ties. "asymptotic" is the large-sample law, and
+            "permutation" resamples. "auto" takes the most accurate of them that is quick at these sizes.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> cj.two_sample_test([3, 4, 5, 6], [1, 2, 7, 8], cj.methods.Kuiper()).statistic
+        1.0
+
+    References:
+        Kuiper, 1962.
     """
 
     title = "Kuiper's test"

@@ -22,12 +22,20 @@ _QUICK_REACH, _LONGEST_REACH = (math.isqrt(int(cells) // 2) for cells in (QUICK_
 
 @pytree
 class MannWhitney(RankTest):
-    """U counts the pairs in which the row of x is larger, and half of the tied pairs. Two-sided.
+    """The two-sided Mann-Whitney test of one feature, `mann_whitney`. It asks whether one sample tends to be larger.
 
-    `null="asymptotic"` is the normal approximation with tie and continuity corrections, as in SciPy.
+    The statistic U counts the pairs (a row of x, a row of y) in which that of x is larger, and half of the tied pairs.
+    Its large-sample law is the normal, with tie and continuity corrections as in SciPy.
 
-    >>> MannWhitney().null
-    'auto'
+    Attributes:
+        null: "exact" counts every labelling, given the ties. "asymptotic" is the large-sample law, and
+            "permutation" resamples. "auto" takes the most accurate of them that is quick at these sizes.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> cj.two_sample_test([1, 2, 3, 6], [4, 5, 7, 8], cj.methods.MannWhitney()).statistic
+        2.0
     """
 
     title = "the Mann-Whitney test"

@@ -32,19 +32,31 @@ def sample_size(
 ) -> SampleSize:
     """Find by simulation how many rows a test needs to reach a power.
 
+    The search tries a few sizes, and interpolates between the two nearest. It assumes that power rises with n.
+
     Args:
         problem: as in `power`. Pilot data are `Resample(x, y)`, or the tuple (x, y). Pairs are
             `Resample(x, y, paired=True)`.
         method: a name or a method object.
-        power, alpha: the chance of rejecting to reach, and the level.
+        power: the chance of rejecting to reach.
+        alpha: the level.
         ratio: rows of y for each row of x.
         max_n: the largest n to consider; by default 16,384 for a problem, and 50 times a pilot's size.
         trials: trials at each size near the answer. Four times as many halve the interval.
-        rng, progress, workers, executor: as in `power`.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        progress: whether to show a progress bar.
+        workers: how many chunks of trials run at once; by default one for each core or device.
+        executor: a `dask.distributed.Client`, to run on its cluster and not on this machine.
 
-    >>> from c2st_jax.problems import MeanShift
-    >>> sample_size(MeanShift(shift=0.0), "hotelling", max_n=64, rng=0).reachable
-    False
+    Returns:
+        A `SampleSize`.
+
+    Examples:
+        A t test needs 64 rows a side to find half a standard deviation four times in five.
+
+        >>> import c2st_jax as cj
+        >>> 50 < cj.sample_size(cj.problems.MeanShift(shift=0.5), "hotelling", rng=0).n < 80
+        True
     """
     for name, value, rule in (
         ("power", power, FRACTION),

@@ -10,10 +10,26 @@ import pandas as pd
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class SampleSize:
-    """`n` rows of x and `m` of y reach the target `power`. Both are None when it is out of reach.
+    """The answer of `sample_size`. Printed, it also says why a target is out of reach.
 
-    `interval` is a 95% interval for n, for the simulation's error and roughly a pilot's. Its upper end may be infinite.
-    `extrapolated` says that n is beyond the pilot's size. `table` has the power at each size that was simulated.
+    Attributes:
+        n: the rows of x that reach the target, before any split, or None if it is out of reach.
+        m: the same for y.
+        interval: a 95% interval for n, for the simulation's error and roughly a pilot's. Its upper end may be infinite.
+        extrapolated: whether n is beyond the size of the pilot.
+        from_pilot: whether the answer rests on pilot data.
+        method: the method's name.
+        power: the target.
+        alpha: the level.
+        seed: passing it as `rng` repeats the run.
+        table: the power at each size that was simulated.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> plan = cj.sample_size(cj.problems.MeanShift(shift=0.0), "hotelling", max_n=64, rng=0)
+        >>> plan.reachable, plan.n
+        (False, None)
+        >>> figure = plan.plot()
     """
 
     n: int | None
@@ -30,10 +46,18 @@ class SampleSize:
 
     @property
     def reachable(self) -> bool:
+        """Whether some size reaches the target."""
         return self.n is not None
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the simulated power against n, with the target and the answer, and return the Figure."""
+        """Draw the simulated power against n, with the target and the answer.
+
+        Args:
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.planning import plot_plan  # matplotlib is slow to import
 
         return plot_plan(self.table, self.power, self.alpha, self.n, self.interval, self.extrapolated, ax)
