@@ -19,11 +19,24 @@ from c2st_jax.core.strata import Strata
 class Batch:
     """The samples of one trial, one after another in an array of fixed capacity.
 
+    The padding lets one compiled program serve many sizes.
+
     Attributes:
         rows: (capacity, d). The rows of x, then those of y, then zeros.
         counts: the rows of each sample. They may be traced, so use them in masks and loops, never in shapes.
         group: runs of this many rows are dependent, and move together. Such a run is a unit.
         rule: how the labels are redrawn under the null.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> batch = cj.Batch.of(np.zeros((6, 1)), np.ones((4, 1)))
+        >>> batch.n, batch.m, batch.d, batch.capacity > batch.total, int(batch.is_y.sum())
+        (6, 4, 1, True, 4)
+        >>> batch.means(batch.rows[:, 0]).tolist()
+        [0.0, 1.0]
+        >>> training, rest = batch.split(0.5)
+        >>> training.counts, rest.counts
+        ((3, 2), (3, 2))
     """
 
     rows: Array
@@ -33,7 +46,16 @@ class Batch:
 
     @classmethod
     def of(cls, x: Array, y: Array, group: int = 1) -> Self:
-        """The batch of (n, d) and (m, d) arrays."""
+        """Pad two samples into a batch.
+
+        Args:
+            x: an (n, d) array.
+            y: an (m, d) array.
+            group: the rows in each run of dependent rows.
+
+        Returns:
+            The `Batch`.
+        """
         capacity = Shape(len(x), len(y), x.shape[1], group).capacity(on_cpu())
         return cls(pad_rows(jnp.concatenate([x, y]), capacity), (len(x), len(y)), group)
 
@@ -73,17 +95,35 @@ class Batch:
         return ~self.is_x & (indices(self.capacity) < self.total)
 
     def means(self, values: Array) -> Array:
-        """(2, ...): the mean of (capacity, ...) values over x, and over y."""
+        """Average some values within each sample, leaving out the padding.
+
+        Args:
+            values: a (capacity, ...) array.
+
+        Returns:
+            A (2, ...) array: the mean over x, and that over y.
+        """
         sides = (mask.reshape(-1, *[1] * (values.ndim - 1)) for mask in (self.is_x, self.is_y))
         sums = (jnp.where(side, values, 0).sum(0) for side in sides)
         return jnp.stack([total / as_float(count) for total, count in zip(sums, self.counts, strict=True)])
 
     def with_rows(self, rows: Array) -> Self:
-        """The same samples with other values for each row. The padding is set to zero."""
+        """Replace the values of each row.
+
+        Args:
+            rows: a (capacity, features) array. Its padding is set to zero.
+
+        Returns:
+            The same samples with those values.
+        """
         return dataclasses.replace(self, rows=zero_padding(rows, self.total))
 
     def units(self) -> Self:
-        """The batch of the groups' means."""
+        """Average each group of dependent rows.
+
+        Returns:
+            The batch of the groups' means, whose rows are independent.
+        """
         if self.group == 1:
             return self
         means = self.rows.reshape(-1, self.group, *self.rows.shape[1:]).mean(1)
@@ -91,7 +131,15 @@ class Batch:
         return type(self)(means, counts, 1, self.rule.take(indices(len(means)) * self.group))
 
     def take(self, positions: Array, counts: tuple[Count, ...]) -> Self:
-        """The batch of the rows at these positions, of which each sample has these counts."""
+        """Pick rows.
+
+        Args:
+            positions: those of the rows of x, then of y, then anything up to the new capacity.
+            counts: how many belong to each sample.
+
+        Returns:
+            The batch of those rows.
+        """
         positions = jnp.minimum(positions, self.capacity - 1)
         taken = type(self)(at(self.rows, positions), counts, self.group, self.rule.take(positions))
         return taken.with_rows(taken.rows)
@@ -100,25 +148,43 @@ class Batch:
         return self.take(rows_of_units(units, self.group), counts)
 
     def shuffled(self, key: Array) -> Self:
-        """Each sample in a random order of whole groups. Pairs stay pairs."""
+        """Put each sample in random order. Groups stay whole, and pairs stay pairs.
+
+        Args:
+            key: a JAX random key.
+
+        Returns:
+            The shuffled batch.
+        """
         units = self.units()
         return self._take_units(units.rule.shuffle(key, units.counts, units.capacity), self.counts)
 
     def strata(self) -> Strata:
-        """What the rule holds fixed, for each unit."""
+        """Say what redrawing the labels must hold fixed.
+
+        Returns:
+            The stratum of each unit.
+        """
         units = self.units()
         return units.rule.strata(units.counts, units.capacity)
 
     def observed(self) -> Array:
-        """(units,) booleans: those that count as x in the data. Of several samples, that is the chosen one."""
+        """Give the labels of the data, to set against redrawn ones.
+
+        Returns:
+            (units,) booleans: those that count as x. Of several samples, that is the chosen one.
+        """
         units = self.units()
         place = indices(units.capacity)
         return units.rule.observed(units.counts, place) & (place < units.total)
 
     def to_learn_from(self) -> Self:
-        """Two samples, x before y, that differ only in what the rule tests. Each keeps the order of its rows.
+        """Reduce any scheme to two samples that differ only in what is tested, for a classifier to learn from.
 
         Strata give pairs from one stratum, so that their mix says nothing. Of several samples, the chosen one is x.
+
+        Returns:
+            A batch of x before y, in which each keeps the order of its rows.
         """
         units = self.units()
         rule, place = units.rule, indices(units.capacity)
@@ -137,29 +203,63 @@ class Batch:
         return dataclasses.replace(self, rule=WithinPairs())._take_units(order, (pairs * self.group,) * 2)
 
     def section(self, firsts: tuple[Count, Count], counts: tuple[Count, Count], capacity: int) -> Self:
-        """`counts` consecutive rows of each sample, from its row `firsts` on."""
+        """Take consecutive rows of each sample.
+
+        Args:
+            firsts: the first row to take of x, and of y.
+            counts: how many to take of each.
+            capacity: that of the result.
+
+        Returns:
+            The batch of those rows.
+        """
         place = indices(capacity)
         return self.take(place + jnp.where(place < counts[0], firsts[0], self.n + firsts[1] - counts[0]), counts)
 
     def leading(self, rows: int) -> Self:
-        """Up to that many rows, at most half of them from each sample."""
+        """Take the first rows of each sample.
+
+        Args:
+            rows: the most to take in all, of which at most half come from each sample.
+
+        Returns:
+            The batch of those rows.
+        """
         return self.section((0, 0), (least(self.n, rows // 2), least(self.m, rows // 2)), min(rows, self.capacity))
 
     def split(self, fraction: float) -> tuple[Self, Self]:
-        """The rows that train and the rest. Each sample is cut on its own, so both parts keep the class ratio."""
+        """Cut each sample in two, so that both parts keep the ratio of x to y. Shuffle first.
+
+        Args:
+            fraction: the share of the rows that train.
+
+        Returns:
+            The training batch, and the rest.
+        """
         n, m = (train_rows(count, fraction, self.group) for count in self.counts)
         room = train_rows(self.capacity, fraction, self.group)
         rest = self.section((n, m), (self.n - n, self.m - m), self.capacity - room + self.group)
         return self.section((0, 0), (n, m), room), rest
 
     def split_evenly(self, fraction: float) -> tuple[Self, Self]:
-        """`split`, with the larger sample first cut to the size of the smaller."""
+        """`split`, with the larger sample first cut to the size of the smaller.
+
+        Args:
+            fraction: the share of the rows that train.
+
+        Returns:
+            The training batch, and the rest.
+        """
         size, half = least(self.n, self.m), self.capacity // (2 * self.group) * self.group
         kept, room = train_rows(size, fraction, self.group), train_rows(half, fraction, self.group)
         rest = self.section((kept, kept), (size - kept, size - kept), 2 * (half - room))
         return self.section((0, 0), (kept, kept), 2 * room), rest
 
     def side_by_side(self) -> tuple[Array, Array]:
-        """Samples of one size as two arrays of half the capacity, each padded with zeros."""
+        """Separate two samples of one size.
+
+        Returns:
+            x and y as two arrays of half the capacity, each padded with zeros.
+        """
         place = indices(self.capacity // 2)
         return zero_padding(self.rows[: len(place)], self.n), zero_padding(at(self.rows, place + self.n), self.n)

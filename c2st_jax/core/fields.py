@@ -28,13 +28,50 @@ class Rule(NamedTuple):
 
 
 def static(*, default: Any = dataclasses.MISSING, rule: Rule | None = None, kw_only: bool = False) -> Any:
-    """A field that is compiled in: a size, a step count or a choice."""
+    """Declare a field of a `pytree` class that is compiled in: a size, a step count or a choice.
+
+    Each of its values needs a compilation of its own.
+
+    Args:
+        default: the value when none is given.
+        rule: the values that it accepts. They are checked before anything compiles.
+        kw_only: whether it must be given by name.
+
+    Returns:
+        A dataclass field.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> @cj.pytree
+        ... class Settings:
+        ...     steps: int = cj.static(default=100)
+        >>> jax.tree.leaves(Settings())
+        []
+    """
     only: Any = kw_only or dataclasses.MISSING
     return dataclasses.field(default=default, kw_only=only, metadata={"static": True, "rule": rule})
 
 
 def traced(*, default: Any = dataclasses.MISSING, rule: Rule | None = None) -> Any:
-    """A numeric field that `vmap` can sweep. A word in its place, such as "median", is compiled in."""
+    """Declare a numeric field of a `pytree` class. A sweep over its values shares one compilation.
+
+    A word in its place, such as "median", is compiled in.
+
+    Args:
+        default: the value when none is given.
+        rule: the values that it accepts. They are checked before anything compiles.
+
+    Returns:
+        A dataclass field.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> @cj.pytree
+        ... class Settings:
+        ...     bandwidth: float | str = cj.traced(default=1.0)
+        >>> jax.tree.leaves(Settings()), jax.tree.leaves(Settings("median"))
+        ([1.0], [])
+    """
     return dataclasses.field(default=default, metadata={"static": False, "rule": rule})
 
 
@@ -60,7 +97,23 @@ def _as_leaf(value: Any) -> Any:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, traced))
 def pytree(cls: type[T]) -> type[T]:
-    """Make a class a frozen dataclass whose `traced` fields are its pytree leaves."""
+    """Make a class a frozen dataclass that JAX can pass through `jit` and `vmap`.
+
+    Args:
+        cls: a class whose fields are declared with `static` and `traced`.
+
+    Returns:
+        The same class. Its `traced` fields are its pytree leaves.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> @cj.pytree
+        ... class Settings:
+        ...     rate: float = cj.traced(default=0.1)
+        ...     steps: int = cj.static(default=100)
+        >>> jax.tree.map(lambda leaf: 2 * leaf, Settings())
+        Settings(rate=0.2, steps=100)
+    """
     cls = dataclasses.dataclass(frozen=True)(cls)
     setattr(cls, _MARK, object())  # cloudpickle leaves out a value that a base class has too
     return register_fields(cls)

@@ -27,12 +27,26 @@ Groups = tuple[np.ndarray, np.ndarray]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, init=False)
 class Outcome:
-    """What one trial of a method returns. Give `pvalue`, or `log_pvalue`, which keeps tails below 1e-38.
+    """What one trial of a method returns. Give it either `pvalue` or `log_pvalue`, which keeps tails below 1e-38.
 
-    `ok` is false when the trial failed, and the p-value then means nothing. `resamples` is B when the
-    p-value is (1 + count) / (1 + B), else 0. It lets the host restore that fraction exactly, so that
-    10/200 still rejects at 0.05 after a trip through a float32 logarithm. `residue` is what float32 drops from
-    a statistic that is a large count; the host adds it back.
+    Attributes:
+        statistic: the test's statistic, a scalar.
+        log_pvalue: the natural logarithm of the p-value.
+        ok: false if the trial failed. The p-value then means nothing.
+        details: a dict of whatever else there is to report, as arrays.
+        resamples: B if the p-value is (1 + count) / (1 + B), and otherwise 0. With it the host restores that
+            fraction exactly, so that 10/200 still rejects at 0.05 after its trip through a float32 logarithm.
+        residue: what float32 drops from a statistic that is a large count. The host adds it back.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> from jax.scipy.stats import norm
+        >>> def z_test(key, x, y, *, groups=None):
+        ...     z = (y.mean() - x.mean()) / (1 / len(x) + 1 / len(y)) ** 0.5
+        ...     return cj.Outcome(statistic=z, log_pvalue=norm.logsf(z))
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y, z_test).pvalue < 1e-6
+        True
     """
 
     statistic: Array
@@ -62,7 +76,14 @@ class Outcome:
         vars(self).update(given, resamples=resamples, residue=residue)
 
     def with_failures_marked(self, rows: Array) -> "Outcome":
-        """Failed, with NaN for its numbers, if they or the data are not finite."""
+        """Mark the trial as failed if its numbers are NaN or its data are not finite.
+
+        Args:
+            rows: the data of the trial.
+
+        Returns:
+            This outcome or, for a failure, one with `ok` false and NaN for its numbers.
+        """
         ok = self.ok & ~jnp.isnan(self.statistic) & ~jnp.isnan(self.log_pvalue) & jnp.isfinite(rows).all()
         return dataclasses.replace(
             self,
@@ -73,10 +94,31 @@ class Outcome:
 
 
 class Method(Protocol):
-    """Any two-sample test that is pure, and usable under `jit` and `vmap`. It is compiled for each size."""
+    """The signature of a two-sample test: any pure function like it works under `jit`, `vmap` and `power`.
+
+    A plain function is compiled for each pair of sizes. A subclass of `AbstractMethod` avoids that.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> method: cj.Method = cj.methods.Hotelling()
+        >>> xs, ys = jax.random.normal(jax.random.key(0), (2, 8, 50, 3))
+        >>> keys = jax.random.split(jax.random.key(1), 8)
+        >>> jax.jit(jax.vmap(method))(keys, xs, ys).log_pvalue.shape
+        (8,)
+    """
 
     def __call__(self, key: Array, x: Array, y: Array, *, groups: Any = None) -> Outcome:
-        """Run one trial on (n, d) and (m, d). `groups` is two NumPy arrays that label dependent rows."""
+        """Run one trial.
+
+        Args:
+            key: a JAX random key, the only source of randomness.
+            x: an (n, d) array.
+            y: an (m, d) array.
+            groups: two NumPy arrays that label dependent rows, or None.
+
+        Returns:
+            The `Outcome`.
+        """
         ...
 
 
@@ -90,7 +132,7 @@ class Finding(NamedTuple):
 
 @pytree
 class AbstractMethod(Task[Outcome]):
-    """A two-sample test on a padded batch, so that one program serves many sizes. Implement `test`.
+    """A two-sample test on a padded `Batch`, so that one program serves many sizes. Only `test` is required.
 
     Decorate a subclass with `pytree`, and declare its fields with `static` and `traced`.
 
@@ -98,6 +140,22 @@ class AbstractMethod(Task[Outcome]):
         min_rows: the fewest rows, or groups, that each sample must have.
         schemes: the ways of drawing samples that `test` is valid for, of "independent", "pairs", "strata" and
             "several". A subclass with its own `test` must name them again.
+        revision: raise it whenever what the class computes changes, so that a checkpoint never mixes old
+            trials with new ones.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> from jax.scipy.stats import norm
+        >>> @cj.pytree
+        ... class ZTest(cj.AbstractMethod):
+        ...     spread: float = cj.traced(default=1.0)
+        ...     def test(self, key, batch):
+        ...         x_mean, y_mean = batch.means(batch.rows[:, 0])
+        ...         z = (y_mean - x_mean) / (self.spread * (1 / batch.n + 1 / batch.m) ** 0.5)
+        ...         return cj.Outcome(statistic=z, log_pvalue=norm.logsf(z))
+        >>> study = cj.power(cj.problems.MeanShift(shift=2.0), ZTest(), n=[20, 50], trials=20, rng=0, progress=False)
+        >>> study.table.power.tolist()
+        [1.0, 1.0]
     """
 
     min_rows: ClassVar[int] = 4
@@ -111,10 +169,28 @@ class AbstractMethod(Task[Outcome]):
 
     @abc.abstractmethod
     def test(self, key: Array, batch: Batch) -> Outcome:
-        """One trial. The result must not depend on the capacity. NaN in the data or the result marks it failed."""
+        """Run one trial. The result must not depend on the batch's capacity.
+
+        Args:
+            key: a JAX random key, the only source of randomness.
+            batch: both samples, padded.
+
+        Returns:
+            The `Outcome`. NaN in it or in the data marks the trial as failed.
+        """
 
     def __call__(self, key: Array, x: Array, y: Array, *, groups: Groups | None = None) -> Outcome:
-        """One trial on (n, d) and (m, d) arrays, for use under your own `jit` and `vmap`."""
+        """Run one trial on plain arrays, for use under your own `jit` and `vmap`.
+
+        Args:
+            key: a JAX random key.
+            x: an (n, d) array, which is cast to float32 as it is.
+            y: an (m, d) array.
+            groups: two NumPy arrays of labels, in which every group is a run of equally many rows.
+
+        Returns:
+            The `Outcome`.
+        """
         y = in_order_of(x, y, "y")
         x, y = (jnp.asarray(rows)[:, None] if jnp.ndim(rows) == 1 else jnp.asarray(rows) for rows in (x, y))
         if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[1]:
@@ -128,6 +204,15 @@ class AbstractMethod(Task[Outcome]):
         return self.test(key, batch).with_failures_marked(batch.rows)
 
     def run(self, key: Array, batch: Batch) -> Outcome:
+        """What the engine calls: `test`, with failures marked.
+
+        Args:
+            key: a JAX random key.
+            batch: both samples, padded.
+
+        Returns:
+            The `Outcome`.
+        """
         if not self.exact_sizes:
             return self.test(key, batch).with_failures_marked(batch.rows)
         n, total = int(batch.n), int(batch.total)
@@ -146,22 +231,49 @@ class AbstractMethod(Task[Outcome]):
         return type(self).__name__
 
     def validate(self, shape: Shape) -> None:
+        """Raise ValueError if a field is invalid, or if the samples will not do. It runs before anything compiles.
+
+        Args:
+            shape: the sizes of the samples.
+        """
         super().validate(shape)
         check_rows(self.title, shape, self.min_rows)
 
     def smallest_pvalue(self, n: int, m: int) -> float:
-        """A floor on the p-value, given the independent rows or groups that are tested."""
+        """A floor on the p-value, so that users can be warned of a test that cannot reject.
+
+        Args:
+            n: the independent rows, or groups, of x that are tested.
+            m: those of y.
+
+        Returns:
+            The floor, or 0 if it is negligible.
+        """
         return 1 / math.comb(n + m, n) if min(n, m) < 20 else 0
 
     def score(self, model: Any, rows: Array, count: Count | None = None) -> Array:
-        """The witness at the first `count` rows: higher is more like y. `model` is that detail of `test`.
+        """The witness function, which is higher where rows are more like y. With it, a method gets `explain()`.
 
-        A method that implements this gets `explain()`.
+        Args:
+            model: what `test` reported as the detail "model".
+            rows: a (rows, d) array.
+            count: how many of the rows are real; by default all.
+
+        Returns:
+            A value for each row.
         """
         raise NotImplementedError(f"{self.title} has no witness.")
 
     def witness(self, details: Details, z: Array) -> Array:
-        """`score` at the rows of z, from the details of an outcome."""
+        """`score`, from the details of an outcome.
+
+        Args:
+            details: those of `test`.
+            z: a (rows, d) array.
+
+        Returns:
+            A value for each row.
+        """
         return self.score(details["model"], z)
 
     @property
@@ -170,16 +282,44 @@ class AbstractMethod(Task[Outcome]):
         return type(self).score is not AbstractMethod.score or type(self).witness is not AbstractMethod.witness
 
     def for_witness(self, shape: Shape) -> Self:
-        """This method set to spend its rows on a good witness, when no p-value is wanted."""
+        """Set this method to spend its rows on a good witness, when no p-value is wanted.
+
+        Args:
+            shape: the sizes of the samples.
+
+        Returns:
+            The method that `explain()` fits; by default this one.
+        """
         return self
 
     def findings(self, details: Details, features: Sequence[Hashable]) -> list[Finding]:
-        """The kinds of difference that a run of `for_witness` saw, if the method can tell them."""
+        """Name the kinds of difference that a run of `for_witness` saw, if the method can tell them.
+
+        Args:
+            details: those of the run.
+            features: the names of the features.
+
+        Returns:
+            For each, its kind, its share of the evidence, and where it is strongest. By default none.
+        """
         return []
 
 
 class Fit(NamedTuple, Generic[Model]):
-    """A fitted model, whether fitting succeeded, and what there is to report of it."""
+    """What the `fit` of an `AbstractLearner` returns.
+
+    Attributes:
+        model: a pytree of arrays, which `score` gets back.
+        ok: whether fitting succeeded.
+        details: a dict of whatever there is to report of it.
+
+    Examples:
+        >>> import jax, numpy as np, c2st_jax as cj
+        >>> batch = cj.Batch.of(*np.random.default_rng(0).normal([[[0]], [[1]]], size=(2, 50, 1)))
+        >>> fit = jax.jit(cj.methods.LinearMMD(bandwidth=2.0).fit)(jax.random.key(0), batch)
+        >>> bool(fit.ok), round(float(fit.details["bandwidth"]), 3)
+        (True, 2.0)
+    """
 
     model: Model
     ok: Array | bool
@@ -188,15 +328,53 @@ class Fit(NamedTuple, Generic[Model]):
 
 @pytree
 class AbstractLearner(AbstractMethod, Generic[Model]):
-    """A test that learns a witness from some rows, and can be judged on others."""
+    """A test that learns a witness from some rows, and is judged on others. Implement `fit`, `score` and `test`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> from jax.scipy.stats import norm
+        >>> @cj.pytree
+        ... class BestDirection(cj.AbstractLearner):
+        ...     def fit(self, key, batch):
+        ...         x_mean, y_mean = batch.means(batch.rows)
+        ...         return cj.Fit(y_mean - x_mean, True, {})
+        ...     def score(self, model, rows, count=None):
+        ...         return rows @ model
+        ...     def test(self, key, batch):
+        ...         training, rest = batch.shuffled(key).split(0.5)
+        ...         model = self.fit(key, training).model
+        ...         x_mean, y_mean = rest.means(self.score(model, rest.rows))
+        ...         z = (y_mean - x_mean) / (model @ model * (1 / rest.n + 1 / rest.m)) ** 0.5  # for unit variance
+        ...         return cj.Outcome(statistic=z, log_pvalue=norm.logsf(z), details={"model": model})
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y + 1, BestDirection(), rng=0).pvalue < 1e-6
+        True
+    """
 
     @abc.abstractmethod
     def fit(self, key: Array, batch: Batch) -> Fit[Model]:
-        """Learn from all the rows of a batch, whose samples are each in random order."""
+        """Learn from all the rows of a batch.
+
+        Args:
+            key: a JAX random key.
+            batch: the training rows, with each sample in random order.
+
+        Returns:
+            A `Fit`.
+        """
 
     @abc.abstractmethod
     def score(self, model: Model, rows: Array, count: Count | None = None) -> Array:
-        """The witness at the first `count` rows, by default all: higher is more like y."""
+        """The witness function, which is higher where rows are more like y.
+
+        Args:
+            model: that of a `Fit`.
+            rows: a (rows, d) array.
+            count: how many of the rows are real; by default all.
+
+        Returns:
+            A value for each row.
+        """
 
 
 def check_rows(title: str, shape: Shape, fewest: int) -> None:

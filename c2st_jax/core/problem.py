@@ -19,10 +19,31 @@ from c2st_jax.core.units import Invariance, Units
 
 
 class Problem(Protocol):
-    """Any pair of distributions that JAX can draw from. It is compiled for each size."""
+    """The signature of a problem: any object with this `sample` works in `power`.
+
+    It is compiled for each pair of sizes. A subclass of `AbstractProblem` avoids that.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> class UniformAgainstNormal:
+        ...     def sample(self, key, n, m):
+        ...         first, second = jax.random.split(key)
+        ...         return jax.random.uniform(first, (n, 1)), jax.random.normal(second, (m, 1))
+        >>> cj.power(UniformAgainstNormal(), "ks", n=100, trials=20, rng=0, progress=False).table.power.item()
+        1.0
+    """
 
     def sample(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        """Draw (n, d) rows of x and (m, d) rows of y."""
+        """Draw both samples.
+
+        Args:
+            key: a JAX random key, the only source of randomness.
+            n: the rows of x.
+            m: the rows of y.
+
+        Returns:
+            An (n, d) and an (m, d) array.
+        """
         ...
 
 
@@ -33,8 +54,21 @@ class AbstractProblem(abc.ABC):
     Decorate a subclass with `pytree`, and declare its fields with `static` and `traced`.
 
     Attributes:
-        pooled: deal the rows of both samples out afresh, so that the null is true.
+        pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
         revision: raise it whenever the draws change, so that a checkpoint never mixes old trials with new ones.
+
+    Examples:
+        >>> import jax, c2st_jax as cj
+        >>> @cj.pytree
+        ... class LaplaceShift(cj.AbstractProblem):
+        ...     shift: float = cj.traced(default=3.0)
+        ...     def draw(self, key, n, m, capacity):
+        ...         is_y = jax.numpy.arange(capacity)[:, None] >= n
+        ...         return jax.random.laplace(key, (capacity, 1)) + self.shift * is_y
+        >>> problems = {"shifted": LaplaceShift(), "null": LaplaceShift().null()}
+        >>> power, level = cj.power(problems, "ks", n=50, trials=200, rng=0, progress=False).table.power
+        >>> power, level < 0.1
+        (1.0, True)
     """
 
     revision: ClassVar[int] = 0
@@ -43,17 +77,46 @@ class AbstractProblem(abc.ABC):
 
     @abc.abstractmethod
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
-        """(capacity, d): n rows of x, m rows of y, then anything. The real rows must not depend on the capacity."""
+        """Draw both samples into one padded array. The real rows must not depend on the capacity.
+
+        Args:
+            key: a JAX random key, the only source of randomness.
+            n: the rows of x. It may be traced, so use it in masks and never in a shape.
+            m: the rows of y, likewise.
+            capacity: the rows of the array.
+
+        Returns:
+            A (capacity, d) array: n rows of x, m rows of y, then anything.
+        """
 
     def deal(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
-        """`draw`, with the rows in random order if the problem is pooled."""
+        """What the engine calls: `draw`, with the rows in random order if the problem is pooled.
+
+        Args:
+            key: as in `draw`.
+            n: as in `draw`.
+            m: as in `draw`.
+            capacity: as in `draw`.
+
+        Returns:
+            A (capacity, d) array.
+        """
         if not self.pooled:
             return self.draw(key, n, m, capacity)
         draw_key, deal_key = jax.random.split(key)
         return at(self.draw(draw_key, n, m, capacity), choose(deal_key, n + m, capacity))
 
     def sample(self, key: Array, n: int, m: int) -> tuple[Array, Array]:
-        """Draw (n, d) rows of x and (m, d) rows of y."""
+        """Draw both samples.
+
+        Args:
+            key: a JAX random key.
+            n: the rows of x.
+            m: the rows of y.
+
+        Returns:
+            An (n, d) and an (m, d) array.
+        """
         self.validate(n, m)
         rows = self.deal(key, int(n), int(m), int(n + m))
         return rows[:n], rows[n:]
@@ -64,25 +127,57 @@ class AbstractProblem(abc.ABC):
         return type(self).sample is not AbstractProblem.sample
 
     def drawn_as(self, n: int, m: int) -> Scheme:
-        """Whether the rows are independent samples, pairs, in strata or from several samples. Tests follow it."""
+        """Say whether the rows are independent samples, pairs, in strata or from several samples. Tests follow it.
+
+        Args:
+            n: the rows of x.
+            m: the rows of y.
+
+        Returns:
+            The scheme; by default independent samples.
+        """
         return INDEPENDENT
 
     def null(self) -> Self:
-        """The matching problem in which both samples come from the pooled law."""
+        """Make the null true, to measure a test's type-I error.
+
+        Returns:
+            The matching problem in which both samples come from the pooled law.
+        """
         return dataclasses.replace(self, pooled=True)
 
     def validate(self, n: int, m: int) -> None:
-        """Raise ValueError if a field is invalid, or if these sizes cannot be drawn. Runs on the host."""
+        """Raise ValueError if a field is invalid, or if these sizes cannot be drawn. It runs before anything compiles.
+
+        Args:
+            n: the rows of x.
+            m: the rows of y.
+        """
         check_fields(self)
 
     def feature_count(self, n: int, m: int) -> int:
-        """d, found without compiling."""
+        """Find the number of features, without compiling.
+
+        Args:
+            n: the rows of x.
+            m: the rows of y.
+
+        Returns:
+            d.
+        """
         key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
         with jax.disable_jit(False):
             return jax.eval_shape(lambda key: as_matrices(self.sample(key, n, m), n, m), key)[0].shape[1]
 
     def in_float32(self, invariance: Invariance) -> tuple[Self, Units | None]:
-        """This problem with any data that it holds cast once, in the way that suits a method, and their units."""
+        """Cast any data that the problem holds, once, in the way that suits a method.
+
+        Args:
+            invariance: the changes of units that the method allows.
+
+        Returns:
+            The problem with its data cast, and their units. By default this one, and None.
+        """
         return self, None
 
 
@@ -95,7 +190,16 @@ class HostProblem(AbstractProblem):
         """Draw (n, d) rows of x and (m, d) rows of y, with no randomness but that of `rng`."""
 
     def sample_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
-        """`draw_on_host`, with the rows dealt out afresh if the problem is pooled."""
+        """Draw both samples with NumPy.
+
+        Args:
+            rng: a `numpy.random.Generator`.
+            n: the rows of x.
+            m: the rows of y.
+
+        Returns:
+            An (n, d) and an (m, d) array.
+        """
         x, y = self.draw_on_host(rng, n, m)
         if not self.pooled:
             return x, y

@@ -23,7 +23,21 @@ _ACCELERATOR_PADDING_CELLS = 2**15
 
 
 class Shape(NamedTuple):
-    """The size of one trial: rows of x, rows of y, features, rows in a group, and how they were drawn."""
+    """The size of one trial, as a method's `validate`, `memory` and `cpu_width` get it.
+
+    Attributes:
+        n: the rows of x.
+        m: the rows of y.
+        d: the features.
+        group: the rows in each group of dependent rows, or 1.
+        scheme: how the rows were drawn. Its `kind` is "independent", "pairs", "strata" or "several".
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> small, large = cj.Shape(n=100, m=100, d=3), cj.Shape(n=150, m=120, d=3)
+        >>> small.capacity() == large.capacity(), small.filled() == large.filled()  # so they share a program
+        (True, True)
+    """
 
     n: int
     m: int
@@ -32,7 +46,14 @@ class Shape(NamedTuple):
     scheme: Scheme = INDEPENDENT
 
     def capacity(self, cpu: bool = True) -> int:
-        """The rows of the padded batch. Small trials cannot fill an accelerator, so there they share the least."""
+        """The rows of the padded batch. All the sizes with one capacity share a program.
+
+        Args:
+            cpu: False for an accelerator, which small trials cannot fill, so that there they share one capacity.
+
+        Returns:
+            A number of rows, at least n + m.
+        """
         rows, size = self.n + self.m, _LEAST_ON_CPU if _LEAST_ON_CPU * self.d <= _COARSE_CELLS else _LEAST_WHEN_WIDE
         while size < rows or (
             not cpu and size < _LEAST_ON_ACCELERATOR and 4 * size * self.d <= _ACCELERATOR_PADDING_CELLS
@@ -48,7 +69,14 @@ class Shape(NamedTuple):
         return 4 if _LEAST_ON_CPU <= size < _COARSE_ROWS and 4 * size * self.d <= _COARSE_CELLS else 2
 
     def filled(self, cpu: bool = True) -> "Shape":
-        """The largest even pair of samples that shares this shape's programs."""
+        """The largest samples of about equal size that share this shape's programs.
+
+        Args:
+            cpu: as in `capacity`.
+
+        Returns:
+            Their `Shape`.
+        """
         capacity = self.capacity(cpu)
         return self._replace(n=capacity // 2, m=capacity - capacity // 2)
 

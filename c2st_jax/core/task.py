@@ -56,21 +56,58 @@ class Task(abc.ABC, Generic[Output]):
         return None
 
     def in_units(self, units: Units) -> Self:
-        """This task with the fields that hold lengths or places converted to the device's units."""
+        """Convert the fields that hold lengths or places, since the host centres and scales the data for the device.
+
+        Args:
+            units: the change that `invariance` allowed. `units.to_device(rows)` applies it.
+
+        Returns:
+            A copy in the device's units; by default this object.
+        """
         return self
 
     def restore(self, details: Details, units: Units) -> Details:
-        """Details with lengths and places converted back to the user's units."""
+        """Convert the details that hold lengths or places back to the user's units.
+
+        Args:
+            details: those of a trial.
+            units: as in `in_units`. `units.to_user(rows)` undoes the change.
+
+        Returns:
+            The converted details.
+        """
         return details
 
     def restore_statistics(self, statistics: np.ndarray, units: Units) -> np.ndarray:
-        """Statistics in the user's units, if they have any. `units` has a row for each."""
+        """Convert statistics back to the user's units, if they have any.
+
+        Args:
+            statistics: one for each trial.
+            units: as in `in_units`, with a row for each trial.
+
+        Returns:
+            The converted statistics.
+        """
         return statistics
 
     def memory(self, shape: Shape) -> int:
-        """A bound on the bytes that one trial needs besides its data. The shape fills the capacity."""
+        """Bound the memory of one trial besides its data, so that the engine can size its chunks.
+
+        Args:
+            shape: sizes that fill the capacity.
+
+        Returns:
+            A number of bytes.
+        """
         return 4 * (shape.n + shape.m) * (6 * shape.d + 16) + 2**22
 
     def cpu_width(self, shape: Shape) -> int:
-        """How many trials one CPU core should vectorise. Only many small steps gain from more than one."""
+        """Say how many trials one CPU core should vectorise. Only many small steps gain from more than one.
+
+        Args:
+            shape: the sizes of the samples.
+
+        Returns:
+            The width of the `vmap`.
+        """
         return 1

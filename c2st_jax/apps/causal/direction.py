@@ -45,13 +45,19 @@ def cause_effect(
 ) -> Any:
     """Decide whether x causes y or y causes x, given that one does and that nothing causes both.
 
-    A generator learns to produce each variable from the other, and the direction that fits better wins. A two-sample
-    test of real against generated rows then tells whether either fits at all.
+    A generator learns to produce each variable from the other, and the direction that fits better wins. By default it
+    is effect = centre(cause) + scale(cause) * noise, and with H the entropy, a direction's distance from the data is
+
+        H(cause) + H(noise) + mean log scale(cause).
+
+    A two-sample test of real against generated rows then tells whether either direction fits at all. On real pairs
+    the answer is wrong about one time in four.
 
     Args:
-        x, y: two numeric variables on the same rows. For many pairs, two lists of them, or (pairs, n) arrays.
-        generator: "location_scale" is effect = centre(cause) + scale(cause) * noise. "cgan" is the conditional GAN
-            of Lopez-Paz and Oquab (2017), which is far slower and less often right.
+        x: a numeric variable of at least 20 rows. For many pairs, a list of them or a (pairs, n) array.
+        y: the other variable, on the same rows.
+        generator: "location_scale" is the model above. "cgan" is the conditional GAN of Lopez-Paz and Oquab, which
+            is far slower and less often right.
         judge: "likelihood" is the held-out likelihood. "knn" and "nn" are those classifiers' accuracies on real
             against generated rows, and "mmd" is their MMD. The default is "likelihood", or "knn" for "cgan".
         ensemble: how many GANs to train in each direction, of which the best counts. For "location_scale", how many
@@ -64,6 +70,15 @@ def cause_effect(
 
     Returns:
         A `CauseEffectResult` for one pair, and a `CauseEffectBatch` for many.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 1000))
+        >>> cj.cause_effect(x, x**2 + noise, rng=0).direction
+        'x->y'
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017, section 6, for the GANs.
     """
     at_least(1, MOST_GENERATORS).check("ensemble", ensemble)
     one_of("raise", "omit").check("nan_policy", nan_policy)

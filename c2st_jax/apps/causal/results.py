@@ -23,16 +23,28 @@ _MEASURES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class CauseEffectResult:
-    """Which of two variables causes the other, and whether either direction's model fits.
+    """The result of `cause_effect`: which of two variables causes the other, and whether either model fits.
 
     Attributes:
-        score_xy, score_yx: how far the generator of y from x is from the data, and the reverse. Lower fits better.
+        score_xy: how far the generator of y from x is from the data. Lower fits better.
+        score_yx: the same for the generator of x from y.
         interval: the approximate 95% interval of `score`.
-        fit_pvalue_xy, fit_pvalue_yx: of a test of the real rows against that direction's generated rows.
+        fit_pvalue_xy: of a test of the real rows against those generated from x.
+        fit_pvalue_yx: the same for those generated from y.
         names: those of x and y.
-        generator, judge, ensemble: as they were given, or their defaults.
+        generator: as it was given, or its default.
+        judge: as it was given, or its default.
+        ensemble: as it was given, or its default.
         rows_used: how many rows were scored.
-        seed: passing it as `rng` repeats the result.
+        seed: passing it as `rng` repeats the run.
+
+    Examples:
+        >>> import numpy as np, pandas as pd, c2st_jax as cj
+        >>> dose, noise = np.random.default_rng(0).normal(size=(2, 1000))
+        >>> result = cj.cause_effect(pd.Series(dose**2 + noise, name="response"), pd.Series(dose, name="dose"), rng=0)
+        >>> result.direction, result.cause, result.score < 0, result.fits
+        ('y->x', 'dose', True, True)
+        >>> figure = result.plot()
     """
 
     score_xy: float
@@ -74,7 +86,11 @@ class CauseEffectResult:
         return f"|{_MEASURES[self.judge]} - 0.5|" if is_gap else _MEASURES[self.judge]
 
     def plot(self) -> "Figure":
-        """Draw the data beside the generated rows of each direction, and return the Figure."""
+        """Draw the data beside the generated rows of each direction.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.causal import plot_directions  # matplotlib is slow to import
 
         scores, pvalues = (self.score_xy, self.score_yx), (self.fit_pvalue_xy, self.fit_pvalue_yx)
@@ -111,7 +127,15 @@ class CauseEffectResult:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class CauseEffectBatch:
-    """The results of many pairs. `batch[i]` is pair i's, and `direction` and `score` are arrays over them."""
+    """The results of `cause_effect` on many pairs. `batch[i]` is the `CauseEffectResult` of pair i.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 1000))
+        >>> batch = cj.cause_effect([x, x], [x**2 + noise, x + noise], rng=0, progress=False)
+        >>> batch.direction.tolist(), batch.table.shape[0], batch[0].cause
+        (['x->y', 'undecided'], 2, 'x')
+    """
 
     _results: tuple[CauseEffectResult, ...]
 
@@ -126,18 +150,22 @@ class CauseEffectBatch:
 
     @property
     def direction(self) -> np.ndarray:
+        """For each pair, "x->y", "y->x" or "undecided"."""
         return np.array([result.direction for result in self])
 
     @property
     def score(self) -> np.ndarray:
+        """Each pair's score. Above 0 it favours x->y."""
         return np.array([result.score for result in self])
 
     @property
     def seed(self) -> int:
+        """Passing it as `rng` repeats the run."""
         return self[0].seed
 
     @property
     def table(self) -> pd.DataFrame:
+        """A line for each pair: its names, direction, scores, interval (`ci_low`, `ci_high`) and checks of fit."""
         columns = ["x", "y", "rows_used", "direction", "score", "ci_low", "ci_high"]
         rest = ["score_xy", "score_yx", "fits", "fit_pvalue_xy", "fit_pvalue_yx"]
         rows = [

@@ -47,7 +47,9 @@ def drift_report(
     exclude: Columns = None,
     progress: bool = True,
 ) -> DriftReport:
-    """Which batches differ from the reference, by how much, and in which columns.
+    """Find which batches differ from a reference, by how much, and in which columns.
+
+    Each batch is tested against the reference, and the p-values get Holm's correction for their number.
 
     Args:
         reference: a DataFrame or an array.
@@ -55,9 +57,20 @@ def drift_report(
         alpha: the chance that any batch is wrongly said to have drifted.
         tolerance: the share of rows that may change before it counts. At 0 the test is `auto`, and otherwise that
             of `total_variation`.
-        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the report.
-        columns, exclude: the columns to use, or to leave out.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        columns: the columns to use: a name or a list of names, or positions for an array.
+        exclude: the columns to leave out, in the same form.
         progress: whether to show a bar once two seconds have passed.
+
+    Returns:
+        A `DriftReport`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> reference, january, february = np.random.default_rng(0).normal([0, 0, 1], size=(100, 3)).T
+        >>> report = cj.drift_report(reference, {"jan": january, "feb": february}, rng=0, progress=False)
+        >>> report.table.query("drifted").batch.tolist()
+        ['feb']
     """
     FRACTION.check("alpha", alpha)
     TOLERANCE.check("tolerance", tolerance)

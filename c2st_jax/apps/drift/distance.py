@@ -28,14 +28,26 @@ _LEAST_LOG_PVALUE = math.log(1e-100)
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class TotalVariation:
-    """The share of rows that would have to change to turn one distribution into the other.
+    """The result of `total_variation`: the share of rows that would have to change to make two distributions equal.
 
     Attributes:
         lower_bound: the distance is at least this, with that `confidence`.
         estimate: the distance that the best of three classifiers reached on held-out rows. It errs low.
         pvalue: for "the distance is at most `tolerance`". It is below 1 - confidence just when the bound is above
             the tolerance.
-        classifier: "linear", "network" or "trees".
+        tolerance: as it was given.
+        confidence: as it was given.
+        classifier: the one that was chosen: "linear", "network" or "trees".
+        n: the rows of x.
+        m: the rows of y.
+        seed: passing it as `rng` repeats the run.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> size = cj.total_variation(x, y + 2, tolerance=0.1, rng=0)
+        >>> size.lower_bound < size.estimate, size.pvalue < 0.05
+        (True, True)
     """
 
     lower_bound: float
@@ -101,10 +113,34 @@ def total_variation(
     columns: Columns = None,
     exclude: Columns = None,
 ) -> TotalVariation:
-    """How large the difference is: the least share of rows that must change to make the distributions equal.
+    """Measure how large a difference is: the least share of rows that must change to make the distributions equal.
+
+    That distance is the largest P(y in A) - P(x in A) over all sets A. Half of the rows choose a set, by training
+    classifiers. On the other half, Clopper-Pearson limits bound the gap between its two shares.
 
     The bound holds at any size, for independent rows. No sample can bound the distance from above, so a bound of 0
-    does not show that the distributions are equal. The other arguments are those of `two_sample_test`.
+    does not show that the distributions are equal.
+
+    Args:
+        x: the first sample, of at least 10 rows: an (n, d) array or a DataFrame.
+        y: the second sample, with the same features.
+        tolerance: the p-value is for "the distance is at most this".
+        confidence: the chance that the lower bound holds.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        nan_policy: as in `two_sample_test`.
+        columns: the columns to use: a name or a list of names, or positions for an array.
+        exclude: the columns to leave out, in the same form.
+
+    Returns:
+        A `TotalVariation`, with a lower bound and an estimate.
+
+    Examples:
+        Two unit Gaussians whose means are 3 apart are at a distance of 0.87.
+
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> 0.4 < cj.total_variation(x, y + 2, rng=0).lower_bound < 0.87
+        True
     """
     TOLERANCE.check("tolerance", tolerance)
     FRACTION.check("confidence", confidence)

@@ -20,7 +20,7 @@ _MOST_NAMED, _MOST_PRINTED = 4, 40
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class DriftReport:
-    """Many batches against a reference of `n` rows.
+    """The result of `drift_report`: many batches against one reference.
 
     Attributes:
         table: a line for each batch: `batch`, `pvalue`, `adjusted_pvalue` (Holm), `drifted`, the `lower_bound` and
@@ -29,6 +29,18 @@ class DriftReport:
         columns: each column's importance in each batch, as in an explanation. It is 1 for such a column.
         changes: a line for each changed column of each drifted batch: `batch`, `column`, `importance`, and in words
             the `change`, `before` and `after`.
+        alpha: the chance that any batch is wrongly said to have drifted.
+        tolerance: the share of rows that may change before it counts.
+        n: the rows of the reference.
+        seed: passing it as `rng` repeats the run.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> report = cj.drift_report(x, {"today": y}, rng=0, progress=False)
+        >>> report.drifted, "today" in report.to_html()
+        (True, True)
+        >>> figures = report.plot(), report.plot_timeline(), report.plot_heatmap()
     """
 
     table: pd.DataFrame
@@ -41,29 +53,55 @@ class DriftReport:
 
     @property
     def drifted(self) -> bool:
-        """Whether any batch has."""
+        """Whether any batch has drifted."""
         return bool(self.table.drifted.any())
 
     def plot(self) -> "Figure":
-        """The timeline above the heat map."""
+        """Draw the timeline above the heat map.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.drift import draw_report  # matplotlib is slow to import
 
         return draw_report(self.table, self.columns, self.tolerance)
 
     def plot_timeline(self, *, ax: "Axes | None" = None) -> "Figure":
-        """Each batch's distance from the reference."""
+        """Draw each batch's distance from the reference.
+
+        Args:
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.drift import draw_timeline
 
         return draw_timeline(self.table, self.tolerance, ax)
 
     def plot_heatmap(self, top: int = 25, *, ax: "Axes | None" = None) -> "Figure":
-        """The importances of the `top` columns that changed most."""
+        """Draw the importance of each column in each batch.
+
+        Args:
+            top: how many of the most changed columns to show.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.drift import draw_columns
 
         return draw_columns(self.columns, top, ax)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One page that needs no other file and runs no script. It is also written to `path`, if that is given."""
+        """Make the report into one page, which needs no other file and runs no script.
+
+        Args:
+            path: a file to write it to, if any.
+
+        Returns:
+            The text of the page.
+        """
         import jinja2
         import matplotlib.pyplot as plt
 

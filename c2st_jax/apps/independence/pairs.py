@@ -20,7 +20,26 @@ from c2st_jax.methods.names import name_of
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class IndependenceResult(BaseResult):
-    """Independence is rejected at level alpha when `pvalue <= alpha`. The fields mean what those of `Result` do."""
+    """The result of `independence_test`. Independence is rejected at level alpha when `pvalue <= alpha`.
+
+    Attributes:
+        method: the method's name.
+        statistic: the test's statistic.
+        pvalue: for "x and y are independent", or NaN if the test failed.
+        log_pvalue: its natural logarithm.
+        permutations: how many re-pairings are behind the p-value.
+        n: the rows that were given.
+        seed: passing it as `rng` repeats the run.
+        details: what the method learned, and the counts of the rows.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
+        >>> result = cj.independence_test(x, x**2 + 0.3 * noise, rng=0)
+        >>> result.ok, result.n, result.accuracy
+        (True, 60, None)
+        >>> figure = result.plot()
+    """
 
     _data: Paired
 
@@ -30,9 +49,14 @@ class IndependenceResult(BaseResult):
         return self.details.get("accuracy")
 
     def plot(self, x: str | int | None = None, y: str | int | None = None) -> Any:
-        """Draw a feature of x against one of y, and where their pairs are in excess. Returns the Figure.
+        """Draw a feature of x against one of y, and where their pairs are more common than independence predicts.
 
-        A feature is a name or a position. By default, the two that depend most on each other are drawn.
+        Args:
+            x: a feature of x, by name or position. By default the two that depend most on each other are drawn.
+            y: a feature of y, likewise.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.dependence import plot_dependence  # matplotlib is slow to import
 
@@ -63,17 +87,32 @@ def independence_test(
 ) -> IndependenceResult:
     """Test whether x and y are independent, from rows on which both were measured.
 
+    Independence says that the true pairs (x_i, y_i) and shuffled pairs (x_i, y_j) have one law. So the statistic is
+    ranked among its values when the rows of y are re-paired at random, which gives an exact p-value.
+
     Args:
-        x, y: (n, p) and (n, q) arrays or DataFrames, paired row by row. A 1-D array is one feature.
+        x: an (n, p) array or DataFrame. A 1-D array is one feature.
+        y: an (n, q) one, paired with x row by row.
         method: any multivariate method, by name or as an object. "mmd_quadratic" gives HSIC, and
             "energy" distance covariance.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        nan_policy: as in `two_sample_test`. "omit" drops a row from both variables.
         groups: a label for each row, or the name of a column of x or y, when rows are dependent. Whole groups of y
             are then re-paired with those of x.
-        rng, nan_policy, memory_limit, **fields: as in `two_sample_test`.
+        memory_limit: the bytes that the test may need before it is refused; by default the device's.
+        **fields: fields of the method, such as `permutations=9999`.
 
-    >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
-    >>> independence_test(x, x**2 + 0.3 * noise, rng=0).pvalue
-    0.001
+    Returns:
+        An `IndependenceResult`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
+        >>> cj.independence_test(x, x**2 + 0.3 * noise, rng=0).pvalue
+        0.001
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017, cast independence as a two-sample problem.
     """
     chosen, seed = as_method(method, fields), as_seed(rng)
     data = as_paired(x, y, nan_policy, groups, seed)

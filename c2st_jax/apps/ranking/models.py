@@ -52,6 +52,9 @@ def rank_models(
 ) -> Ranking:
     """Rank generative models by how hard their samples are to tell from real data.
 
+    Each model's samples are set against the real ones by the MMD and by several classifiers. Two models tie unless a
+    test tells their scores apart.
+
     Args:
         real: data that no model trained on: a (count, features) array, a DataFrame, an array of images,
             a folder of images or a list of image files.
@@ -62,7 +65,8 @@ def rank_models(
         weights: the ResNet's safetensors file, or its Hugging Face repository.
         image_size: the side that images are cropped and resized to.
         pixel_range: the values of black and white in image arrays. Detected by default.
-        columns, exclude: the columns of a table to use, or to leave out.
+        columns: the columns to use: a name or a list of names, or positions for an array.
+        exclude: the columns to leave out, in the same form.
         standardize: whether each feature gets unit variance. By default, unless these are images or `features`.
         n: the samples to score of each model. By default half of `real` or all of the smallest model, up to 5,000.
         classifier: one more judge, in any form that `c2st` takes, such as a scikit-learn estimator.
@@ -71,6 +75,19 @@ def rank_models(
         alpha: bounds the chance of any false split of a tie, and each honest model's chance of a copying flag.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
         progress: whether slow steps show a bar.
+
+    Returns:
+        A `Ranking`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> real, good, blurred = np.random.default_rng(0).random((3, 200, 4, 4))
+        >>> models = {"blurred": 0.4 + 0.2 * blurred, "good": good}
+        >>> cj.rank_models(real, models, rng=0, progress=False).table.model.tolist()
+        ['good', 'blurred']
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017, section 5.
     """
     _check_options(models, n, alpha, image_size, pixel_range, standardize)
     own = {} if classifier is None else {"classifier": as_classifier_test(classifier)}

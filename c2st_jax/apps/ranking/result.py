@@ -19,12 +19,30 @@ _MOST_TIES_NAMED, _MOST_COLUMNS_NAMED = 3, 6
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Ranking:
-    """Models from best to worst. Lower statistics are better, and `baseline` shows what a perfect model scores.
+    """The result of `rank_models`: the models from best to worst. Lower statistics are better.
 
-    A model's `rank` in `table` is one more than the number of models that beat it, directly or through others,
-    and is missing for one that is broken or copies. `comparisons` lists the pairs that were told apart. `copies`
-    matches samples to the training rows that they copy, and is None without a training set.
-    Passing `seed` as `rng` repeats the run.
+    Attributes:
+        table: a line for each model, with its statistics and their 95% intervals. Its `rank` is one more than the
+            number of models that beat it, directly or through others, and is missing if it is broken or copies.
+            `tied_with` names the models that it cannot be told from.
+        baseline: the same statistics for one half of the real data against the other: what a perfect model scores.
+        comparisons: the pairs of models that were told apart.
+        copies: the samples that copy a training row, and which. None without a training set.
+        notes: the remarks that are printed below the table.
+        n: the samples that were scored of each model.
+        alpha: as it was given.
+        seed: passing it as `rng` repeats the run.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> real, images = np.random.default_rng(0).random((2, 200, 4, 4))
+        >>> images[:50] = 0.2 * images[:50]  # a quarter of the samples are too dark
+        >>> ranking = cj.rank_models(real, {"patchy": images}, rng=0, progress=False)
+        >>> max(ranking.least_realistic("patchy")) < 50 <= min(ranking.most_realistic("patchy"))
+        True
+        >>> ranking.realism("patchy").is_monotonic_decreasing
+        True
+        >>> figures = ranking.plot(), ranking.plot_samples()
     """
 
     table: pd.DataFrame
@@ -41,31 +59,66 @@ class Ranking:
     _scored: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def realism(self, model: Any) -> pd.Series:
-        """The log odds that each sample is real, highest first, under its position, index label or file name.
+        """Score how real each of a model's samples looks.
 
         The first call trains two networks, so that each sample is scored by one that never saw it.
+
+        Args:
+            model: the model's name.
+
+        Returns:
+            The log odds that each sample is real, highest first, under its position, index label or file name.
         """
         order = self._by_realism(model)
         labels = self._sets[model].labels[self._sets[model].positions[order]]
         return pd.Series(self._scored[model][order], labels, name="realism")
 
     def most_realistic(self, model: Any, count: int = 5) -> list[Any]:
+        """Find the samples of a model that look most real.
+
+        Args:
+            model: the model's name.
+            count: how many.
+
+        Returns:
+            Their positions, index labels or file names, the most realistic first.
+        """
         at_least(1).check("count", count)
         return self.realism(model).index[:count].tolist()
 
     def least_realistic(self, model: Any, count: int = 5) -> list[Any]:
-        """The least realistic comes first."""
+        """Find the samples of a model that look least real.
+
+        Args:
+            model: the model's name.
+            count: how many.
+
+        Returns:
+            Their positions, index labels or file names, the least realistic first.
+        """
         at_least(1).check("count", count)
         return self.realism(model).index[::-1][:count].tolist()
 
     def plot(self) -> Any:
-        """Draw the statistics with their intervals and the baseline, and return the Figure."""
+        """Draw the statistics with their intervals, and the baseline.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.ranking import draw_statistics  # matplotlib is slow to import
 
         return draw_statistics(self.table, self.baseline, self._marks(), _titles(self.baseline))
 
     def plot_samples(self, models: Any = None, count: int = 6) -> Any:
-        """Draw the most and least realistic images of a model, a list of them or all, and return the Figure."""
+        """Draw the most and the least realistic images of each model.
+
+        Args:
+            models: a model's name or a list of them; by default all.
+            count: how many images to show at each end.
+
+        Returns:
+            The matplotlib Figure.
+        """
         at_least(1).check("count", count)
         scored = [model for model in self.table.model if model in self._sets]
         chosen = scored if models is None else models if isinstance(models, list) else [models]

@@ -17,7 +17,20 @@ from c2st_jax.engine.execution import Execution
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class CrossValidatedAccuracy:
-    """The mean accuracy over folds, also as `float(result)`. The folds are dependent, so there is no p-value."""
+    """The result of `sbibm_c2st`. The folds are dependent, so there is no p-value.
+
+    Attributes:
+        accuracy: the mean over the folds, which `float(result)` also gives.
+        fold_accuracies: the accuracy on each.
+        seed: passing it as `rng` repeats the run.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> result = cj.sbibm_c2st(x, y, rng=0)
+        >>> float(result) == result.accuracy, len(result.fold_accuracies)
+        (True, 5)
+    """
 
     accuracy: float
     fold_accuracies: np.ndarray
@@ -37,10 +50,31 @@ class CrossValidatedAccuracy:
 def sbibm_c2st(
     x: Any, y: Any, *, folds: int = 5, rng: Any = None, nan_policy: str = "raise", workers: int | None = None
 ) -> CrossValidatedAccuracy:
-    """The C2ST score as sbibm computes it (Lueckmann et al., 2021), with x the reference sample.
+    """The C2ST score as sbibm computes it, for comparison with published scores of posterior samples.
 
-    Both samples are standardised by x. A network of two ReLU layers of 10 d units is trained as
-    scikit-learn's MLPClassifier would be, and the score is its mean accuracy over shuffled folds.
+    Both samples are standardised by x. A network of two ReLU layers of 10 d units is trained as scikit-learn's
+    MLPClassifier would be, and the score is its mean accuracy over shuffled folds. For samples of one size, 0.5 means
+    that it cannot tell them apart. For a p-value, use `two_sample_test`.
+
+    Args:
+        x: the reference sample: an (n, d) array or a DataFrame.
+        y: the sample to score, with the same features.
+        folds: the number of folds.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        nan_policy: as in `two_sample_test`.
+        workers: how many folds train at once; by default one for each core or device.
+
+    Returns:
+        A `CrossValidatedAccuracy`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
+        >>> cj.sbibm_c2st(x, y + 2, rng=0).accuracy > 0.85
+        True
+
+    References:
+        Lueckmann et al., Benchmarking Simulation-Based Inference, 2021.
     """
     at_least(2).check("folds", folds)
     execution = Execution(workers, chunk_size=1 if on_cpu() else None)  # a CPU's folds stop at different times
