@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Compiling takes most of the tests' time, and two processes fill two cores with it.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: figure1 test test-costly test-slow test-lowest lint notebooks test-install examples golden bench gpu-report gpu-compile
+.PHONY: figure1 test test-costly test-slow test-lowest lint docs test-install examples golden bench gpu-report gpu-compile
 
 figure1: $(VENV)/.installed
 	$(BIN)/c2st figure1 --out out
@@ -34,8 +34,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-notebooks: $(VENV)/.installed-dev
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb
+# The site's source keeps the repository's layout, so that the same links work in both.
+docs: $(VENV)/.installed-docs
+	rm -rf build/docs && mkdir -p build/docs && cp -r README.md docs build/docs
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert --execute --to markdown --output-dir build/docs/notebooks notebooks/*.ipynb
+	find build/docs -name '*.md' -exec sed -i.bak 's/\.ipynb)/.md)/g' {} + && find build/docs -name '*.bak' -delete
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
 
 test-install: $(VENV)/.installed-dev
 	bash tests/install.sh $(abspath $(BIN))/python

@@ -36,7 +36,7 @@ from c2st_jax.studies.study import Study
 from c2st_jax.suites.result import Benchmark
 from c2st_jax.suites.running import benchmark
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AbstractLearner",

@@ -24,6 +24,14 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*os.environ.get("XLA_FLAGS", "").split(), *QUICK_TO_COMPILE]))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # The examples in docstrings really run, and most compile a program of their own.
+    for item in items:
+        if isinstance(item, pytest.DoctestItem):
+            item.add_marker(pytest.mark.costly)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
         pytest.skip("this is about the CPU")

@@ -15,11 +15,13 @@ for source in dist/*.whl "git+file://$root"; do
     env/bin/pip install --quiet --no-compile "$source"
     env/bin/c2st test a.csv b.csv --method ks --json --no-cache >result.json
     env/bin/python - <<'PYTHON'
-import json, math
+import importlib.metadata, importlib.resources, json, math
 import c2st_jax
 from c2st_jax.apps.figure1 import paper_points
 
 assert "site-packages" in c2st_jax.__file__
+assert importlib.metadata.version("c2st-jax") == c2st_jax.__version__
+assert (importlib.resources.files(c2st_jax) / "py.typed").is_file()
 assert math.isclose(json.load(open("result.json"))["statistic"], 0.75, rel_tol=1e-6)
 assert len(paper_points()) == 180
 assert c2st_jax.c2st(range(40), range(100, 140), epochs=5, rng=0).accuracy > 0.9

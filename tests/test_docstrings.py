@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,8 @@ import c2st_jax as cj
 
 MODULES = cj, cj.methods, cj.problems
 PUBLIC = {name: value for module in MODULES for name in module.__all__ if callable(value := getattr(module, name))}
+# The first two stand in for a field's value. The third gets whatever model its subclass fitted.
+TAKE_ANY_TYPE = cj.static, cj.traced, cj.AbstractMethod.score
 
 
 def own_members(cls):
@@ -38,13 +41,12 @@ def described(value, section):
 
 def faults_of_function(function):
     signature, text = inspect.signature(function), inspect.getdoc(function) or ""
-    parameters = [parameter for name, parameter in signature.parameters.items() if name not in ("self", "cls")]
+    parameters = [parameter for name, parameter in signature.parameters.items() if name != "self"]
     if described(function, "Args") != [parameter.name for parameter in parameters]:
         yield "its Args are not its parameters"
     if not text or ("Returns:" in text) == (signature.return_annotation in (None, "None")):
         yield "its Returns do not match its annotation"
-    # A field's default stands in for a value of any type, so type checkers need these two to return Any.
-    if re.search(r"\bAny\b", str(signature)) and function not in (cj.static, cj.traced):
+    if has_any(signature) and function not in TAKE_ANY_TYPE:
         yield "its signature has Any"
 
 
@@ -55,7 +57,7 @@ def faults_of_class(cls):
         if name not in field_names(cls) and not hasattr(cls, name):
             yield f"{name} is in its Attributes, but does not exist"
     for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
-        if re.search(r"\bAny\b", str(field.type)) and field.name not in ("details", *filter(is_private, [field.name])):
+        if field.name in field_names(cls) and field.name != "details" and has_any(field.type):
             yield f"{field.name} is Any"
     for name, member in own_members(cls).items():
         if isinstance(member, property | functools.cached_property):
@@ -64,8 +66,9 @@ def faults_of_class(cls):
             yield from (f"{name}: {fault}" for fault in faults_of_function(getattr(cls, name)))
 
 
-def is_private(name):
-    return name.startswith("_")
+def has_any(annotated):
+    """Details are a dict of values of many types."""
+    return bool(re.search(r"\bAny\b", str(annotated).replace("dict[str, typing.Any]", "")))
 
 
 def faults(value):
@@ -77,6 +80,12 @@ def faults(value):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_it_is_documented_and_typed(name):
     assert list(faults(PUBLIC[name])) == []
+
+
+def test_the_reference_lists_each_name_once():
+    pages = (Path(__file__).parents[1] / "docs" / "reference").glob("*.md")
+    listed = [name for page in pages for name in re.findall(r"^::: .*\.(\w+)$", page.read_text(), re.MULTILINE)]
+    assert sorted(listed) == sorted(PUBLIC)
 
 
 def test_the_check_finds_each_kind_of_fault():

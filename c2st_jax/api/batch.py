@@ -1,8 +1,9 @@
 """One test on many pairs of samples."""
 
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from c2st_jax.api.notices import warn_of_few_rows, warn_of_results
 from c2st_jax.api.results import BatchResult
 from c2st_jax.api.runners import run_pairs
 from c2st_jax.core import Method
+from c2st_jax.core.arguments import Data, MethodLike
 from c2st_jax.core.rules import one_of
 from c2st_jax.core.schemes import INDEPENDENT, PAIRS
-from c2st_jax.core.seeds import as_seed
+from c2st_jax.core.seeds import Seed, as_seed
 from c2st_jax.data.batches import as_stacks, each_pair, in_pair, is_uniform
 from c2st_jax.data.partners import is_paired
 from c2st_jax.data.samples import Samples
@@ -25,11 +27,11 @@ from c2st_jax.methods.names import name_of
 
 
 def batch_test(
-    xs: Any,
-    ys: Any,
-    method: Any = DEFAULT_METHOD,
+    xs: Data | Sequence[Data],
+    ys: Data | Sequence[Data],
+    method: MethodLike = DEFAULT_METHOD,
     *,
-    rng: Any = None,
+    rng: Seed = None,
     nan_policy: str = "raise",
     columns: Columns = None,
     exclude: Columns = None,
@@ -38,7 +40,7 @@ def batch_test(
     workers: int | None = None,
     chunk_size: int | None = None,
     memory_limit: float | None = None,
-    **fields: Any,
+    **fields: object,
 ) -> BatchResult:
     """Test xs[i] against ys[i] for every i, on every core or device.
 

@@ -1,12 +1,15 @@
 """Where two samples differ."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import expit
 
 from c2st_jax.api.changes.ranking import find_changes
@@ -14,12 +17,18 @@ from c2st_jax.api.changes.table import tabulate
 from c2st_jax.api.cross_fitting import CrossFit, cross_fit, kinds_of_difference
 from c2st_jax.api.runners import Run, Runner
 from c2st_jax.core import suggest
+from c2st_jax.core.arguments import Data
 from c2st_jax.core.column import Column
 from c2st_jax.core.rules import at_least
 from c2st_jax.core.schemes import PAIRS
 from c2st_jax.core.seeds import Stream
 from c2st_jax.data.samples import Samples, rows_like
 from c2st_jax.data.strata import matched_pairs
+from c2st_jax.data.tables import Columns
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MOST_PANELS, _FEWEST_MATCHED = 5, 8
 
@@ -69,7 +78,7 @@ class Explanation:
     _views: list[tuple[int, ...]]
     _basis: str
 
-    def witness(self, rows: Any) -> np.ndarray:
+    def witness(self, rows: Data) -> np.ndarray:
         """Score new rows by how much they are like y and unlike x.
 
         Args:
@@ -80,7 +89,7 @@ class Explanation:
         """
         return self._cross_fit.witness(rows_like(self._samples, rows))
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """Draw the importances, and a panel for each of the largest changes.
 
         Returns:
@@ -102,7 +111,7 @@ class Explanation:
             draw_change([columns[number] for number in view], title, ax)
         return figure
 
-    def plot_importance(self, top: int = 15, *, ax: Any = None) -> Any:
+    def plot_importance(self, top: int = 15, *, ax: Axes | None = None) -> Figure:
         """Draw a bar for the importance of each column.
 
         Args:
@@ -116,7 +125,7 @@ class Explanation:
 
         return draw_importance(self.features.head(top), ax)
 
-    def plot_map(self, features: Any = None, *, ax: Any = None) -> Any:
+    def plot_map(self, features: Columns = None, *, ax: Axes | None = None) -> Figure:
         """Draw where each sample prevails, over one or two features.
 
         If the samples have no other features this is the witness, and otherwise a smoothed share of the rows.
@@ -149,7 +158,7 @@ class Explanation:
         marks = None if self._fit.objective is None else self._fit.results.details["locations"]
         return draw_map(self._view(features, None), values, label, centre, marks, ax)
 
-    def plot_objective(self, location: int = 0, features: Any = None, *, ax: Any = None) -> Any:
+    def plot_objective(self, location: int = 0, features: Columns = None, *, ax: Axes | None = None) -> Figure:
         """Draw the ME statistic, on up to 2,000 pairs of rows, as one location moves and the others stay.
 
         Args:
@@ -173,7 +182,7 @@ class Explanation:
         view, label = self._view(features, locations[location]), f"ME statistic as location {location} moves"
         return draw_map(view, lambda places: objective(x, y, location, places), label, None, locations, ax)
 
-    def plot_image(self, shape: tuple[int, ...], values: Any = None, *, ax: Any = None) -> Any:
+    def plot_image(self, shape: tuple[int, ...], values: ArrayLike | None = None, *, ax: Axes | None = None) -> Figure:
         """Draw one number for each feature as an image, for samples whose features are pixels.
 
         Args:

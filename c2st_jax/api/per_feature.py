@@ -1,8 +1,10 @@
 """A test for each feature, corrected for their number."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,13 +15,14 @@ from c2st_jax.api.exact_tails import chooses_its_null
 from c2st_jax.api.notices import warn_of_dependence, warn_of_failures, warn_of_few_permutations, warn_of_few_rows
 from c2st_jax.api.runners import run_pairs
 from c2st_jax.core import AbstractMethod, Shape, with_fields
+from c2st_jax.core.arguments import Data, Labels, MethodLike
 from c2st_jax.core.errors import warn
 from c2st_jax.core.rules import FRACTION, one_of
-from c2st_jax.core.seeds import Stream, as_seed
+from c2st_jax.core.seeds import Seed, Stream, as_seed
 from c2st_jax.data.groups import Blocks, as_blocks, separate_groups
 from c2st_jax.data.per_column import Feature, Pair, as_features
 from c2st_jax.data.row_labels import find_labels
-from c2st_jax.data.tables import listing
+from c2st_jax.data.tables import Columns, listing
 from c2st_jax.engine.adapters import adapted_method, as_given
 from c2st_jax.engine.execution import Execution, Pairs
 from c2st_jax.methods import Fused, MannWhitney
@@ -51,19 +54,19 @@ class _Case(NamedTuple):
 
 
 def feature_tests(
-    x: Any,
-    y: Any,
-    method: Any = "ks",
+    x: Data,
+    y: Data,
+    method: MethodLike = "ks",
     *,
     correction: str = "holm",
     alpha: float = 0.05,
-    rng: Any = None,
+    rng: Seed = None,
     nan_policy: str = "raise",
-    columns: Any = None,
-    exclude: Any = None,
-    groups: Any = None,
+    columns: Columns = None,
+    exclude: Columns = None,
+    groups: Labels = None,
     workers: int | None = None,
-    **fields: Any,
+    **fields: object,
 ) -> pd.DataFrame:
     """Test each feature on its own, and correct the p-values for their number.
 

@@ -1,9 +1,11 @@
 """One test on several samples."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -17,6 +19,7 @@ from c2st_jax.api.results import BaseResult, describe_test, plain
 from c2st_jax.api.runners import run_pairs
 from c2st_jax.api.single import runner_for
 from c2st_jax.core import AbstractMethod, Shape, with_fields
+from c2st_jax.core.arguments import Data, Labels, MethodLike, Name
 from c2st_jax.core.errors import Message, message_of, warn
 from c2st_jax.core.seeds import Seed, as_seed
 from c2st_jax.data.named_samples import as_named
@@ -95,15 +98,15 @@ class KSampleResult(BaseResult):
 
 
 def k_sample_test(
-    samples: object,
-    method: object = DEFAULT_METHOD,
+    samples: Mapping[Name, Data] | Sequence[Data] | Data,
+    method: MethodLike = DEFAULT_METHOD,
     *,
     by: Hashable = None,
     rng: Seed = None,
     nan_policy: str = "raise",
     columns: Columns = None,
     exclude: Columns = None,
-    groups: object = None,
+    groups: Labels = None,
     memory_limit: float | None = None,
     **fields: object,
 ) -> KSampleResult:

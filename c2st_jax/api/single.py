@@ -1,5 +1,7 @@
 """One test on one pair of samples."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Hashable
 from typing import Any
@@ -14,25 +16,27 @@ from c2st_jax.api.notices import warn_of_dependence, warn_of_few_rows, warn_of_r
 from c2st_jax.api.results import C2STResult, Result, plain
 from c2st_jax.api.runners import DeviceTest, Run, Runner
 from c2st_jax.core import Method
-from c2st_jax.core.seeds import as_seed
+from c2st_jax.core.arguments import ClassifierLike, Data, Labels, MethodLike
+from c2st_jax.core.seeds import Seed, as_seed
 from c2st_jax.data.samples import Samples, as_samples
+from c2st_jax.data.tables import Columns
 from c2st_jax.engine.adapters import adapted_method
 
 
 def two_sample_test(
-    x: Any,
-    y: Any,
-    method: Any = DEFAULT_METHOD,
+    x: Data,
+    y: Data,
+    method: MethodLike = DEFAULT_METHOD,
     *,
-    rng: Any = None,
+    rng: Seed = None,
     nan_policy: str = "raise",
-    columns: Any = None,
-    exclude: Any = None,
-    groups: Any = None,
+    columns: Columns = None,
+    exclude: Columns = None,
+    groups: Labels = None,
     paired: Hashable = False,
-    strata: object = None,
+    strata: Labels = None,
     memory_limit: float | None = None,
-    **fields: Any,
+    **fields: object,
 ) -> Result:
     """Test whether the rows of x and the rows of y come from one distribution.
 
@@ -89,7 +93,7 @@ def runner_for(method: Method | EstimatorTest, samples: Samples, memory_limit: f
     return DeviceTest(adapted_method(suited_to(method, samples)), memory_limit)
 
 
-def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: Any) -> C2STResult:
+def c2st(x: Data, y: Data, classifier: ClassifierLike = "nn", *, rng: Seed = None, **options: object) -> C2STResult:
     """The classifier two-sample test: train on half of the rows, and test the accuracy on the rest.
 
     If both samples come from one distribution, no classifier can tell new rows apart better than a coin. So the
@@ -117,7 +121,8 @@ def c2st(x: Any, y: Any, classifier: Any = "nn", *, rng: Any = None, **options: 
     References:
         Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017.
     """
-    result = two_sample_test(x, y, as_classifier_test(classifier), rng=rng, **options)
+    passed_on: dict[str, Any] = options
+    result = two_sample_test(x, y, as_classifier_test(classifier), rng=rng, **passed_on)
     assert isinstance(result, C2STResult)
     return result
 

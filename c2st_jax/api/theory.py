@@ -1,12 +1,13 @@
 """The power of a classifier test in closed form."""
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
 
-def c2st_power(effect: Any, n_test: Any, alpha: Any = 0.05) -> Any:
+def c2st_power(effect: ArrayLike, n_test: ArrayLike, alpha: ArrayLike = 0.05) -> float | np.ndarray:
     """The power of a classifier test whose classifier has accuracy 1/2 + `effect`, by the normal approximation.
 
     With Phi the standard normal distribution function, it is

@@ -13,6 +13,7 @@ from c2st_jax.cli.common import names_in, print_json
 from c2st_jax.cli.export import check_writable, write_csv
 from c2st_jax.cli.long_runs import add_run_arguments, run_options
 from c2st_jax.core import AbstractMethod
+from c2st_jax.core.arguments import MethodLike
 from c2st_jax.engine.adapters import takes_a_key
 from c2st_jax.methods import NumpyMethod
 from c2st_jax.suites import NAMES
@@ -75,8 +76,8 @@ def _importing_from_here() -> Iterator[None]:
         sys.path.remove(folder)
 
 
-def _methods(texts: list[str]) -> dict[str, object]:
-    methods: dict[str, object] = {}
+def _methods(texts: list[str]) -> dict[str, MethodLike]:
+    methods: dict[str, MethodLike] = {}
     for text in texts:
         label, _, name = text.rpartition("=")
         label = label or name.rpartition(":")[2]
@@ -86,7 +87,7 @@ def _methods(texts: list[str]) -> dict[str, object]:
     return methods
 
 
-def _imported(name: str) -> object:
+def _imported(name: str) -> MethodLike:
     module, _, attribute = name.rpartition(":")
     try:
         found = pkgutil.resolve_name(f"{module.removesuffix('.py').replace('/', '.').lstrip('.')}:{attribute}")

@@ -20,6 +20,7 @@ from c2st_jax.cli.export import spreadsheet_safe
 from c2st_jax.cli.fields import set_fields
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options, used_columns
 from c2st_jax.core import field_values
+from c2st_jax.core.arguments import MethodLike
 from c2st_jax.core.limits import MOST_SAMPLES
 from c2st_jax.core.rules import FRACTION
 from c2st_jax.data.files import find_column, read_pair, read_table
@@ -93,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _test(
-    names: list[str], tables: list[Table], method: object, arguments: argparse.Namespace
+    names: list[str], tables: list[Table], method: MethodLike, arguments: argparse.Namespace
 ) -> Result | KSampleResult:
     groups, ids = (name and find_column(tables[0], name) for name in (arguments.groups, arguments.pair_by))
     columns, exclude, strata = (

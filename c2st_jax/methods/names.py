@@ -1,5 +1,7 @@
 """The names that stand for methods."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from c2st_jax.core import Method, suggest, with_fields
@@ -39,7 +41,7 @@ _METHODS: dict[str, Method] = {
 NAMES = tuple(_METHODS)
 
 
-def by_name(name: str, **fields: Any) -> Method:
+def by_name(name: str, **fields: object) -> Method:
     """The method object that a name stands for, with some of its fields changed.
 
     Args:

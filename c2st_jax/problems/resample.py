@@ -1,13 +1,16 @@
 """A problem made from a user's own data."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from c2st_jax.core import Count, pytree, traced
+from c2st_jax.core.arguments import Data
 from c2st_jax.core.fields import is_built_in
 from c2st_jax.core.loops import at
 from c2st_jax.core.problem import HeldRows
@@ -38,13 +41,18 @@ class Resample(Pairable, HeldRows):
 
     revision: ClassVar[int] = 1  # also covers how frames are encoded
 
-    x: Any = traced()
-    y: Any = traced(default=None)
+    x: Data = traced()
+    y: Data | None = traced(default=None)
 
     def __repr__(self) -> str:
-        shapes = [str(np.shape(rows)) for rows in (self.x, self.y) if rows is not None]
+        shapes = [str(np.shape(rows)) for rows in self._pools]
         flags = [f"{name}=True" for name in ("pooled", "paired") if getattr(self, name)]
         return f"Resample({', '.join(shapes + flags)})"
+
+    @property
+    def _pools(self) -> list[np.ndarray]:
+        """x, and y if there is one. A study makes arrays of them before it draws."""
+        return [cast(np.ndarray, rows) for rows in (self.x, self.y) if rows is not None]
 
     @property
     def _is_one_pool(self) -> bool:
@@ -52,7 +60,7 @@ class Resample(Pairable, HeldRows):
 
     def validate(self, n: int, m: int) -> None:
         super().validate(n, m)
-        held = [np.shape(rows)[0] for rows in (self.x, self.y) if rows is not None]
+        held = [np.shape(rows)[0] for rows in self._pools]
         if self.paired and held != [held[0]] * 2:
             raise ValueError(f"Resample with paired=True needs an x and a y with as many rows; it holds {held}.")
         limits = [("n + m", n + m, sum(held))] if self._is_one_pool else [("n", n, held[0]), ("m", m, held[1])]
@@ -64,38 +72,39 @@ class Resample(Pairable, HeldRows):
                 )
 
     def feature_count(self, n: int, m: int) -> int:
-        return int(np.prod(np.shape(self.x)[1:])) if is_built_in(self) else super().feature_count(n, m)
+        return int(np.prod(np.shape(self._pools[0])[1:])) if is_built_in(self) else super().feature_count(n, m)
 
     def draw(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
-        pools = [jnp.asarray(rows).reshape(len(rows), -1) for rows in (self.x, self.y) if rows is not None]
-        held = sum(map(len, pools))
+        pools = [jnp.asarray(rows).reshape(len(rows), -1) for rows in self._pools]
+        held, in_x = sum(map(len, pools)), len(pools[0])
         if self._is_one_pool:
             chosen = choose(key, held, capacity)
         elif self.paired:
-            pairs = at(choose(key, len(self.x), capacity), pair_numbers(n, capacity))
-            chosen = pairs + jnp.where(indices(capacity) < n, 0, len(self.x))
+            pairs = at(choose(key, in_x, capacity), pair_numbers(n, capacity))
+            chosen = pairs + jnp.where(indices(capacity) < n, 0, in_x)
         else:
-            chosen = choose_from_each(key, (len(self.x), len(self.y)), n, capacity, held)
+            chosen = choose_from_each(key, (in_x, held - in_x), n, capacity, held)
         if len(pools) == 1:
             return at(pools[0], chosen)
         # Two look-ups, since joining the pools would copy them in every trial.
-        x_rows, y_rows = jnp.minimum(chosen, len(self.x) - 1), jnp.maximum(chosen - len(self.x), 0)
-        return jnp.where((chosen < len(self.x))[:, None], at(pools[0], x_rows), at(pools[1], y_rows))
+        x_rows, y_rows = jnp.minimum(chosen, in_x - 1), jnp.maximum(chosen - in_x, 0)
+        return jnp.where((chosen < in_x)[:, None], at(pools[0], x_rows), at(pools[1], y_rows))
 
     def deal(self, key: Array, n: Count, m: Count, capacity: int) -> Array:
         # One pool is in random order already.
         return super().deal(key, n, m, capacity) if self.paired else self.draw(key, n, m, capacity)
 
     def numbered(self) -> tuple[Self, np.ndarray]:
-        rows = np.concatenate([np.reshape(pool, (len(pool), -1)) for pool in (self.x, self.y) if pool is not None])
+        rows = np.concatenate([np.reshape(pool, (len(pool), -1)) for pool in self._pools])
         number = np.arange(len(rows))
         parts = np.stack([number % 2**16, number - number % 2**16], 1).astype(np.float32)  # float32 holds both exactly
-        return dataclasses.replace(
-            self, x=parts[: len(self.x)], y=None if self.y is None else parts[len(self.x) :]
-        ), rows
+        return self._holding(parts), rows
 
     def in_float32(self, invariance: Invariance) -> tuple[Self, Units]:
-        rows, units = to_float32(self.x, self.x[:0] if self.y is None else self.y, invariance)
-        return dataclasses.replace(
-            self, x=rows[: len(self.x)], y=None if self.y is None else rows[len(self.x) :]
-        ), units
+        x, *y = self._pools
+        rows, units = to_float32(x, y[0] if y else x[:0], invariance)
+        return self._holding(rows), units
+
+    def _holding(self, rows: np.ndarray) -> Self:
+        in_x = len(self._pools[0])
+        return dataclasses.replace(self, x=rows[:in_x], y=None if self.y is None else rows[in_x:])

@@ -1,11 +1,14 @@
 """Problems made from a user's own sampling function."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from c2st_jax.core import Count, pytree, static, traced
 from c2st_jax.core.alignment import in_order_of
@@ -38,7 +41,7 @@ class JaxSampler(Pairable):
     """
 
     function: Callable[..., tuple[Array, Array]] = static(rule=CALLABLE)
-    params: dict[str, Any] | None = traced(default=None, rule=PARAMS)
+    params: dict[str, object] | None = traced(default=None, rule=PARAMS)
 
     @property
     def revision(self) -> int:  # type: ignore[override]
@@ -77,8 +80,8 @@ class NumpySampler(Pairable, HostProblem):
         1.0
     """
 
-    function: Callable[..., tuple[Any, Any]] = static(rule=CALLABLE)
-    params: dict[str, Any] | None = traced(default=None, rule=PARAMS)
+    function: Callable[..., tuple[ArrayLike, ArrayLike]] = static(rule=CALLABLE)
+    params: dict[str, object] | None = traced(default=None, rule=PARAMS)
 
     def draw_on_host(self, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
         x, y = map(np.asarray, _pair(self.function(rng, n, m, **(self.params or {})), n, m))

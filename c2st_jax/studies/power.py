@@ -1,17 +1,21 @@
 """Power studies."""
 
+from __future__ import annotations
+
 import dataclasses
 import operator
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled, suited_to
+from c2st_jax.core.arguments import Methods, Problems, Sizes
 from c2st_jax.core.limits import MOST_ROWS, MOST_SETTINGS, check_limit
 from c2st_jax.core.rules import FRACTION, at_least
+from c2st_jax.core.seeds import Seed
 from c2st_jax.data.samples import as_samples
 from c2st_jax.engine.adapters import adapted_problem
 from c2st_jax.engine.execution import Execution
@@ -20,21 +24,24 @@ from c2st_jax.studies.design import Design
 from c2st_jax.studies.grid import PROBLEM, Posed, Setting, check_kept, expand_all, target_of
 from c2st_jax.studies.study import Study
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 _TABLE_COLUMNS = {"method", "n", "m", "trials", "failed", "rejections", "power", "ci_low", "ci_high"}
 
 
 def power(
-    problem: Any,
-    methods: Any = DEFAULT_METHOD,
+    problem: Problems,
+    methods: Methods = DEFAULT_METHOD,
     *,
-    n: Any,
-    m: Any = None,
-    sweep: Mapping[str, Any] | None = None,
+    n: Sizes,
+    m: Sizes | None = None,
+    sweep: Mapping[str, Iterable[object]] | None = None,
     trials: int = 500,
     alpha: float = 0.05,
-    rng: Any = None,
+    rng: Seed = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    executor: Any = None,
+    executor: Client | None = None,
     progress: bool = True,
     keep: Sequence[str] | str = (),
     workers: int | None = None,

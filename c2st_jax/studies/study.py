@@ -1,5 +1,7 @@
 """The result of a power study."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import os
@@ -8,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from c2st_jax.api.intervals import clopper_pearson
 from c2st_jax.core import Method
 from c2st_jax.core.captions import captions
 from c2st_jax.core.rules import FRACTION
-from c2st_jax.core.seeds import Stream, as_seed
+from c2st_jax.core.seeds import Seed, Stream, as_seed
 from c2st_jax.engine.adapters import as_given
 from c2st_jax.studies import selection, summaries
 from c2st_jax.studies.design import Design, warn_of_unreachable_level
@@ -21,6 +24,7 @@ from c2st_jax.studies.storage.archive import as_path, load_study, save_study
 from c2st_jax.studies.typeset import Typeset
 
 if TYPE_CHECKING:
+    from distributed import Client
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -193,7 +197,7 @@ class Study:
             )
         return cast(Method, as_given(own._design.settings[row].method))
 
-    def at_alpha(self, alpha: float) -> "Study":
+    def at_alpha(self, alpha: float) -> Study:
         """Count the same trials at another level.
 
         Args:
@@ -206,7 +210,7 @@ class Study:
         warn_of_unreachable_level(self.settings, self._resamples, alpha)
         return dataclasses.replace(self, alpha=float(alpha))
 
-    def select(self, rows: Any) -> "Study":
+    def select(self, rows: ArrayLike) -> Study:
         """Keep some rows of the table.
 
         Args:
@@ -216,7 +220,7 @@ class Study:
             A new `Study` of those rows.
         """
         if isinstance(getattr(rows, "dtype", None), pd.BooleanDtype):  # a mask from a field that some methods lack
-            rows = rows.to_numpy(bool, na_value=False)
+            rows = pd.Series(rows).to_numpy(bool, na_value=False)
         try:
             chosen = np.arange(len(self.settings))[np.ravel(rows)] if np.size(rows) else np.array([], int)
         except IndexError as error:
@@ -251,7 +255,7 @@ class Study:
         winners = self.select(np.concatenate(rows))
         return selection.compare(winners.settings, winners.pvalues, self.alpha, a, b, self._case_keys)
 
-    def best(self, method: str | None = None) -> "Study":
+    def best(self, method: str | None = None) -> Study:
         """Keep, for each size and problem, the row that rejects most often.
 
         That row's power flatters it, since luck helped it to win. `confirm` measures it afresh.
@@ -269,11 +273,11 @@ class Study:
         method: str | None = None,
         *,
         trials: int | None = None,
-        rng: Any = None,
+        rng: Seed = None,
         checkpoint: str | os.PathLike[str] | None = None,
-        executor: Any = None,
+        executor: Client | None = None,
         progress: bool | None = None,
-    ) -> "Study":
+    ) -> Study:
         """Run the rows of `best(method)` on fresh trials, which had no part in choosing them.
 
         A loaded study holds no code, and cannot be confirmed.
@@ -310,11 +314,11 @@ class Study:
         self,
         x: str | None = None,
         *,
-        ax: "Axes | None" = None,
+        ax: Axes | None = None,
         bands: bool | Literal["auto", "bars"] = "auto",
         legend: bool = True,
         panels: str | Sequence[str] | None = None,
-    ) -> "Figure":
+    ) -> Figure:
         """Draw each method's rejection rate, with its 95% interval.
 
         Args:
@@ -334,7 +338,7 @@ class Study:
         settings = list(self.settings.columns[1:])
         return plot_study(self.table, settings, self.alpha, self._colour_order, x, ax, bands, legend, panels)
 
-    def plot_time(self, *, ax: "Axes | None" = None, legend: bool = True) -> "Figure":
+    def plot_time(self, *, ax: Axes | None = None, legend: bool = True) -> Figure:
         """Draw power against the seconds of a trial. A method has a point for each size, averaged over the problems.
 
         Args:
@@ -348,7 +352,7 @@ class Study:
 
         return plot_time(self._timed_table, self._method_keys, ["n", "m"], self._colour_order, ax, legend)
 
-    def plot_heatmap(self, x: str, y: str, *, ax: Any = None) -> Any:
+    def plot_heatmap(self, x: str, y: str, *, ax: Axes | None = None) -> Figure:
         """Draw the rejection rate over two settings.
 
         Each method that has both gets a panel for each value of the other settings.
@@ -365,7 +369,7 @@ class Study:
 
         return plot_heatmap(self.table, list(self.settings.columns[1:]), x, y, ax)
 
-    def plot_calibration(self, *, ax: Any = None, legend: bool = True) -> Any:
+    def plot_calibration(self, *, ax: Axes | None = None, legend: bool = True) -> Figure:
         """Draw each row's rejection rate at every level.
 
         On a null problem a valid test stays in or below the band, which holds 95% of uniform p-values' rates.
@@ -391,7 +395,7 @@ class Study:
         save_study(self, as_path("path", path))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Study":
+    def load(cls, path: str | os.PathLike[str]) -> Study:
         """Read a study back.
 
         Args:

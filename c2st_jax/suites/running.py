@@ -1,15 +1,19 @@
 """`benchmark`."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled
 from c2st_jax.core import Method
+from c2st_jax.core.arguments import Methods
 from c2st_jax.core.errors import warn
 from c2st_jax.core.rules import BOOLEAN
+from c2st_jax.core.seeds import Seed
 from c2st_jax.engine.execution import Execution
 from c2st_jax.studies.design import Design
 from c2st_jax.studies.grid import Posed, Setting, expand_all
@@ -19,17 +23,20 @@ from c2st_jax.suites.digits import Digits
 from c2st_jax.suites.result import Benchmark
 from c2st_jax.suites.suite import ALPHA, CASE_KEYS, Case
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 
 def benchmark(
-    methods: Any = DEFAULT_METHOD,
+    methods: Methods = DEFAULT_METHOD,
     suite: str = "blob",
     *,
     trials: int = 200,
-    rng: Any = None,
+    rng: Seed = None,
     check_level: bool = True,
     data: Digits | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    executor: Any = None,
+    executor: Client | None = None,
     progress: bool = True,
     workers: int | None = None,
 ) -> Benchmark:

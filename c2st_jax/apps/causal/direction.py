@@ -1,12 +1,15 @@
 """`cause_effect`, on one pair or many."""
 
+from __future__ import annotations
+
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from c2st_jax.apps.causal import by_cgan, by_location_scale, judges, ties
@@ -31,8 +34,8 @@ _HARMLESS_LUMPS = 0.03  # in log likelihood, for the judges that measure in othe
 
 
 def cause_effect(
-    x: Any,
-    y: Any,
+    x: ArrayLike | Sequence[ArrayLike],
+    y: ArrayLike | Sequence[ArrayLike],
     *,
     generator: str = "location_scale",
     judge: str | None = None,
@@ -42,7 +45,7 @@ def cause_effect(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     workers: int | None = None,
-) -> Any:
+) -> CauseEffectResult | CauseEffectBatch:
     """Decide whether x causes y or y causes x, given that one does and that nothing causes both.
 
     A generator learns to produce each variable from the other, and the direction that fits better wins. By default it

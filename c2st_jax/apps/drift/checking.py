@@ -1,7 +1,9 @@
 """Many batches against one reference."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from c2st_jax.apps.drift.batches import Batch, as_named, group_keys, read_batche
 from c2st_jax.apps.drift.distance import TOLERANCE, measure
 from c2st_jax.apps.drift.report import DriftReport
 from c2st_jax.apps.drift.scorers import FEWEST_ROWS
+from c2st_jax.core.arguments import Data, Name
 from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.core.rules import FRACTION
 from c2st_jax.core.seeds import Seed, Stream, as_seed
@@ -37,8 +40,8 @@ class Checked(NamedTuple):
 
 
 def drift_report(
-    reference: object,
-    batches: object,
+    reference: Data,
+    batches: Mapping[Name, Data] | Iterable[Data | tuple[Hashable, Data]],
     *,
     alpha: float = 0.05,
     tolerance: float = 0.0,

@@ -1,5 +1,7 @@
 """A lower confidence bound on the total variation distance, from a set of rows chosen without the rows it counts."""
 
+from __future__ import annotations
+
 import dataclasses
 import html
 import math
@@ -12,6 +14,7 @@ from c2st_jax.api.notices import warn_of_dependence
 from c2st_jax.api.results import describe_pvalue
 from c2st_jax.apps.drift.scorers import LEARNERS, TRAIN_FRACTION, Scorers
 from c2st_jax.core import Rule
+from c2st_jax.core.arguments import Data
 from c2st_jax.core.rules import FRACTION, NON_NEGATIVE
 from c2st_jax.core.seeds import Seed, Stream, as_seed
 from c2st_jax.core.sizes import train_rows
@@ -103,8 +106,8 @@ class Counts(NamedTuple):
 
 
 def total_variation(
-    x: object,
-    y: object,
+    x: Data,
+    y: Data,
     *,
     tolerance: float = 0.0,
     confidence: float = 0.95,

@@ -1,21 +1,29 @@
 """Whether two variables are independent."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method, standardised_if_undecided
 from c2st_jax.api.notices import warn_of_results
 from c2st_jax.api.results import BaseResult, describe_left_out, describe_pvalue, plain
 from c2st_jax.apps.independence import for_independence
+from c2st_jax.core.arguments import Data, MethodLike
 from c2st_jax.core.errors import warn
-from c2st_jax.core.seeds import as_seed
+from c2st_jax.core.seeds import Seed, as_seed
 from c2st_jax.data.dependence_warnings import pairing_warnings
 from c2st_jax.data.paired import Paired, as_paired, from_origin
 from c2st_jax.engine.adapters import adapted_method
 from c2st_jax.engine.execution import run_one
 from c2st_jax.methods.names import name_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -48,7 +56,7 @@ class IndependenceResult(BaseResult):
         """For a classifier, its balanced accuracy at telling true pairs from shuffled ones."""
         return self.details.get("accuracy")
 
-    def plot(self, x: str | int | None = None, y: str | int | None = None) -> Any:
+    def plot(self, x: str | int | None = None, y: str | int | None = None) -> Figure:
         """Draw a feature of x against one of y, and where their pairs are more common than independence predicts.
 
         Args:
@@ -75,15 +83,15 @@ class IndependenceResult(BaseResult):
 
 
 def independence_test(
-    x: Any,
-    y: Any,
-    method: Any = DEFAULT_METHOD,
+    x: Data,
+    y: Data,
+    method: MethodLike = DEFAULT_METHOD,
     *,
-    rng: Any = None,
+    rng: Seed = None,
     nan_policy: str = "raise",
-    groups: object = None,
+    groups: ArrayLike | Hashable = None,
     memory_limit: float | None = None,
-    **fields: Any,
+    **fields: object,
 ) -> IndependenceResult:
     """Test whether x and y are independent, from rows on which both were measured.
 

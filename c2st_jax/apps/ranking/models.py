@@ -1,5 +1,7 @@
 """`rank_models`: read the sets, score them alike, and put them in order."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Mapping
@@ -21,10 +23,11 @@ from c2st_jax.apps.ranking.scaling import Scaling, fit_scaling, median_bandwidth
 from c2st_jax.apps.ranking.scores import STATISTICS, Scorer, Scores
 from c2st_jax.apps.ranking.tables import copies_table, in_column_order, ranked_table, with_copying
 from c2st_jax.core import Shape
+from c2st_jax.core.arguments import ClassifierLike, Name, SampleSource
 from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.core.limits import MOST_IMAGE_SIZE, MOST_RANKED_ROWS
 from c2st_jax.core.rules import BOOLEAN, FINITE, FRACTION, NONE, at_least, one_of
-from c2st_jax.core.seeds import Stream, as_seed
+from c2st_jax.core.seeds import Seed, Stream, as_seed
 from c2st_jax.data.sets import Request, SampleSet, read_sets
 from c2st_jax.data.tables import Columns
 
@@ -32,10 +35,10 @@ FEWEST, MOST_BY_DEFAULT = 20, 5000
 
 
 def rank_models(
-    real: object,
-    models: Mapping[Any, object],
+    real: SampleSource,
+    models: Mapping[Name, SampleSource],
     *,
-    train: object = None,
+    train: SampleSource | None = None,
     features: Features = None,
     weights: str | os.PathLike[str] | None = None,
     image_size: int | None = None,
@@ -44,10 +47,10 @@ def rank_models(
     exclude: Columns = None,
     standardize: bool | None = None,
     n: int | None = None,
-    classifier: object = None,
+    classifier: ClassifierLike | None = None,
     by: str | tuple[str, ...] | None = None,
     alpha: float = 0.01,
-    rng: Any = None,
+    rng: Seed = None,
     progress: bool = True,
 ) -> Ranking:
     """Rank generative models by how hard their samples are to tell from real data.

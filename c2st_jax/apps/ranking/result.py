@@ -1,9 +1,11 @@
 """The result of `rank_models`."""
 
+from __future__ import annotations
+
 import dataclasses
 import html
-from collections.abc import Callable, Container, Hashable
-from typing import Any
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,9 @@ from c2st_jax.apps.ranking.scores import TITLES
 from c2st_jax.core import suggest
 from c2st_jax.core.rules import at_least
 from c2st_jax.data.sets import SampleSet
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _BASELINE = "(real against real)"
 _MOST_TIES_NAMED, _MOST_COLUMNS_NAMED = 3, 6
@@ -58,7 +63,7 @@ class Ranking:
     _realism: Callable[[np.ndarray], np.ndarray]
     _scored: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)
 
-    def realism(self, model: Any) -> pd.Series:
+    def realism(self, model: Hashable) -> pd.Series:
         """Score how real each of a model's samples looks.
 
         The first call trains two networks, so that each sample is scored by one that never saw it.
@@ -73,7 +78,7 @@ class Ranking:
         labels = self._sets[model].labels[self._sets[model].positions[order]]
         return pd.Series(self._scored[model][order], labels, name="realism")
 
-    def most_realistic(self, model: Any, count: int = 5) -> list[Any]:
+    def most_realistic(self, model: Hashable, count: int = 5) -> list[Hashable]:
         """Find the samples of a model that look most real.
 
         Args:
@@ -86,7 +91,7 @@ class Ranking:
         at_least(1).check("count", count)
         return self.realism(model).index[:count].tolist()
 
-    def least_realistic(self, model: Any, count: int = 5) -> list[Any]:
+    def least_realistic(self, model: Hashable, count: int = 5) -> list[Hashable]:
         """Find the samples of a model that look least real.
 
         Args:
@@ -99,7 +104,7 @@ class Ranking:
         at_least(1).check("count", count)
         return self.realism(model).index[::-1][:count].tolist()
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """Draw the statistics with their intervals, and the baseline.
 
         Returns:
@@ -109,7 +114,7 @@ class Ranking:
 
         return draw_statistics(self.table, self.baseline, self._marks(), _titles(self.baseline))
 
-    def plot_samples(self, models: Any = None, count: int = 6) -> Any:
+    def plot_samples(self, models: Hashable | Sequence[Hashable] = None, count: int = 6) -> Figure:
         """Draw the most and the least realistic images of each model.
 
         Args:

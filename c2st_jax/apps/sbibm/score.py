@@ -1,16 +1,18 @@
 """The C2ST score of simulation-based inference."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
 from c2st_jax.apps.sbibm.folds import Fold
+from c2st_jax.core.arguments import Data
 from c2st_jax.core.errors import warn
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.rules import at_least
-from c2st_jax.core.seeds import as_seed
+from c2st_jax.core.seeds import Seed, as_seed
 from c2st_jax.data.samples import as_samples
 from c2st_jax.engine.execution import Execution
 
@@ -48,7 +50,7 @@ class CrossValidatedAccuracy:
 
 
 def sbibm_c2st(
-    x: Any, y: Any, *, folds: int = 5, rng: Any = None, nan_policy: str = "raise", workers: int | None = None
+    x: Data, y: Data, *, folds: int = 5, rng: Seed = None, nan_policy: str = "raise", workers: int | None = None
 ) -> CrossValidatedAccuracy:
     """The C2ST score as sbibm computes it, for comparison with published scores of posterior samples.
 

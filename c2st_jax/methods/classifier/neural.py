@@ -1,8 +1,11 @@
 """C2ST-NN."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
@@ -93,13 +96,13 @@ class NeuralC2ST(ClassifierTest[Weights]):
     batch_size: int | None = static(default=None, rule=at_least(1, MOST_ROWS) | NONE)
     learning_rate: float = traced(default=0.004, rule=POSITIVE)
     weight_decay: float = traced(default=0.0, rule=NON_NEGATIVE)
-    module: Any = static(default=None)
+    module: Callable[..., Array] | None = static(default=None)
 
     @property
     def _widths(self) -> tuple[int, ...]:
         return tuple(self.hidden) if isinstance(self.hidden, tuple | list) else (self.hidden,)
 
-    def _network(self) -> "Network":
+    def _network(self) -> Network:
         from c2st_jax.nets import classifier  # Flax is slow to import
 
         return classifier.relu_network(self._widths) if self.module is None else classifier.wrap(self.module)

@@ -1,12 +1,15 @@
 """What ME and SCF share: J features, tuned on training rows and compared on the rest."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from c2st_jax.core import AbstractLearner, Batch, Count, Fit, Outcome, Rule, Shape, pytree, static, traced
 from c2st_jax.core.limits import MOST_LOCATIONS, MOST_MATRIX_FEATURES, MOST_STEPS, check_limit
@@ -69,7 +72,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
     grid: ClassVar[np.ndarray]
 
     n_locations: int = static(default=5, rule=at_least(1, MOST_LOCATIONS))
-    init_locations: Any = traced(default=None, rule=NONE | _LOCATIONS)
+    init_locations: ArrayLike | None = traced(default=None, rule=NONE | _LOCATIONS)
     steps: int = static(default=200, rule=at_least(0, MOST_STEPS))
     learning_rate: float = traced(default=0.05, rule=POSITIVE)
     ridge: float = traced(default=1e-5, rule=NON_NEGATIVE)
@@ -112,7 +115,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
 
     @property
     def _count(self) -> int:
-        return self.n_locations if self.init_locations is None else len(self.init_locations)
+        return self.n_locations if self.init_locations is None else np.shape(self.init_locations)[0]
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)

@@ -1,11 +1,15 @@
 """`sample_size`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled
+from c2st_jax.core import Problem
+from c2st_jax.core.arguments import Data, MethodLike
 from c2st_jax.core.limits import MOST_CELLS, MOST_ROWS, check_room
 from c2st_jax.core.rules import FRACTION, NONE, POSITIVE, at_least
-from c2st_jax.core.seeds import as_seed
+from c2st_jax.core.seeds import Seed, as_seed
 from c2st_jax.problems import Resample
 from c2st_jax.studies.planning.pilot import FURTHEST_MULTIPLE, plan_from_pilot
 from c2st_jax.studies.planning.result import SampleSize
@@ -13,22 +17,25 @@ from c2st_jax.studies.planning.runs import BOOTSTRAPS, Runs
 from c2st_jax.studies.planning.search import search
 from c2st_jax.studies.power import with_checked_data
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 _DEFAULT_MAX_N = 16_384
 
 
 def sample_size(
-    problem: Any,
-    method: Any = DEFAULT_METHOD,
+    problem: Problem | tuple[Data, Data],
+    method: MethodLike = DEFAULT_METHOD,
     *,
     power: float = 0.8,
     alpha: float = 0.05,
     ratio: float = 1.0,
     max_n: int | None = None,
     trials: int = 400,
-    rng: Any = None,
+    rng: Seed = None,
     progress: bool = False,
     workers: int | None = None,
-    executor: Any = None,
+    executor: Client | None = None,
 ) -> SampleSize:
     """Find by simulation how many rows a test needs to reach a power.
 
@@ -82,17 +89,18 @@ def sample_size(
     options = {"progress": progress, "workers": workers, "executor": executor}
     runs = Runs(problem, labelled, float(power), float(alpha), float(ratio), trials, as_seed(rng), options)
     from_pilot = isinstance(problem, Resample)
-    if isinstance(problem, Resample) and problem.y is not None and not problem.pooled:
-        size = min(len(problem.x), int(len(problem.y) / ratio + 1e-9))
-        if size < 4 <= min(len(problem.x), len(problem.y)):
-            raise ValueError(f"At ratio={ratio}, y's {len(problem.y)} rows match only {size} of x. Lower it.")
+    held = [*map(len, problem._pools)] if isinstance(problem, Resample) else []
+    if isinstance(problem, Resample) and len(held) == 2 and not problem.pooled:
+        size = min(held[0], int(held[1] / ratio + 1e-9))
+        if size < 4 <= min(held):
+            raise ValueError(f"At ratio={ratio}, y's {held[1]} rows match only {size} of x. Lower it.")
         answer = plan_from_pilot(
             runs, runs.fewest_rows(min(size, max_n or size)), size, max_n or FURTHEST_MULTIPLE * size
         )
     else:
         most = max_n or _DEFAULT_MAX_N
-        if isinstance(problem, Resample):
-            most = min(most, int((len(problem.x) + (0 if problem.y is None else len(problem.y))) / (1 + ratio)))
+        if from_pilot:
+            most = min(most, int(sum(held) / (1 + ratio)))
         answer = search(runs, runs.fewest_rows(most), most)
     return SampleSize(
         n=answer.n,

@@ -1,11 +1,17 @@
 """What `sample_size` returns."""
 
+from __future__ import annotations
+
 import dataclasses
 import html
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -49,7 +55,7 @@ class SampleSize:
         """Whether some size reaches the target."""
         return self.n is not None
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: Axes | None = None) -> Figure:
         """Draw the simulated power against n, with the target and the answer.
 
         Args:

@@ -1,0 +1,42 @@
+"""The types of what users pass. Public modules postpone their annotations, so that `help` shows these names."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from c2st_jax.core.method import Outcome
+from c2st_jax.core.problem import Problem
+
+
+class Frame(Protocol):
+    """A table of pandas, Polars, Arrow, Dask or the like."""
+
+    @property
+    def columns(self) -> object: ...
+
+
+class SparseMatrix(Protocol):
+    def toarray(self) -> np.ndarray: ...
+
+
+class Estimator(Protocol):
+    """A scikit-learn classifier."""
+
+    def fit(self, rows: np.ndarray, labels: np.ndarray, /) -> object: ...
+
+
+Data = ArrayLike | Frame | SparseMatrix | Mapping[str, ArrayLike]
+# Or a folder of images, or a list of their files.
+SampleSource = Data | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Name = TypeVar("Name", bound=Hashable)
+# A column's name, or the labels of each sample's rows.
+Labels = Hashable | Iterable[ArrayLike | Hashable]
+MethodLike = str | Callable[..., Outcome] | Estimator
+Methods = MethodLike | Sequence[MethodLike] | Mapping[str, MethodLike]
+# The callables are Flax modules and classifier tests.
+ClassifierLike = str | Estimator | Callable[..., object] | Sequence[str | Callable[..., object]]
+Problems = Problem | Sequence[Problem] | Mapping[str, Problem]
+Sizes = int | Iterable[int]

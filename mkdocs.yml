@@ -1,0 +1,95 @@
+site_name: c2st_jax
+site_description: Two-sample tests in JAX, with power studies in seconds
+docs_dir: build/docs  # `make docs` gathers the README, docs/ and the executed notebooks there
+site_dir: build/site
+use_directory_urls: false  # so that the site also opens as files
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}  # as on GitHub
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_section_style: list
+            docstring_options: {returns_multiple_items: false, warn_missing_types: false}
+            filters: ["!^_", "^__call__$"]
+            inherited_members: true
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - Start:
+      - Overview: README.md
+      - Quick start: notebooks/quickstart.md
+      - docs/coming-from.md
+      - docs/upgrading.md
+  - Test:
+      - docs/choosing.md
+      - docs/data.md
+      - docs/designs.md
+      - docs/methods.md
+      - docs/command-line.md
+      - docs/files.md
+  - Explain:
+      - docs/explaining.md
+      - Size and drift: docs/drift.md
+      - "Notebook: a drift check": notebooks/drift.md
+  - Study:
+      - docs/studies.md
+      - "Notebook: a power study": notebooks/power_study.md
+      - "Notebook: a sweep": notebooks/sweep.md
+      - docs/sample-size.md
+      - docs/checkpoints.md
+      - docs/clusters.md
+      - docs/power-command.md
+  - Benchmark:
+      - docs/competitors.md
+      - docs/benchmarks.md
+      - "Notebook: a new statistic": notebooks/benchmark.md
+      - docs/extending.md
+  - Apply:
+      - docs/independence.md
+      - "Notebook: independence": notebooks/independence.md
+      - docs/posteriors.md
+      - "Notebook: a posterior": notebooks/posterior_check.md
+      - docs/generative-models.md
+      - "Notebook: generative models": notebooks/generative_models.md
+      - docs/cause-and-effect.md
+      - "Notebook: cause and effect": notebooks/cause_effect.md
+  - Reference:
+      - docs/reference/tests.md
+      - docs/reference/methods.md
+      - docs/reference/studies.md
+      - docs/reference/problems.md
+      - docs/reference/applications.md
+      - docs/reference/extending.md
+      - docs/limits.md
+      - docs/formats.md
+  - Evidence and design:
+      - docs/experiments.md
+      - docs/performance.md
+      - docs/accelerators.md
+      - docs/architecture.md
