@@ -64,12 +64,10 @@ nav:
       - docs/sample-size.md
       - docs/checkpoints.md
       - docs/clusters.md
-      - docs/power-command.md
   - Benchmark:
-      - docs/competitors.md
+      - docs/extending.md
       - docs/benchmarks.md
       - "Notebook: a new statistic": notebooks/benchmark.md
-      - docs/extending.md
   - Apply:
       - docs/independence.md
       - "Notebook: independence": notebooks/independence.md

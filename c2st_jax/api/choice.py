@@ -44,7 +44,8 @@ def as_method(method: Any, fields: dict[str, Any] | None = None) -> Any:
     elif not callable(method):
         raise TypeError(f"method must be a method object or one of {', '.join(NAMES)}; got {method!r}.")
     for name in {"weights", "sample_weight", "sample_weights"}.intersection(fields or ()):
-        if name not in field_values(method) or is_list_like((fields or {})[name]):  # an estimator may have a rule
+        # An estimator's own field, as in weights="distance", is no sampling weight.
+        if name not in field_values(method) or is_list_like((fields or {})[name]):
             raise TypeError(_NO_WEIGHTS)
     for name in {"paired", "strata"}.intersection(fields or ()) - field_values(method).keys():
         raise TypeError(Message(Argument(name), " is not taken here. Run two_sample_test on each two samples."))

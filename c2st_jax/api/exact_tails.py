@@ -40,7 +40,7 @@ def with_exact_tails(method: AbstractMethod, results: Results, xs: np.ndarray, y
         table = Table.of(xs.reshape(-1, n)[i], ys.reshape(-1, m)[i])
         if not resamples[i] and table.pooled.max() <= COARSE_TIE * (n + m):
             continue
-        if large_ks or len(table.pooled) <= 2:  # on two values the three tests are one
+        if large_ks or len(table.pooled) <= 2:  # with two values, the three rank tests are the same
             log = log_ks_tail(table)
         elif pvalues[i] * (resamples[i] + 1) < 1.5:
             # At levels above the floor the permutations still decide, so the level holds.

@@ -60,7 +60,7 @@ def warn_of_few_rows(
         in_x, in_y = (np.ceil(np.array(own) * size / sum(own)) for own, size in zip(scheme.counts, (n, m), strict=True))
         tested += " within their strata"
     if scheme.kind in ("pairs", "strata"):
-        # Swapping the samples whole ties with the data, save for a classifier, which says which sample is which.
+        # Except for a classifier, swapping x and y gives the same statistic, which doubles the least p-value.
         ties = 1 + (np.array_equal(in_x, in_y) and "accuracy" not in results.details)
         smallest = max(smallest, ties * np.exp(-log_choose(in_x + in_y, in_x).sum()))
     if smallest > 0.05:

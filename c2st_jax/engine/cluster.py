@@ -21,7 +21,7 @@ from c2st_jax.engine.shipping import pack
 from c2st_jax.engine.sources import Cells
 
 _PREFIX = "c2st-jax"
-# Dask spends longer on a task than a cheap test does on a chunk, so a task takes several chunks. Its length gcells
+# Dask spends longer on a task than a cheap test does on a chunk, so a task takes several chunks. Its length grows
 # with the threads, which keeps the client to about this many tasks a second.
 _TASKS_A_SECOND, _TASK_SECONDS, _MOST_CHUNKS_A_TASK = 40, (0.5, 10), 4096
 _TASKS_A_THREAD = 3

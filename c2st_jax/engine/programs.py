@@ -110,7 +110,7 @@ class Program:
             name = store.name_of(repr((self._key, self._signature)), self._device)
         compiled = store.load(name, self._device)
         if compiled is None:
-            # What comes out of JAX's own cache is serialised without its code. Under a new name, nothing does.
+            # A program from JAX's own cache would be stored without its code. A new name bypasses that cache.
             cached = jax.config.jax_compilation_cache_dir and store.folder()  # type: ignore[attr-defined]
             compiled = self.build(self.lower(f"program_{secrets.token_hex(8)}" if cached else "program")[1])
             store.save(name, compiled)

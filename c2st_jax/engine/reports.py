@@ -103,7 +103,7 @@ class Outcomes(Report):
 
 
 def _check_logarithms(values: np.ndarray, task: Task) -> None:
-    # The logarithm of 1 may be rounded up by a few times 1e-7, but never by a speck such as a tiny p-value.
+    # Rounding can lift log(1) to a few times 1e-7. A far smaller positive value must be a p-value itself.
     if (wrong := (values > 1e-5) | ((values > 0) & (values < 1e-9))).any():
         raise ValueError(
             f"{getattr(task, 'title', 'The method')} returned log_pvalue={values[wrong][0]:.3g}. That field holds the "

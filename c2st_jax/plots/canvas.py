@@ -22,7 +22,7 @@ def new_panels(count: int, columns: int = 3, **options: Any) -> tuple[Any, list[
 
 def figure_of(ax: Axes) -> Figure:
     assert ax.figure is not None
-    return ax.figure.figure  # that of a subfigure too
+    return ax.figure.figure  # the top figure, if the axes are in a subfigure
 
 
 def axes_or_new(ax: Any) -> Any:

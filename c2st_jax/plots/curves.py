@@ -115,7 +115,7 @@ def _lay_out(
         free = [column for column in settings if column not in ("problem", *(by_panel or ()))] or ["n"]
         along = x or max(free, key=lambda c: (rows[c].nunique() > 1, rows[c].notna().all(), rows[c].nunique()))
         others = varying(rows, settings, besides=[along])
-        if along == "problem":  # what each problem has one value of is part of it
+        if along == "problem":  # a column with one value for each problem only describes that problem
             others = [column for column in others if rows.groupby("problem")[column].nunique().max() > 1]
         split = [column for column in by_panel or () if column not in named]
         if by_panel is None:

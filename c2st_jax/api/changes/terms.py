@@ -43,7 +43,7 @@ def as_terms(columns: Sequence[Column], changed: np.ndarray) -> Terms:
     """A `changed` column is ranked within each sample, so that its own change is not taken for one of dependence."""
     rows, n, waves = len(columns[0].values), columns[0].n, waves_for(len(columns))
     normal = ndtri((np.arange(2 * rows) + 0.5) / (2 * rows))
-    # A rank is a place in these tables.
+    # These tables are indexed by rank.
     tables = np.vstack([normal, np.cos(np.outer(np.arange(2, waves + 1) * np.pi, np.arange(2 * rows) / (2 * rows)))])
     tables, blocks, owners, costs, is_score, present = tables.astype(np.float32), [], [], [], [], []
     for owner, column in enumerate(columns):

@@ -61,7 +61,7 @@ class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
 
     def _training(self, key: Array, x: Array, y: Array, rows: Count) -> Batch:
         """The first rows with y shuffled, against the same rows as they are."""
-        # Rows that fill no block add less than one for each block.
+        # Leftover rows also train, and there are fewer of those than blocks.
         units = len(x) // self.group
         room = min(train_rows(units, self.method.train_fraction) + ceil_div(units, _BLOCK_ROWS), units) * self.group
         place = indices(2 * room)

@@ -55,7 +55,7 @@ class Reference:
         at_zero = 2 * (real.residual + own.residual) / (n * (n - 1)) + 4 * across.residual / n**2
         witness_norm = estimate + (2 - real.rows.mean() - own.rows.mean()) / n
         slope = linear / witness_norm if witness_norm > 1e-12 else 0.0
-        # `linear` holds twice the variance at zero as noise. Any more than the slope explains is kept.
+        # `linear` includes noise of twice the variance at zero. What the slope does not explain of it is kept.
         floor = at_zero + max(linear - 2 * at_zero - slope * max(estimate, 0), 0)
         return Discrepancy(estimate, _score_interval(estimate, floor, slope, n), on_reference, on_sample)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,7 @@ def rank_models(
     own = {} if classifier is None else {"classifier": as_classifier_test(classifier)}
     by = _checked_order(by, (*STATISTICS, *own))
     seed, extractor = as_seed(rng), as_extractor(features, weights, image_size)
-    titles = {model: f"model {model!r}" for model in models}
+    titles: dict[Hashable, str] = {model: f"model {model!r}" for model in models}
     trusted = {"real": real} | ({} if train is None else {"train": train})
     request = Request(
         pick=functools.partial(_pick, seed, n),

@@ -31,7 +31,7 @@ def compare(scores: dict[Hashable, Scores], by: tuple[str, ...] | None, alpha: f
     rest = [_most_decisive(pair, 2 * len(pairs), alpha) for pair, found in zip(pairs, plain, strict=True) if not found]
     decided: list[Decision] = []
     for found in [*filter(None, plain), *sorted(filter(None, rest), key=lambda found: found.pvalue)]:
-        if found.worse not in ahead_of(found.better, [one[:2] for one in decided]):  # else a circle
+        if found.worse not in ahead_of(found.better, [one[:2] for one in decided]):  # or A would beat B and B beat A
             decided.append(found)
     return pd.DataFrame(decided, columns=Decision._fields)
 

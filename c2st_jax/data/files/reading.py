@@ -19,7 +19,7 @@ from c2st_jax.data.files.workbook import read_workbook
 
 Table: TypeAlias = pd.DataFrame | np.ndarray
 FilePath = str | os.PathLike[str]
-# From the names of all the columns to those that will be used. The others are never judged.
+# From the names of all the columns to those that will be used. The others are not checked for faults.
 Chooser = Callable[[Sequence[str]], Collection[object]]
 
 _DETECT = ReadOptions()

@@ -75,7 +75,7 @@ class TreeC2ST(ClassifierTest[Forest]):
         return dataclasses.replace(super().for_witness(shape), regularization=self.regularization + 20)
 
     def fit(self, key: Array, batch: Batch) -> Fit[Scaled[Forest]]:
-        # Scaling could only round distinct values together.
+        # Trees need no scaling, and its rounding could merge distinct values.
         unscaled = Scaler(*(jnp.full(batch.d, value, jnp.float32) for value in (0, 1, 3e38)))
         forest, ok, details = self.train(key, batch)
         return Fit(Scaled(unscaled, forest), ok, details)

@@ -45,7 +45,7 @@ def choose_pairs(points: Array, category: Array) -> Array:
     if not _MOST_FULLY_PAIRED < d <= _MOST_PAIRED:
         return jnp.asarray(_all(d if d <= _MOST_FULLY_PAIRED else 0, 2))
     products = matmul(points.T, points)
-    # That two levels of a category exclude each other is no news.
+    # Two levels of one category always exclude each other, so they make a useless pair.
     strength = jnp.where(category[:, None] == category[None], products, jnp.abs(products))
     return jnp.stack([indices(d), jnp.where(np.eye(d, dtype=bool), -jnp.inf, strength).argmax(1).astype(jnp.int32)])
 

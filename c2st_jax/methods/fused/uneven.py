@@ -14,7 +14,7 @@ from c2st_jax.numerics.evidence import of_single, of_sum
 
 # More strata than this share their sums, and so do more columns. That bounds the work.
 BINS, MOST_COLUMNS = 16, 32
-SHARE = 0.1  # of the level
+SHARE = 0.1  # a share of the test's level
 
 
 def sums_by_stratum(features: Array, layout: Features[np.ndarray], strata: Array, contrast: Array) -> Array:

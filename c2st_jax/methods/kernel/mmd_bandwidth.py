@@ -56,7 +56,7 @@ def _of_independent_rows(kernel: Kernel, grid: Array, batch: Batch) -> Array:
     rows, weights = in_blocks(batch.rows, size), in_blocks(sides, size)
     units = in_blocks(jnp.where(index < batch.total, unit, -1), size, -1)
     ends = batch.rows[:1], at(batch.rows, batch.total - 1)[None]
-    offsets = lax.map(lambda bandwidth: gram(kernel, *ends, bandwidth)[0, 0], grid)  # these spare digits
+    offsets = lax.map(lambda bandwidth: gram(kernel, *ends, bandwidth)[0, 0], grid)  # this keeps more digits
 
     def add_tile(i: Array, j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         squared = squared_distances(rows[i], rows[j])

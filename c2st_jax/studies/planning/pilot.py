@@ -54,7 +54,7 @@ def _shows_a_difference(runs: Runs, size: int) -> bool:
         study = runs.study(sampler, size, _RUNS_A_PILOT, sweep={"problem.pilot": pilots})
         evidence = np.append(evidence, np.nan_to_num(_evidence(study.pvalues)).mean(1))
         if (evidence >= evidence[0] - 1e-9).sum() > 0.05 * (_RELABELLED_PILOTS + 1):
-            return False  # the remaining pilots cannot change that
+            return False  # the remaining relabellings cannot change the verdict
     return True
 
 

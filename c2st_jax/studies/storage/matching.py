@@ -157,7 +157,7 @@ class Matcher:
             elif _is_namesake(row, old):
                 found = self._objection(index, old, doubted, replay)
                 same += [] if found else [old]
-                # Python code that only ever raised has been mended, and just runs again.
+                # Python code whose stored trials all failed may have been fixed since, so it runs again.
                 mended = row["code"]["method"] is None and all(np.isnan(pvalue) for *_, pvalue in old.samples)
                 objection = objection if mended else found or objection
         # Where the sweep's values are themselves code, other code is just another value.
