@@ -32,6 +32,7 @@ plugins:
             docstring_section_style: list
             docstring_options: {returns_multiple_items: false, warn_missing_types: false}
             filters: ["!^_", "^__call__$"]
+            force_inspection: true  # `pytree` makes the classes' signatures at run time
             inherited_members: true
             members_order: source
             separate_signature: true

@@ -114,7 +114,7 @@ def map_blocks(
     """A row-wise function of the first `count` rows, `size` at a time. A row gives floats of shape `each`."""
     if len(rows) <= size:
         return function(rows)
-    blocks = in_blocks(lax.optimization_barrier(rows), size)  # if fused with the padding, the code that makes them would not vectorise
+    blocks = in_blocks(lax.optimization_barrier(rows), size)  # fusing with the padding would stop vectorisation
     start = jnp.zeros((len(blocks), size, *each), jnp.float32)
     count = len(rows) if count is None else count
     found = fold_blocks(lambda i, out: out.at[i].set(function(blocks[i])), start, count, size, len(rows))

@@ -73,7 +73,7 @@ def _processor() -> list[str]:
         with open("/proc/cpuinfo") as file:
             first = file.read(2**14).split("\n\n")[0].splitlines()
     except OSError:
-        return [platform.machine(), platform.node()]  # its features are unknown, so no other machine may share its programs
+        return [platform.machine(), platform.node()]  # unknown features, so no other machine shares programs
     wanted = ("model", "cpu family", "flags", "Features", "CPU implementer", "CPU part", "isa")
     return [platform.machine(), *(line for line in first if line.startswith(wanted))]
 

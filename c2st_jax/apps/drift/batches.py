@@ -68,7 +68,7 @@ def read_batches(
     }
     kinds = {label: _kind(column) for label, column in models.items()}
     misfits = {title: _misfits(models, kinds, frame) for title, frame in frames.items()}
-    # Missing values replace a column that does not match. Any values of the reference's own would make its rare levels look common.
+    # A column that does not match is blanked. Copying the reference's values would make its rare levels look common.
     aligned = {
         title: frame.loc[:, np.array([label not in misfits[title] for label in frame.columns], bool)].reindex(
             columns=first.columns
