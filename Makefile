@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Compiling takes most of the tests' time, and two processes fill two cores with it.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: figure1 test test-costly test-slow test-lowest lint docs test-install examples golden bench gpu-report gpu-compile
+.PHONY: figure1 test test-costly test-sample test-slow test-lowest lint docs test-install examples golden bench gpu-report gpu-compile
 
 figure1: $(VENV)/.installed
 	$(BIN)/c2st figure1 --out out
@@ -14,6 +14,9 @@ test: $(VENV)/.installed-test
 
 test-costly: $(VENV)/.installed-test
 	$(PYTEST) -m 'costly and not slow' $(TESTS)
+
+test-sample: $(VENV)/.installed-test
+	$(PYTEST) -m sampled $(TESTS)
 
 test-slow: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -m slow $(TESTS)

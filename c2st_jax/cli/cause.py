@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from c2st_jax.apps.causal.direction import GENERATORS, JUDGES, cause_effect
-from c2st_jax.apps.causal.results import CauseEffectBatch, CauseEffectResult
+from c2st_jax.apps.causal.results import CauseEffectResult
 from c2st_jax.cli.common import print_json
 from c2st_jax.cli.reading import add_reading_arguments, as_frame, named_columns, read_options, used_columns
 from c2st_jax.data.files import read_table
@@ -62,7 +62,6 @@ def run(arguments: argparse.Namespace) -> int:
         nan_policy=arguments.nan_policy,
         progress=len(pairs) > 1 and sys.stderr.isatty(),
     )
-    assert isinstance(results, CauseEffectBatch)
     reports = []
     for index, (path, result) in enumerate(zip(arguments.files, results, strict=True)):
         names = {"file": path, "x": result.names[0], "y": result.names[1]}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,7 +36,7 @@ def power(
     *,
     n: Sizes,
     m: Sizes | None = None,
-    sweep: Mapping[str, Iterable[object]] | None = None,
+    sweep: Mapping[str, object] | None = None,
     trials: int = 500,
     alpha: float = 0.05,
     rng: Seed = None,

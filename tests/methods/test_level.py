@@ -32,9 +32,11 @@ def default(name):
     return cj.methods.by_name(name, permutations=199)
 
 
-@pytest.mark.parametrize(
-    "size", [SIZES[0], *(pytest.param(size, marks=pytest.mark.slow) for size in SIZES[1:])], ids=str
-)
+def marks_of(size):
+    return {(20, 20): [], (200, 200): [pytest.mark.slow, pytest.mark.sampled]}.get(size, [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("size", [pytest.param(size, marks=marks_of(size)) for size in SIZES], ids=str)
 @pytest.mark.parametrize("name", quick_only(NAMES, DISTINCT))
 def test_level(name, size):
     gaussian, lognormal, binary = null_pvalues(default(name), features_for(name), *size)
@@ -67,6 +69,7 @@ def test_level_on_large_samples(name, n):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_power_floor(name):
     floor = {"mmd_linear": 0.4, "scf_grid": 0.8}.get(name, 0.9)

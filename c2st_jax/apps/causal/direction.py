@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,9 +33,24 @@ _FEWEST_ROWS, _PAIRS_AT_ONCE = 20, 128
 _HARMLESS_LUMPS = 0.03  # in log likelihood, for the judges that measure in other units
 
 
+class _Options(TypedDict, total=False):
+    generator: str
+    judge: str | None
+    ensemble: int
+    rng: Seed
+    nan_policy: str
+    checkpoint: str | os.PathLike[str] | None
+    progress: bool | None
+    workers: int | None
+
+
+@overload
+def cause_effect(x: Sequence[Sized], y: Sequence[Sized], **options: Unpack[_Options]) -> CauseEffectBatch: ...  # type: ignore[overload-overlap]
+@overload
+def cause_effect(x: ArrayLike, y: ArrayLike, **options: Unpack[_Options]) -> CauseEffectResult: ...
 def cause_effect(
-    x: ArrayLike | Sequence[ArrayLike],
-    y: ArrayLike | Sequence[ArrayLike],
+    x: ArrayLike | Sequence[Sized],
+    y: ArrayLike | Sequence[Sized],
     *,
     generator: str = "location_scale",
     judge: str | None = None,
