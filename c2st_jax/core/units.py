@@ -14,6 +14,8 @@ Invariance = Literal["monotone", "affine", "similarity"] | None
 _SAFE_EXPONENT = 20
 # A wild value may not push the ordinary ones below the first of these. It is itself kept within the second.
 _SMALLEST, _LARGEST = 2.0**-20, 2.0**100
+# Places in a sample that follow no period: steps of the golden ratio.
+_SCATTERED = np.arange(64) * 0.6180339887 % 1
 
 
 class Units(NamedTuple):
@@ -67,10 +69,24 @@ def _order_preserving(pooled: np.ndarray) -> np.ndarray:
     return np.swapaxes(cast, -1, -2)
 
 
-def _centre(pooled: np.ndarray, per_feature: bool) -> tuple[np.ndarray, Units]:
-    # A median of a few rows is a value of the data, so integers stay exact, and outliers do not move it.
+def _origin(pooled: np.ndarray) -> np.ndarray:
+    """(..., 1, d): a value of each column, so that integers stay exact, near those that must stay apart."""
     probe = np.sort(pooled[..., :: max(pooled.shape[-2] // 16, 1), :], axis=-2)
     origin = probe[..., probe.shape[-2] // 2, None, :]
+    # A frequent or periodic code for missing can win that median, and the cast would then merge the real values.
+    others = np.sort(pooled[..., (_SCATTERED * pooled.shape[-2]).astype(int), :], axis=-2)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps, distances = np.diff(others, axis=-2), np.abs(others[..., 1:, :] - origin.astype(np.float64))
+        merges = ((gaps > 0) & (gaps < np.finfo(np.float32).eps * distances)).any(-2)
+    for *pair, column in np.argwhere(merges):
+        distinct = np.unique(pooled[*pair, :, column])
+        distinct = distinct[np.isfinite(distinct)]
+        origin[*pair, 0, column] = distinct[len(distinct) // 2]
+    return origin
+
+
+def _centre(pooled: np.ndarray, per_feature: bool) -> tuple[np.ndarray, Units]:
+    origin = _origin(pooled)
     with np.errstate(invalid="ignore", over="ignore"):
         if pooled.dtype.kind in "iu":
             high, low = np.maximum(pooled, origin), np.minimum(pooled, origin)

@@ -6,6 +6,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from support import MULTIVARIATE, fewest_rejections, holds_level, quick_only
 
 import c2st_jax as cj
+from c2st_jax.core.units import to_float32
 from c2st_jax.numerics.host_scaling import HostScaler
 from c2st_jax.numerics.scaling import PROBE_ROWS, fit_resistant_scaler
 
@@ -37,6 +38,21 @@ def test_the_level_holds(name, rng):
     xs, ys = np.where(rng.random((2, 1000, 200, 2)) < 0.03, 999_999, rng.standard_cauchy((2, 1000, 200, 2)))
     fields = {"standardize": True, "bandwidth": "median"} if name.startswith("mmd") else {}
     assert holds_level(cj.batch_test(xs, ys, name, rng=0, permutations=199, **fields).pvalue, len(LEARNED) + 1)
+
+
+@pytest.mark.parametrize("coded", [np.arange(120) % 30 == 0, np.arange(120) % 5 < 3], ids=["periodic", "most rows"])
+@pytest.mark.parametrize(("code", "level"), [(1e12, 0.0), (-1e8, 0.0), (0.0, 1.7e12), (10**15, 0)])
+def test_a_code_for_missing_does_not_round_the_other_values_away(rng, coded, code, level):
+    rows = np.where(coded[:, None], code, level + rng.integers(100, size=(2, 120, 2)))
+    cast, _ = to_float32(*rows, "affine")
+    real, tested = rows[:, ~coded].reshape(-1, 2), cast[np.tile(~coded, 2)]
+    np.testing.assert_array_equal(np.sign(np.diff(tested, axis=0)), np.sign(np.diff(real, axis=0)))
+
+
+def test_a_shift_is_found_beside_a_periodic_code(rng):
+    (x,), (y,) = wild_pairs(rng, 0, 0, 0, pairs=1)
+    x[::25, 1] = y[::25, 1] = 1e12
+    assert cj.two_sample_test(x, y, "me", rng=0).pvalue <= 0.001
 
 
 def test_an_estimator_sees_past_them(rng):
