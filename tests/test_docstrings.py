@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,11 @@ def faults(value):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_it_is_documented_and_typed(name):
     assert list(faults(PUBLIC[name])) == []
+
+
+@pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if inspect.isfunction(value)])
+def test_a_functions_annotations_resolve_at_run_time(name):
+    assert typing.get_type_hints(PUBLIC[name]).keys() == {*inspect.signature(PUBLIC[name]).parameters, "return"}
 
 
 def test_the_reference_lists_each_name_once():

@@ -28,6 +28,12 @@ class Estimator(Protocol):
     def fit(self, rows: np.ndarray, labels: np.ndarray, /) -> object: ...
 
 
+class DaskClient(Protocol):
+    """A `dask.distributed.Client`. Dask is optional, so it is not imported."""
+
+    def scheduler_info(self) -> object: ...
+
+
 Data = ArrayLike | Frame | SparseMatrix | Mapping[str, ArrayLike]
 # Or a folder of images, or a list of their files.
 SampleSource = Data | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

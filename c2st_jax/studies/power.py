@@ -6,13 +6,13 @@ import dataclasses
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled, suited_to
-from c2st_jax.core.arguments import Methods, Problems, Sizes
+from c2st_jax.core.arguments import DaskClient, Methods, Problems, Sizes
 from c2st_jax.core.limits import MOST_ROWS, MOST_SETTINGS, check_limit
 from c2st_jax.core.rules import FRACTION, at_least
 from c2st_jax.core.seeds import Seed
@@ -23,9 +23,6 @@ from c2st_jax.problems import Resample
 from c2st_jax.studies.design import Design
 from c2st_jax.studies.grid import PROBLEM, Posed, Setting, check_kept, expand_all, target_of
 from c2st_jax.studies.study import Study
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 _TABLE_COLUMNS = {"method", "n", "m", "trials", "failed", "rejections", "power", "ci_low", "ci_high"}
 
@@ -41,7 +38,7 @@ def power(
     alpha: float = 0.05,
     rng: Seed = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    executor: Client | None = None,
+    executor: DaskClient | None = None,
     progress: bool = True,
     keep: Sequence[str] | str = (),
     workers: int | None = None,

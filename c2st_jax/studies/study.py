@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from c2st_jax.api.intervals import clopper_pearson
 from c2st_jax.core import Method
+from c2st_jax.core.arguments import DaskClient
 from c2st_jax.core.captions import captions
 from c2st_jax.core.rules import FRACTION
 from c2st_jax.core.seeds import Seed, Stream, as_seed
@@ -24,7 +25,6 @@ from c2st_jax.studies.storage.archive import as_path, load_study, save_study
 from c2st_jax.studies.typeset import Typeset
 
 if TYPE_CHECKING:
-    from distributed import Client
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -275,7 +275,7 @@ class Study:
         trials: int | None = None,
         rng: Seed = None,
         checkpoint: str | os.PathLike[str] | None = None,
-        executor: Client | None = None,
+        executor: DaskClient | None = None,
         progress: bool | None = None,
     ) -> Study:
         """Run the rows of `best(method)` on fresh trials, which had no part in choosing them.
@@ -325,10 +325,11 @@ class Study:
             x: a column of `settings`; by default, for each problem, the one with the most values.
             ax: matplotlib Axes on which to draw everything.
             bands: True for bands, "bars" for error bars set side by side, or False. By default bars are for
-                type-I errors of several methods, and for settings that have no order.
+                type-I errors of three or more methods, and for settings that have no order.
             legend: whether to draw the legend, which lies outside the panels.
             panels: the columns, "method" among them, whose values get a panel each. Other columns that vary get
-                a line for each value. By default, the problem and the settings that all methods have.
+                a line for each value. `[]` gives one panel. By default, the problem and the settings that all
+                methods have, up to 24 panels.
 
         Returns:
             The matplotlib Figure.

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled
 from c2st_jax.core import Method
-from c2st_jax.core.arguments import Methods
+from c2st_jax.core.arguments import DaskClient, Methods
 from c2st_jax.core.errors import warn
 from c2st_jax.core.rules import BOOLEAN
 from c2st_jax.core.seeds import Seed
@@ -23,9 +22,6 @@ from c2st_jax.suites.digits import Digits
 from c2st_jax.suites.result import Benchmark
 from c2st_jax.suites.suite import ALPHA, CASE_KEYS, Case
 
-if TYPE_CHECKING:
-    from distributed import Client
-
 
 def benchmark(
     methods: Methods = DEFAULT_METHOD,
@@ -36,7 +32,7 @@ def benchmark(
     check_level: bool = True,
     data: Digits | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    executor: Client | None = None,
+    executor: DaskClient | None = None,
     progress: bool = True,
     workers: int | None = None,
 ) -> Benchmark:

@@ -77,12 +77,14 @@ def cause_effect(
         generator: "location_scale" is the model above. "cgan" is the conditional GAN of Lopez-Paz and Oquab, which
             is far slower and less often right.
         judge: "likelihood" is the held-out likelihood. "knn" and "nn" are those classifiers' accuracies on real
-            against generated rows, and "mmd" is their MMD. The default is "likelihood", or "knn" for "cgan".
+            against generated rows, and "mmd" is their squared MMD.
+            The default is "likelihood", or "knn" for "cgan".
         ensemble: how many GANs to train in each direction, of which the best counts. For "location_scale", how many
             draws to judge. The likelihood needs none.
         rng: anything that `numpy.random.default_rng` takes. A pair's result does not depend on the other pairs.
         nan_policy: "raise", or "omit" to drop rows with a missing value.
-        checkpoint: for "cgan", a folder that keeps the GANs' draws. A later call with it trains only what is missing.
+        checkpoint: for "cgan", a folder that keeps the GANs' draws. A later call with it trains only what is
+            missing, even with another judge or a larger ensemble.
         progress: whether to show a progress bar; by default, for many pairs.
         workers: how many chunks run at once; by default one for each core or device.
 

@@ -35,7 +35,7 @@ class CauseEffectResult:
         generator: as it was given, or its default.
         judge: as it was given, or its default.
         ensemble: as it was given, or its default.
-        rows_used: how many rows were scored.
+        rows_used: the rows that were scored, after missing values, outliers and subsampling.
         seed: passing it as `rng` repeats the run.
 
     Examples:

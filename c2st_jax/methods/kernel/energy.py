@@ -35,8 +35,8 @@ class Energy(BaseMethod):
     It is a length in the data's units or, with `standardize=True`, in standard deviations.
 
     Attributes:
-        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
-            needed encoding.
+        standardize: whether to scale each feature to unit variance first. None does so for a frame that
+            needed encoding, and in `independence_test`.
         null: "permutation", or "auto", which is the same.
         max_rows: the most pooled rows to accept, as the time is quadratic. None lifts the limit.
         permutations: how many times the labels are redrawn for a resampled p-value.

@@ -48,12 +48,12 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
 
     Attributes:
         bandwidth: a length in the data's units, "median" for the median distance between rows, or "power" to
-            tune it on the training rows.
+            tune it on the training rows. With `standardize`, a length is in standard deviations.
         kernel: "gaussian" is exp(-|a - b|^2 / (2 bandwidth^2)), and "laplace" is exp(-|a - b| / bandwidth).
             Or a JAX function `k(a, b)` or `k(a, b, bandwidth)`, of two rows or two matrices.
         train_fraction: the share of each sample that trains. The rest is tested.
-        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
-            needed encoding.
+        standardize: whether to scale each feature to unit variance first. None does so for a frame that
+            needed encoding, and in `independence_test`, unless the bandwidth is a number.
         null: "permutation" flips the signs of the h. "auto" does too, but bounds a p-value far below what the flips
             can reach. "asymptotic" is the paper's normal law, which rejects too often on few rows.
         permutations: how many times the labels are redrawn for a resampled p-value.

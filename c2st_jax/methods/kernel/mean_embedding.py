@@ -27,7 +27,7 @@ _LEAST_PEAK = 0.02  # a kernel that peaks far below this sees a few rows only, a
 class MeanEmbedding(LocationTest):
     """The mean embedding (ME) test, `me`: it compares the mean kernel values at J learned locations v.
 
-    Row i of x is paired with row i of y, so the larger sample is cut to the size of the smaller. With
+    Rows of x and y are paired at random, so the larger sample is cut to the size of the smaller. With
     z_i = [k(x_i, v_j) - k(y_i, v_j) for each j], of mean m and covariance S over n held-out pairs, the statistic is
 
         n m' (S + ridge)^-1 m.
@@ -37,21 +37,22 @@ class MeanEmbedding(LocationTest):
 
     Attributes:
         bandwidth: a length in the data's units, "median" for the median distance between rows, or "power" to
-            tune it on the training rows.
+            tune it on the training rows. With `standardize`, a length is in standard deviations.
         n_locations: J.
         init_locations: a (J, d) array of locations to start from, in the data's units.
         steps: Adam steps on the locations and the bandwidth. With 0, only a grid of bandwidths is searched.
         learning_rate: Adam's, which falls to zero over the last third of the steps.
         ridge: added to the diagonal of S.
         per_feature: learn a bandwidth for each feature.
-        full_matrix: learn the matrix A of exp(-(a - b)' A (a - b)). This suits correlated features.
+        full_matrix: learn the matrix A of exp(-(a - b)' A (a - b)), which is `details["metric"]`. This suits
+            correlated features.
         null: "permutation" flips the signs of the z. "auto" does too, but bounds a p-value far below what the
             flips can reach. "asymptotic" is the paper's chi-square law, which rejects too often on few rows.
         kernel: "gaussian" is exp(-|a - b|^2 / (2 bandwidth^2)), and "laplace" is exp(-|a - b| / bandwidth).
             Or a JAX function `k(a, b)` or `k(a, b, bandwidth)`, of two rows or two matrices.
         train_fraction: the share of each sample that trains. The rest is tested.
-        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
-            needed encoding.
+        standardize: whether to scale each feature to unit variance first. None does so for a frame that
+            needed encoding, and in `independence_test`, unless the bandwidth is a number.
         permutations: how many times the labels are redrawn for a resampled p-value.
 
     Examples:

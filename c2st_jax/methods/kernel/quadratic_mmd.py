@@ -39,12 +39,12 @@ class QuadraticMMD(MMD):
 
     Attributes:
         bandwidth: a length in the data's units, "median" for the median distance between rows, or "power" to
-            tune it on the training rows.
+            tune it on the training rows. With `standardize`, a length is in standard deviations.
         kernel: "gaussian" is exp(-|a - b|^2 / (2 bandwidth^2)), and "laplace" is exp(-|a - b| / bandwidth).
             Or a JAX function `k(a, b)` or `k(a, b, bandwidth)`, of two rows or two matrices.
         train_fraction: the share of each sample that trains. The rest is tested.
-        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
-            needed encoding.
+        standardize: whether to scale each feature to unit variance first. None does so for a frame that
+            needed encoding, and in `independence_test`, unless the bandwidth is a number.
         null: "permutation", or "auto", which is the same.
         max_rows: the most pooled rows to accept, as the time is quadratic. None lifts the limit.
         permutations: how many times the labels are redrawn for a resampled p-value.

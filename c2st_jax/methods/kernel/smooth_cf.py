@@ -21,7 +21,7 @@ class SmoothCF(LocationTest):
     """The smooth characteristic function (SCF) test, `scf`: it compares two samples at J learned frequencies v.
 
     With u the centred row over the bandwidth, a row's features are exp(-|u|^2 / 2) sin(u.v_j) and the same with the
-    cosine. Row i of x is paired with row i of y, so the larger sample is cut to the size of the smaller. With z_i the
+    cosine. Rows of x and y are paired at random, so the larger sample is cut to the size of the smaller. With z_i the
     difference of a pair's features, of mean m and covariance S over n held-out pairs, the statistic is
 
         n m' (S + ridge)^-1 m.
@@ -31,20 +31,21 @@ class SmoothCF(LocationTest):
 
     Attributes:
         bandwidth: a length in the data's units, "median" for the median distance between rows, or "power" to
-            tune it on the training rows.
+            tune it on the training rows. With `standardize`, a length is in standard deviations.
         n_locations: J. The "locations" of this test are its frequencies, and have no units.
         init_locations: a (J, d) array of frequencies to start from.
         steps: Adam steps on the locations and the bandwidth. With 0, only a grid of bandwidths is searched.
         learning_rate: Adam's, which falls to zero over the last third of the steps.
         ridge: added to the diagonal of S.
         per_feature: learn a bandwidth for each feature.
-        full_matrix: learn the matrix A of exp(-(a - b)' A (a - b)). This suits correlated features.
+        full_matrix: learn the matrix A of an envelope exp(-c' A c), with c the centred row. It is
+            `details["metric"]`, and suits correlated features.
         null: "permutation" flips the signs of the z. "auto" does too, but bounds a p-value far below what the
             flips can reach. "asymptotic" is the paper's chi-square law, which rejects too often on few rows.
         kernel: "gaussian" only.
         train_fraction: the share of each sample that trains. The rest is tested.
-        standardize: whether to scale each feature to unit variance first. None does so only for a frame that
-            needed encoding.
+        standardize: whether to scale each feature to unit variance first. None does so for a frame that
+            needed encoding, and in `independence_test`, unless the bandwidth is a number.
         permutations: how many times the labels are redrawn for a resampled p-value.
 
     Examples:

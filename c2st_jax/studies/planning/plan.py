@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled
 from c2st_jax.core import Problem
-from c2st_jax.core.arguments import Data, MethodLike
+from c2st_jax.core.arguments import DaskClient, Data, MethodLike
 from c2st_jax.core.limits import MOST_CELLS, MOST_ROWS, check_room
 from c2st_jax.core.rules import FRACTION, NONE, POSITIVE, at_least
 from c2st_jax.core.seeds import Seed, as_seed
@@ -16,9 +14,6 @@ from c2st_jax.studies.planning.result import SampleSize
 from c2st_jax.studies.planning.runs import BOOTSTRAPS, Runs
 from c2st_jax.studies.planning.search import search
 from c2st_jax.studies.power import with_checked_data
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 _DEFAULT_MAX_N = 16_384
 
@@ -35,7 +30,7 @@ def sample_size(
     rng: Seed = None,
     progress: bool = False,
     workers: int | None = None,
-    executor: Client | None = None,
+    executor: DaskClient | None = None,
 ) -> SampleSize:
     """Find by simulation how many rows a test needs to reach a power.
 
