@@ -1,12 +1,15 @@
 """Where two samples differ."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import expit
 
 from c2st_jax.api.changes.ranking import find_changes
@@ -14,19 +17,27 @@ from c2st_jax.api.changes.table import tabulate
 from c2st_jax.api.cross_fitting import CrossFit, cross_fit, kinds_of_difference
 from c2st_jax.api.runners import Run, Runner
 from c2st_jax.core import suggest
+from c2st_jax.core.arguments import Data
 from c2st_jax.core.column import Column
 from c2st_jax.core.rules import at_least
 from c2st_jax.core.schemes import PAIRS
 from c2st_jax.core.seeds import Stream
 from c2st_jax.data.samples import Samples, rows_like
 from c2st_jax.data.strata import matched_pairs
+from c2st_jax.data.tables import Columns
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MOST_PANELS, _FEWEST_MATCHED = 5, 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Explanation:
-    """Where two samples differ. It describes the data and is no test: without a rejection it shows noise.
+    """Where two samples differ, from `Result.explain`. It describes the data, and is no test.
+
+    If the test did not reject, what it shows is noise.
 
     Attributes:
         features: a line for each column, the most changed first. `importance` is near 0 for what chance gives,
@@ -42,7 +53,17 @@ class Explanation:
         discriminative_feature: for C2ST-NN, first-layer weights on the standardised features that are
             positive where y is larger; otherwise None.
 
-    Each `plot` method returns a matplotlib Figure.
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal(size=(2, 100, 2))
+        >>> found = cj.two_sample_test(x, y + [0, 2], "me", rng=0).explain(progress=False)
+        >>> found.features.query("changed").feature.tolist()
+        [1]
+        >>> like_x, like_y = found.witness([[0, 0], [0, 2]])
+        >>> bool(like_y > like_x)
+        True
+        >>> figures = found.plot(), found.plot_importance(), found.plot_map(), found.plot_objective()
+        >>> figure = found.plot_image((1, 2))
     """
 
     features: pd.DataFrame
@@ -57,12 +78,23 @@ class Explanation:
     _views: list[tuple[int, ...]]
     _basis: str
 
-    def witness(self, rows: Any) -> np.ndarray:
-        """The folds' mean score for new rows; higher is more like y. A frame aligns by name."""
+    def witness(self, rows: Data) -> np.ndarray:
+        """Score new rows by how much they are like y and unlike x.
+
+        Args:
+            rows: an array or a frame with the samples' features. A frame's columns are matched by name.
+
+        Returns:
+            A score for each row, averaged over the folds. Higher is more like y.
+        """
         return self._cross_fit.witness(rows_like(self._samples, rows))
 
-    def plot(self) -> Any:
-        """The importances, and a panel for each of the largest changes."""
+    def plot(self) -> Figure:
+        """Draw the importances, and a panel for each of the largest changes.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.canvas import new_panels  # matplotlib is slow to import
         from c2st_jax.plots.columns import draw_change
 
@@ -79,15 +111,31 @@ class Explanation:
             draw_change([columns[number] for number in view], title, ax)
         return figure
 
-    def plot_importance(self, top: int = 15, *, ax: Any = None) -> Any:
+    def plot_importance(self, top: int = 15, *, ax: Axes | None = None) -> Figure:
+        """Draw a bar for the importance of each column.
+
+        Args:
+            top: how many of the most changed columns to show.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.explanations import draw_importance
 
         return draw_importance(self.features.head(top), ax)
 
-    def plot_map(self, features: Any = None, *, ax: Any = None) -> Any:
-        """Where each sample prevails, over one or two features. By default those of the largest change.
+    def plot_map(self, features: Columns = None, *, ax: Axes | None = None) -> Figure:
+        """Draw where each sample prevails, over one or two features.
 
         If the samples have no other features this is the witness, and otherwise a smoothed share of the rows.
+
+        Args:
+            features: a column's name or a list of two; by default those of the largest change.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.canvas import axes_or_new
         from c2st_jax.plots.columns import draw_pair, draw_single, is_categorical
@@ -110,8 +158,17 @@ class Explanation:
         marks = None if self._fit.objective is None else self._fit.results.details["locations"]
         return draw_map(self._view(features, None), values, label, centre, marks, ax)
 
-    def plot_objective(self, location: int = 0, features: Any = None, *, ax: Any = None) -> Any:
-        """The ME statistic on up to 2,000 pairs as one location moves over one or two features."""
+    def plot_objective(self, location: int = 0, features: Columns = None, *, ax: Axes | None = None) -> Figure:
+        """Draw the ME statistic, on up to 2,000 pairs of rows, as one location moves and the others stay.
+
+        Args:
+            location: the number of the location that moves.
+            features: the one or two columns over which it moves; by default the two most changed.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
+        """
         from c2st_jax.plots.explanations import draw_map
 
         objective = self._fit.objective
@@ -125,11 +182,17 @@ class Explanation:
         view, label = self._view(features, locations[location]), f"ME statistic as location {location} moves"
         return draw_map(view, lambda places: objective(x, y, location, places), label, None, locations, ax)
 
-    def plot_image(self, shape: tuple[int, ...], values: Any = None, *, ax: Any = None) -> Any:
-        """One number a feature, laid out as an image of (height, width) or (height, width, channels).
+    def plot_image(self, shape: tuple[int, ...], values: ArrayLike | None = None, *, ax: Axes | None = None) -> Figure:
+        """Draw one number for each feature as an image, for samples whose features are pixels.
 
-        `values` defaults to the discriminative feature, to ME's first location less the mean row, or to
-        the importances.
+        Args:
+            shape: (height, width) or (height, width, channels).
+            values: the numbers. By default the discriminative feature, or else ME's first location less the mean row,
+                or else the importances.
+            ax: the matplotlib Axes to draw on; by default those of a new figure.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.explanations import draw_image
 

@@ -1,5 +1,7 @@
 """Power studies."""
 
+from __future__ import annotations
+
 import dataclasses
 import operator
 import os
@@ -10,8 +12,10 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_labelled, suited_to
+from c2st_jax.core.arguments import DaskClient, Methods, Problems, Sizes
 from c2st_jax.core.limits import MOST_ROWS, MOST_SETTINGS, check_limit
 from c2st_jax.core.rules import FRACTION, at_least
+from c2st_jax.core.seeds import Seed
 from c2st_jax.data.samples import as_samples
 from c2st_jax.engine.adapters import adapted_problem
 from c2st_jax.engine.execution import Execution
@@ -24,30 +28,34 @@ _TABLE_COLUMNS = {"method", "n", "m", "trials", "failed", "rejections", "power",
 
 
 def power(
-    problem: Any,
-    methods: Any = DEFAULT_METHOD,
+    problem: Problems,
+    methods: Methods = DEFAULT_METHOD,
     *,
-    n: Any,
-    m: Any = None,
-    sweep: Mapping[str, Any] | None = None,
+    n: Sizes,
+    m: Sizes | None = None,
+    sweep: Mapping[str, object] | None = None,
     trials: int = 500,
     alpha: float = 0.05,
-    rng: Any = None,
+    rng: Seed = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    executor: Any = None,
+    executor: DaskClient | None = None,
     progress: bool = True,
     keep: Sequence[str] | str = (),
     workers: int | None = None,
     chunk_size: int | None = None,
     memory_limit: float | None = None,
 ) -> Study:
-    """Estimate how often each method rejects on a problem: its power, or its level on a null problem.
+    """Estimate how often each method rejects on a problem: its power, or on a null problem its type-I error.
+
+    Every trial draws two fresh samples, and all the methods and settings see the same draws. Trials run together, on
+    every core or device.
 
     Args:
         problem: one of `c2st_jax.problems`, or any object with `sample(key, n, m)`. A list of them, or
             {label: problem}, adds the column "problem".
         methods: a name, a method object, a scikit-learn classifier, a list of them, or {label: method}.
-        n, m: rows of x and of y before any split. Two lists are read side by side; m defaults to n.
+        n: the rows of x before any split, or a list of such sizes.
+        m: the rows of y; by default n. A list is read side by side with that of n.
         sweep: {field: values}, crossed with each other and with the sizes. "df" is a field of every problem
             or method that has it; "c2st_nn.learning_rate" is a field of the one with that label.
         trials: draws at each setting. A trial's draws depend on the seed and its number alone.
@@ -59,13 +67,20 @@ def power(
         executor: a `dask.distributed.Client`, to run on its cluster and not on this machine.
         progress: whether to show a progress bar.
         keep: names of details to keep for each trial, such as "locations".
-        workers: how many chunks run at once; by default one for each core or device.
+        workers: how many chunks of trials run at once; by default one for each core or device.
         chunk_size: trials in a chunk; by default what suits the cache or the accelerator's memory.
         memory_limit: the bytes that the run may use; by default the device's.
 
-    >>> from c2st_jax.problems import MeanShift
-    >>> power(MeanShift(shift=2.0), "ks", n=50, trials=20, rng=0, progress=False).table.power.item()
-    1.0
+    Returns:
+        A `Study`, with every p-value. Its `table` has the rejection rates, and `plot()` draws them.
+
+    Examples:
+        >>> import c2st_jax as cj
+        >>> sweep = {"shift": [0.0, 2.0]}
+        >>> study = cj.power(cj.problems.MeanShift(), "ks", n=50, sweep=sweep, trials=200, rng=0, progress=False)
+        >>> level, power = study.table.power
+        >>> level < 0.1, power
+        (True, 1.0)
     """
     FRACTION.check("alpha", alpha)
     sweep, keep = dict(sweep or {}), (keep,) if isinstance(keep, str) else tuple(keep)

@@ -1,12 +1,15 @@
 """`cause_effect`, on one pair or many."""
 
+from __future__ import annotations
+
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from c2st_jax.apps.causal import by_cgan, by_location_scale, judges, ties
@@ -30,9 +33,24 @@ _FEWEST_ROWS, _PAIRS_AT_ONCE = 20, 128
 _HARMLESS_LUMPS = 0.03  # in log likelihood, for the judges that measure in other units
 
 
+class _Options(TypedDict, total=False):
+    generator: str
+    judge: str | None
+    ensemble: int
+    rng: Seed
+    nan_policy: str
+    checkpoint: str | os.PathLike[str] | None
+    progress: bool | None
+    workers: int | None
+
+
+@overload
+def cause_effect(x: Sequence[Sized], y: Sequence[Sized], **options: Unpack[_Options]) -> CauseEffectBatch: ...  # type: ignore[overload-overlap]
+@overload
+def cause_effect(x: ArrayLike, y: ArrayLike, **options: Unpack[_Options]) -> CauseEffectResult: ...
 def cause_effect(
-    x: Any,
-    y: Any,
+    x: ArrayLike | Sequence[Sized],
+    y: ArrayLike | Sequence[Sized],
     *,
     generator: str = "location_scale",
     judge: str | None = None,
@@ -42,28 +60,45 @@ def cause_effect(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     workers: int | None = None,
-) -> Any:
+) -> CauseEffectResult | CauseEffectBatch:
     """Decide whether x causes y or y causes x, given that one does and that nothing causes both.
 
-    A generator learns to produce each variable from the other, and the direction that fits better wins. A two-sample
-    test of real against generated rows then tells whether either fits at all.
+    A generator learns to produce each variable from the other, and the direction that fits better wins. By default it
+    is effect = centre(cause) + scale(cause) * noise, and with H the entropy, a direction's distance from the data is
+
+        H(cause) + H(noise) + mean log scale(cause).
+
+    A two-sample test of real against generated rows then tells whether either direction fits at all. On real pairs
+    the answer is wrong about one time in four.
 
     Args:
-        x, y: two numeric variables on the same rows. For many pairs, two lists of them, or (pairs, n) arrays.
-        generator: "location_scale" is effect = centre(cause) + scale(cause) * noise. "cgan" is the conditional GAN
-            of Lopez-Paz and Oquab (2017), which is far slower and less often right.
+        x: a numeric variable of at least 20 rows. For many pairs, a list of them or a (pairs, n) array.
+        y: the other variable, on the same rows.
+        generator: "location_scale" is the model above. "cgan" is the conditional GAN of Lopez-Paz and Oquab, which
+            is far slower and less often right.
         judge: "likelihood" is the held-out likelihood. "knn" and "nn" are those classifiers' accuracies on real
-            against generated rows, and "mmd" is their MMD. The default is "likelihood", or "knn" for "cgan".
+            against generated rows, and "mmd" is their squared MMD.
+            The default is "likelihood", or "knn" for "cgan".
         ensemble: how many GANs to train in each direction, of which the best counts. For "location_scale", how many
             draws to judge. The likelihood needs none.
         rng: anything that `numpy.random.default_rng` takes. A pair's result does not depend on the other pairs.
         nan_policy: "raise", or "omit" to drop rows with a missing value.
-        checkpoint: for "cgan", a folder that keeps the GANs' draws. A later call with it trains only what is missing.
+        checkpoint: for "cgan", a folder that keeps the GANs' draws. A later call with it trains only what is
+            missing, even with another judge or a larger ensemble.
         progress: whether to show a progress bar; by default, for many pairs.
         workers: how many chunks run at once; by default one for each core or device.
 
     Returns:
         A `CauseEffectResult` for one pair, and a `CauseEffectBatch` for many.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 1000))
+        >>> cj.cause_effect(x, x**2 + noise, rng=0).direction
+        'x->y'
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017, section 6, for the GANs.
     """
     at_least(1, MOST_GENERATORS).check("ensemble", ensemble)
     one_of("raise", "omit").check("nan_policy", nan_policy)

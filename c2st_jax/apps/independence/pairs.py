@@ -1,26 +1,53 @@
 """Whether two variables are independent."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from c2st_jax.api.choice import DEFAULT_METHOD, as_method, standardised_if_undecided
 from c2st_jax.api.notices import warn_of_results
 from c2st_jax.api.results import BaseResult, describe_left_out, describe_pvalue, plain
 from c2st_jax.apps.independence import for_independence
+from c2st_jax.core.arguments import Data, MethodLike
 from c2st_jax.core.errors import warn
-from c2st_jax.core.seeds import as_seed
+from c2st_jax.core.seeds import Seed, as_seed
 from c2st_jax.data.dependence_warnings import pairing_warnings
 from c2st_jax.data.paired import Paired, as_paired, from_origin
 from c2st_jax.engine.adapters import adapted_method
 from c2st_jax.engine.execution import run_one
 from c2st_jax.methods.names import name_of
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class IndependenceResult(BaseResult):
-    """Independence is rejected at level alpha when `pvalue <= alpha`. The fields mean what those of `Result` do."""
+    """The result of `independence_test`. Independence is rejected at level alpha when `pvalue <= alpha`.
+
+    Attributes:
+        method: the method's name.
+        statistic: the test's statistic.
+        pvalue: for "x and y are independent", or NaN if the test failed.
+        log_pvalue: its natural logarithm.
+        permutations: how many re-pairings are behind the p-value.
+        n: the rows that were given.
+        seed: passing it as `rng` repeats the run.
+        details: what the method learned, and the counts of the rows.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
+        >>> result = cj.independence_test(x, x**2 + 0.3 * noise, rng=0)
+        >>> result.ok, result.n, result.accuracy
+        (True, 60, None)
+        >>> figure = result.plot()
+    """
 
     _data: Paired
 
@@ -29,10 +56,15 @@ class IndependenceResult(BaseResult):
         """For a classifier, its balanced accuracy at telling true pairs from shuffled ones."""
         return self.details.get("accuracy")
 
-    def plot(self, x: str | int | None = None, y: str | int | None = None) -> Any:
-        """Draw a feature of x against one of y, and where their pairs are in excess. Returns the Figure.
+    def plot(self, x: str | int | None = None, y: str | int | None = None) -> Figure:
+        """Draw a feature of x against one of y, and where their pairs are more common than independence predicts.
 
-        A feature is a name or a position. By default, the two that depend most on each other are drawn.
+        Args:
+            x: a feature of x, by name or position. By default the two that depend most on each other are drawn.
+            y: a feature of y, likewise.
+
+        Returns:
+            The matplotlib Figure.
         """
         from c2st_jax.plots.dependence import plot_dependence  # matplotlib is slow to import
 
@@ -51,29 +83,44 @@ class IndependenceResult(BaseResult):
 
 
 def independence_test(
-    x: Any,
-    y: Any,
-    method: Any = DEFAULT_METHOD,
+    x: Data,
+    y: Data,
+    method: MethodLike = DEFAULT_METHOD,
     *,
-    rng: Any = None,
+    rng: Seed = None,
     nan_policy: str = "raise",
-    groups: object = None,
+    groups: ArrayLike | Hashable = None,
     memory_limit: float | None = None,
-    **fields: Any,
+    **fields: object,
 ) -> IndependenceResult:
     """Test whether x and y are independent, from rows on which both were measured.
 
+    Independence says that the true pairs (x_i, y_i) and shuffled pairs (x_i, y_j) have one law. So the statistic is
+    ranked among its values when the rows of y are re-paired at random, which gives an exact p-value.
+
     Args:
-        x, y: (n, p) and (n, q) arrays or DataFrames, paired row by row. A 1-D array is one feature.
+        x: an (n, p) array or DataFrame. A 1-D array is one feature.
+        y: an (n, q) one, paired with x row by row.
         method: any multivariate method, by name or as an object. "mmd_quadratic" gives HSIC, and
             "energy" distance covariance.
+        rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
+        nan_policy: as in `two_sample_test`. "omit" drops a row from both variables.
         groups: a label for each row, or the name of a column of x or y, when rows are dependent. Whole groups of y
             are then re-paired with those of x.
-        rng, nan_policy, memory_limit, **fields: as in `two_sample_test`.
+        memory_limit: the bytes that the test may need before it is refused; by default the device's.
+        **fields: fields of the method, such as `permutations=9999`.
 
-    >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
-    >>> independence_test(x, x**2 + 0.3 * noise, rng=0).pvalue
-    0.001
+    Returns:
+        An `IndependenceResult`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
+        >>> cj.independence_test(x, x**2 + 0.3 * noise, rng=0).pvalue
+        0.001
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017, cast independence as a two-sample problem.
     """
     chosen, seed = as_method(method, fields), as_seed(rng)
     data = as_paired(x, y, nan_policy, groups, seed)

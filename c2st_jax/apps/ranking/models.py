@@ -1,8 +1,10 @@
 """`rank_models`: read the sets, score them alike, and put them in order."""
 
+from __future__ import annotations
+
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,10 +23,11 @@ from c2st_jax.apps.ranking.scaling import Scaling, fit_scaling, median_bandwidth
 from c2st_jax.apps.ranking.scores import STATISTICS, Scorer, Scores
 from c2st_jax.apps.ranking.tables import copies_table, in_column_order, ranked_table, with_copying
 from c2st_jax.core import Shape
+from c2st_jax.core.arguments import ClassifierLike, Name, SampleSource
 from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.core.limits import MOST_IMAGE_SIZE, MOST_RANKED_ROWS
 from c2st_jax.core.rules import BOOLEAN, FINITE, FRACTION, NONE, at_least, one_of
-from c2st_jax.core.seeds import Stream, as_seed
+from c2st_jax.core.seeds import Seed, Stream, as_seed
 from c2st_jax.data.sets import Request, SampleSet, read_sets
 from c2st_jax.data.tables import Columns
 
@@ -32,10 +35,10 @@ FEWEST, MOST_BY_DEFAULT = 20, 5000
 
 
 def rank_models(
-    real: object,
-    models: Mapping[Any, object],
+    real: SampleSource,
+    models: Mapping[Name, SampleSource],
     *,
-    train: object = None,
+    train: SampleSource | None = None,
     features: Features = None,
     weights: str | os.PathLike[str] | None = None,
     image_size: int | None = None,
@@ -44,13 +47,16 @@ def rank_models(
     exclude: Columns = None,
     standardize: bool | None = None,
     n: int | None = None,
-    classifier: object = None,
+    classifier: ClassifierLike | None = None,
     by: str | tuple[str, ...] | None = None,
     alpha: float = 0.01,
-    rng: Any = None,
+    rng: Seed = None,
     progress: bool = True,
 ) -> Ranking:
     """Rank generative models by how hard their samples are to tell from real data.
+
+    Each model's samples are set against the real ones by the MMD and by several classifiers. Two models tie unless a
+    test tells their scores apart.
 
     Args:
         real: data that no model trained on: a (count, features) array, a DataFrame, an array of images,
@@ -62,7 +68,8 @@ def rank_models(
         weights: the ResNet's safetensors file, or its Hugging Face repository.
         image_size: the side that images are cropped and resized to.
         pixel_range: the values of black and white in image arrays. Detected by default.
-        columns, exclude: the columns of a table to use, or to leave out.
+        columns: the columns to use: a name or a list of names, or positions for an array.
+        exclude: the columns to leave out, in the same form.
         standardize: whether each feature gets unit variance. By default, unless these are images or `features`.
         n: the samples to score of each model. By default half of `real` or all of the smallest model, up to 5,000.
         classifier: one more judge, in any form that `c2st` takes, such as a scikit-learn estimator.
@@ -71,12 +78,25 @@ def rank_models(
         alpha: bounds the chance of any false split of a tie, and each honest model's chance of a copying flag.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
         progress: whether slow steps show a bar.
+
+    Returns:
+        A `Ranking`.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> real, good, blurred = np.random.default_rng(0).random((3, 200, 4, 4))
+        >>> models = {"blurred": 0.4 + 0.2 * blurred, "good": good}
+        >>> cj.rank_models(real, models, rng=0, progress=False).table.model.tolist()
+        ['good', 'blurred']
+
+    References:
+        Lopez-Paz and Oquab, Revisiting Classifier Two-Sample Tests, 2017, section 5.
     """
     _check_options(models, n, alpha, image_size, pixel_range, standardize)
     own = {} if classifier is None else {"classifier": as_classifier_test(classifier)}
     by = _checked_order(by, (*STATISTICS, *own))
     seed, extractor = as_seed(rng), as_extractor(features, weights, image_size)
-    titles = {model: f"model {model!r}" for model in models}
+    titles: dict[Hashable, str] = {model: f"model {model!r}" for model in models}
     trusted = {"real": real} | ({} if train is None else {"train": train})
     request = Request(
         pick=functools.partial(_pick, seed, n),
