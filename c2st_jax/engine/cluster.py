@@ -94,8 +94,7 @@ def run_on_cluster(
                     completed.add(future)
                 if not pending:
                     return
-                done = completed.next_batch()
-                for future, (results, seconds) in zip(done, client.gather(done), strict=True):
+                for future, (results, seconds) in _gathered(client, completed.next_batch()):
                     index, cells = pending.pop(future)
                     load.seconds_a_chunk[index] = seconds / math.ceil(len(cells.trials) / recipes[index].chunking.size)
                     yield index, cells, results
@@ -103,6 +102,13 @@ def run_on_cluster(
             if pending and client.status == "running":
                 with contextlib.suppress(OSError):
                     client.cancel(list(pending))
+
+
+def _gathered(client: Any, done: Sequence[Any]) -> Iterator[tuple[Any, tuple[Results, float]]]:
+    """Errors come last, so that the tasks that finished beside them are not lost."""
+    finished = [future for future in done if future.status == "finished"]
+    for futures in filter(None, (finished, [future for future in done if future not in finished])):
+        yield from zip(futures, client.gather(futures), strict=True)
 
 
 class _Load:

@@ -77,7 +77,8 @@ def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Gene
     def finished() -> Iterator[Finished]:
         done = wait(pending, return_when=FIRST_COMPLETED).done
         pending.difference_update(done)
-        return filter(None, (future.result() for future in done))
+        # Errors come last, so that the chunks that finished beside them are not lost.
+        return filter(None, (future.result() for future in sorted(done, key=lambda f: f.exception() is not None)))
 
     with one_blas_thread():
         try:

@@ -8,7 +8,7 @@ import sys
 import tracemalloc
 import typing
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ import pytest
 from support import count_trials, study
 
 import c2st_jax as cj
-from c2st_jax.engine import execution
+from c2st_jax.engine import execution, local
 from c2st_jax.engine.resources import Chunking
 from c2st_jax.studies.storage import checkpoint, journal
 
@@ -75,6 +75,18 @@ def test_ctrl_c_loses_only_the_chunks_in_hand(method, folder, monkeypatch):
     assert "unfinished" in repr(partial)
     assert resumed(ran, folder, PROBLEM, method, **options) == (~partial.finished).sum()
     assert cj.Study.load(folder).finished.all()
+
+
+def test_an_error_loses_no_chunk_that_finished_beside_it(folder, monkeypatch):
+    def all_at_once_with_the_error_first(futures, return_when):
+        waited = wait(futures)
+        return waited._replace(done=sorted(waited.done, key=lambda future: future.exception() is None))
+
+    monkeypatch.setattr(local, "wait", all_at_once_with_the_error_first)
+    count_trials(monkeypatch, interrupt_after=32)
+    with pytest.raises(KeyboardInterrupt):
+        run(folder, workers=1, trials=64)
+    assert cj.Study.load(folder).finished.sum() == 32
 
 
 KILLED = """

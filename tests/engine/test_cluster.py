@@ -176,6 +176,15 @@ def test_ctrl_c_cleans_up_and_the_study_goes_on_anywhere(client, tmp_path, monke
     same_on(client, PROBLEM, "hotelling", trials=2100, checkpoint=tmp_path)
 
 
+def test_an_error_loses_no_task_that_finished_beside_it(client):
+    done = [client.submit(divmod, 7, 0), client.submit(divmod, 7, 2)]
+    wait_until(lambda: all(future.done() for future in done))
+    gathered = cluster._gathered(client, done)
+    assert next(gathered) == (done[1], (3, 1))
+    with pytest.raises(ZeroDivisionError):
+        next(gathered)
+
+
 def test_errors_name_their_cause(client, monkeypatch):
     lock, here = threading.Lock(), os.getpid()
 
