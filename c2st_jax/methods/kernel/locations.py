@@ -6,6 +6,7 @@ import abc
 import dataclasses
 from typing import ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -238,7 +239,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         rows = jnp.clip(matmul(batch.rows, white.T), -_FARTHEST, _FARTHEST)
         tuned, converged = self._tune_from(self._moved(locations, white), batch.with_rows(rows), coordinates)
         assert tuned.transform is not None
-        transform = matmul(from_identity(tuned.transform), white)
+        transform = matmul(tuned.transform, white)
         return Parameters(self._moved(tuned.locations, inverse), tuned.log_bandwidth, transform), converged
 
     def _search(self, locations: Array, batch: Batch) -> Parameters:
@@ -274,22 +275,24 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         if self.full_matrix:
             start = start._replace(transform=jnp.zeros((batch.d, batch.d), jnp.float32))
 
+        def with_map(stepped: Parameters) -> Parameters:
+            """The steps hold a full matrix as its change from the identity."""
+            return stepped._replace(transform=jax.tree.map(from_identity, stepped.transform))
+
         def climb(width: int) -> Parameters:
             lifted = self._lift(jnp.concatenate([x[:width], y[:width]]))
 
             def loss(parameters: Parameters, step: Array) -> Array:
                 if not self._tunes_bandwidth:
                     parameters = parameters._replace(log_bandwidth=start.log_bandwidth)
-                if parameters.transform is None:
-                    return self._descent(parameters, lifted, pairs)
-                mapped = parameters._replace(transform=from_identity(parameters.transform))
-                return self._descent(mapped, lifted, pairs) + penalty(parameters.transform, pairs)
+                descent = self._descent(with_map(parameters), lifted, pairs)
+                return descent if parameters.transform is None else descent + penalty(parameters.transform, pairs)
 
             return minimise(loss, start, self.steps, self.learning_rate)
 
         # A step needs all its rows twice, so blocks would double its work.
         tuned = at_width(pairs, halves(len(x)), climb)
-        return tuned, jnp.abs(tuned.locations - start.locations).max() < _DIVERGED
+        return with_map(tuned), jnp.abs(tuned.locations - start.locations).max() < _DIVERGED
 
     def _pvalue(self, key: Array, z: Array, pairs: Count, statistic: Array) -> PValue:
         if self.null == "asymptotic":
