@@ -22,6 +22,25 @@ SIZES = [(20, 20), (200, 200), (500, 30), (256, 256), (257, 256), (40, 473)]
 LARGE = [2000, 5000, 10_000]
 CHECKS = len(NAMES) * (3 * len(SIZES) + len(LARGE))
 COSTLY = ("auto", "c2st_knn", "mmd_quadratic", "energy", "c2st_trees")
+# A shift that each method finds only some of the time at 200 rows, and its power in 4,000 trials with seed 777.
+POWERS = {
+    "auto": (0.3, 0.644),
+    "c2st_nn": (0.5, 0.462),
+    "c2st_score": (0.4, 0.427),
+    "c2st_knn": (0.5, 0.504),
+    "c2st_trees": (0.5, 0.473),
+    "mmd_linear": (1.2, 0.954),
+    "mmd_quadratic": (0.4, 0.575),
+    "me": (0.5, 0.514),
+    "me_grid": (0.5, 0.685),
+    "scf": (0.5, 0.451),
+    "scf_grid": (0.6, 0.719),
+    "ks": (0.25, 0.538),
+    "kuiper": (0.3, 0.461),
+    "mann_whitney": (0.25, 0.686),
+    "hotelling": (0.25, 0.591),
+    "energy": (0.3, 0.733),
+}
 
 
 def null_pvalues(method, d, n, m):
@@ -72,10 +91,11 @@ def test_level_on_large_samples(name, n):
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_power_floor(name):
-    floor = {"mmd_linear": 0.4, "scf_grid": 0.8}.get(name, 0.9)
-    problem = cj.problems.MeanShift(features_for(name), shift=0.5 if name in (*UNIVARIATE, "hotelling") else 1.0)
-    rejections = study(problem, default(name), n=200, trials=500).table.rejections.item()
-    assert rejections >= fewest_rejections(500, floor, len(NAMES))
+    """This fails on most losses of 0.08, and on nearly all of 0.12."""
+    shift, power = POWERS[name]
+    floor = power - 3 * (power * (1 - power) / 4000) ** 0.5
+    found = study(cj.problems.MeanShift(features_for(name), shift), default(name), n=200, trials=2000)
+    assert found.table.rejections.item() >= fewest_rejections(2000, floor, len(NAMES))
 
 
 @pytree
