@@ -91,7 +91,7 @@ def test_level_on_large_samples(name, n):
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_power_floor(name):
-    """This fails on most losses of 0.08, and on nearly all of 0.12."""
+    """A loss of 0.08 in power fails this nine times in ten."""
     shift, power = POWERS[name]
     floor = power - 3 * (power * (1 - power) / 4000) ** 0.5
     found = study(cj.problems.MeanShift(features_for(name), shift), default(name), n=200, trials=2000)
