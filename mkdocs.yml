@@ -8,6 +8,8 @@ theme:
   name: material
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
+extra_css: [docs/site/style.css]
+exclude_docs: "*.j2"
 
 validation:
   omitted_files: warn
