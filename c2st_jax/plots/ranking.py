@@ -22,6 +22,7 @@ def draw_statistics(table: pd.DataFrame, baseline: pd.Series, marks: list[str], 
         ax.scatter(table[name], places, s=18, c=colours, zorder=3)
         ax.set(xlabel=f"squared {title}" if name == "mmd" else f"{title} accuracy", ylim=(0.4 - len(table), 0.6))
         ax.use_sticky_edges = False
+        ax.locator_params("x", nbins=4)  # the MMD's long decimals would overlap
     # One bad model would otherwise squeeze all the good ones into the baseline.
     noise = baseline["mmd_high"] - baseline["mmd_low"]
     if noise > 0 and table.mmd.max() > 30 * noise:
