@@ -53,11 +53,14 @@ def test_each_judge_takes_the_best_gan_and_a_swap_negates_the_score(judge, pair,
 
 
 @pytest.mark.slow
-def test_the_default_ensemble_fits_both_directions_of_a_curve(rng):
-    """The generator is free, so it can fit the reverse too. That is why it is so often undecided."""
+def test_the_default_ensemble_learns_a_curve_and_does_not_reverse_it(rng):
     xs, noises = rng.normal(size=(2, 10, ROWS))
-    table = cj.cause_effect(xs, np.tanh(xs) + 0.3 * noises, generator="cgan", rng=0, progress=False).table
-    assert ((table.fit_pvalue_xy > 0.01) & (table.fit_pvalue_yx > 0.01)).sum() >= fewest_rejections(10, 0.98)
+    results = cj.cause_effect(xs, np.tanh(xs) + 0.3 * noises, generator="cgan", rng=0, progress=False)
+    residuals = np.array([each._scores.generated[0] - np.tanh(each._scores.rows[:, 0]) for each in results])
+    # The noise is 0.3. A generator that ignored the cause would be off by 0.9.
+    learned = (residuals.std(1) > 0.2) & ((residuals**2).mean(1) ** 0.5 < 0.45)
+    assert learned.sum() >= fewest_rejections(10, 0.99)
+    assert (results.direction == "y->x").sum() <= most_rejections(10, 0.025)
 
 
 @pytest.mark.slow
