@@ -5,7 +5,6 @@ import argparse
 import numpy as np
 
 import c2st_jax as cj
-from bench.timing import print_table
 
 ALPHA, ROWS, FEATURES = 0.01, 500, 10
 KERNELS = {"one bandwidth": {}, "`per_feature`": {"per_feature": True}, "`full_matrix`": {"full_matrix": True}}
@@ -31,15 +30,13 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    options = {"n": ROWS, "trials": arguments.trials, "rng": arguments.seed, "progress": False}
-    table = []
-    for name in ("me", "scf"):
-        for kernel, fields in KERNELS.items():
-            method = cj.methods.by_name(name, **fields)
-            pvalues = {title: cj.power(problem, method, **options).pvalues for title, problem in PROBLEMS.items()}
-            rates = {title: f"{(found <= ALPHA).mean():.3f}" for title, found in pvalues.items()}
-            table.append({"Test": f"{method.title}, {kernel}"} | rates)
-    print_table(table)
+    methods = {
+        f"{name.upper()}, {kernel}": cj.methods.by_name(name, **fields)
+        for name in ("me", "scf")
+        for kernel, fields in KERNELS.items()
+    }
+    study = cj.power(PROBLEMS, methods, n=ROWS, trials=arguments.trials, alpha=ALPHA, rng=arguments.seed)
+    print(study.pivot().T.to_markdown(floatfmt=".3f"))
 
 
 if __name__ == "__main__":
