@@ -4,7 +4,6 @@ import pytest
 from support import (
     DISTINCT,
     MULTIVARIATE,
-    UNIVARIATE,
     features_for,
     fewest_rejections,
     holds_level,
