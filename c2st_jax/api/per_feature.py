@@ -151,6 +151,7 @@ def _cases(
         return as_blocks({"x": own[0], "y": own[1]}, Stream.GROUP_BLOCKS.generator(seed))
 
     complete, cases = blocks(None), {}
+    of_levels = Fused(permutations=method.permutations) if isinstance(method, BaseMethod) else Fused()
     n, m = sizes if complete is None else map(len, complete.rows)
     method.validate(Shape(n, m, 1, 1 if complete is None else complete.size))
     for number, feature in enumerate(features):
@@ -159,7 +160,7 @@ def _cases(
             case = _Case(method, feature.values[0][:, None], feature.values[1][:, None], 1)
             if rows is not None:
                 if feature.indicators is not None and rows.size > 1:
-                    case = _Case(Fused(), *feature.indicators, 1)
+                    case = _Case(of_levels, *feature.indicators, 1)
                 case = _Case(case.method, case.x[rows.rows[0]], case.y[rows.rows[1]], rows.size)
             if feature.present is not None:
                 case.method.validate(Shape(len(case.x), len(case.y), case.x.shape[1], case.group))

@@ -163,9 +163,19 @@ class AbstractMethod(Task[Outcome]):
 
     def __init_subclass__(cls) -> None:
         # New code may ignore the batch's rule, and would then test pairs or strata as independent rows.
-        if "schemes" not in vars(cls) and {"test", "run", "__call__"} & vars(cls).keys():
+        nearest = next(base for base in cls.__mro__ if {"schemes", "test", "run", "__call__"} & vars(base).keys())
+        if "schemes" not in vars(nearest):
             cls.schemes = AbstractMethod.schemes
+        if cls._has_own_call() and set(cls.schemes) != set(AbstractMethod.schemes):
+            raise TypeError(
+                f"{cls.__name__} names the schemes {cls.schemes}, but its __call__ gets only x and y, and cannot see "
+                "how they were drawn. Override test instead, and draw the null from batch.rule."
+            )
         super().__init_subclass__()
+
+    @classmethod
+    def _has_own_call(cls) -> bool:
+        return cls.__call__ is not AbstractMethod.__call__
 
     @abc.abstractmethod
     def test(self, key: Array, batch: Batch) -> Outcome:
@@ -213,7 +223,7 @@ class AbstractMethod(Task[Outcome]):
         Returns:
             The `Outcome`.
         """
-        if not self.exact_sizes:
+        if not self._has_own_call():
             return self.test(key, batch).with_failures_marked(batch.rows)
         n, total = int(batch.n), int(batch.total)
         labels = np.arange(total) // batch.group
@@ -223,7 +233,7 @@ class AbstractMethod(Task[Outcome]):
     @property
     def exact_sizes(self) -> bool:
         """True for a class with its own `__call__`, which the engine then calls on arrays of the exact shapes."""
-        return type(self).__call__ is not AbstractMethod.__call__
+        return self._has_own_call()
 
     @property
     def title(self) -> str:

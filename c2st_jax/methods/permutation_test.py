@@ -45,6 +45,7 @@ class PermutationTest(BaseMethod):
     """
 
     min_rows = 1
+    revision = 2
     schemes = ("independent", "pairs", "strata")
 
     statistic: Callable[..., Array] = static(rule=CALLABLE)

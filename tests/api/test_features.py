@@ -149,3 +149,4 @@ def test_groups_with_holes_and_levels(rng):
     y.loc[::7, "v"], y.loc[::2, "c0"] = np.nan, "a"
     table = by_feature(x, y, groups="who")
     assert table.reject[["v", "v is missing", "c0", "c0=a"]].all()
+    assert by_feature(x, y, groups="who", permutations=4999).pvalue["c0"] == 1 / 5000

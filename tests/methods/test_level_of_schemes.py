@@ -85,6 +85,17 @@ def test_level_on_large_samples(scheme, name, rows):
     assert holds_level(pvalues, CHECKS)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["opposed pairs", "strata", "several"])
+@pytest.mark.parametrize("kind", ["selected", "estimator"])
+def test_level_of_the_classifier_tests_that_have_no_name(kind, scheme):
+    if kind == "selected":
+        method = cj.methods.SelectedC2ST(statistic="score", permutations=199)
+    else:
+        method = pytest.importorskip("sklearn.linear_model").LogisticRegression()
+    assert holds_level(study(NULLS[scheme], method, n=40, trials=1000).pvalues[0], 6)
+
+
 @pytest.mark.parametrize("name", quick_only(FOR_EVERY_DESIGN, [], ["hotelling"]))
 def test_the_plain_test_fails_the_strata_check(name):
     plain = dataclasses.replace(NULLS["strata"], stratified=False)
