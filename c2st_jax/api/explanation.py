@@ -44,8 +44,8 @@ class Explanation:
             and near 1 if the column parts the samples. `changed` says whether it stands out from chance, and
             `change` how. `before` and `after` describe x and y in words, and `median_x`, `iqr_x`, `missing_x`
             and the same for y in numbers.
-        rows: under the caller's index, `sample` ("x" or "y"), `score` (higher is more like y) and
-            `typicality` (higher is more like its own sample than the other, within its pair or stratum), most
+        rows: under the caller's index, `sample` ("x" or "y", or its name among several), `score` (higher is more like
+            y) and `typicality` (higher is more like its own sample than the other, within its pair or stratum), most
             typical first.
         differences: for `auto`, each `kind` of difference, its `share` of the evidence and `where` it is
             strongest, largest first; otherwise None.

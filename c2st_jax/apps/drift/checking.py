@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.core.groupby import DataFrameGroupBy
 from tqdm import tqdm
 
 from c2st_jax.api.changes.ranking import find_changes
@@ -41,7 +42,7 @@ class Checked(NamedTuple):
 
 def drift_report(
     reference: Data,
-    batches: Mapping[Name, Data] | Iterable[Data | tuple[Hashable, Data]],
+    batches: Mapping[Name, Data] | Sequence[Data] | DataFrameGroupBy,
     *,
     alpha: float = 0.05,
     tolerance: float = 0.0,

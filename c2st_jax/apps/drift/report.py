@@ -25,7 +25,7 @@ class DriftReport:
     Attributes:
         table: a line for each batch: `batch`, `pvalue`, `adjusted_pvalue` (Holm), `drifted`, the `lower_bound` and
             `estimate` of its total variation distance, its `rows`, and the columns that `changed`. A batch has also
-            drifted if a column appeared, vanished or changed its type.
+            drifted if a column appeared, vanished, changed its type or holds infinite values.
         columns: each column's importance in each batch, as in an explanation. It is 1 for such a column.
         changes: a line for each changed column of each drifted batch: `batch`, `column`, `importance`, and in words
             the `change`, `before` and `after`.

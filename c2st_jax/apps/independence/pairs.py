@@ -101,8 +101,8 @@ def independence_test(
     Args:
         x: an (n, p) array or DataFrame. A 1-D array is one feature.
         y: an (n, q) one, paired with x row by row.
-        method: any multivariate method, by name or as an object. "mmd_quadratic" gives HSIC, and
-            "energy" distance covariance.
+        method: any multivariate method that is written in JAX, by name or as an object. "mmd_quadratic" gives HSIC,
+            and "energy" distance covariance.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
         nan_policy: as in `two_sample_test`. "omit" drops a row from both variables.
         groups: a label for each row, or the name of a column of x or y, when rows are dependent. Whole groups of y

@@ -80,7 +80,7 @@ class Fused(BaseMethod):
 
     The families look at each feature's location, spread, tails, shape, ties and stray rows, at pairs and triples
     of features, at principal axes, at how far out and how isolated the rows are, at near neighbours, and at the
-    density. Each gives a rough p-value p_k, and with weights w_k that add up to 1 the statistic is about
+    density. Each gives a rough p-value p_k, and with fitted weights w_k the statistic is about
 
         log sum_k (w_k / p_k),
 
