@@ -1,11 +1,14 @@
 """The bandwidth at which quadratic MMD's estimate is largest, over its standard deviation, on training rows."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from c2st_jax.core import Batch
 from c2st_jax.core.labels import AmongSeveral
-from c2st_jax.core.loops import at, in_blocks, matmul
+from c2st_jax.core.loops import at, at_width, in_blocks, matmul
+from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.sizes import as_float, indices, mean_of
 from c2st_jax.methods.kernel.base import Coordinates, bandwidth_grid, rough_median_distance
 from c2st_jax.numerics.distances import squared_distances
@@ -14,6 +17,7 @@ from c2st_jax.numerics.several import choosing, over_samples
 from c2st_jax.numerics.tiles import fold_upper_tiles, tile_rows
 
 _TUNING_ROWS, _TUNING_PAIRS = 2000, 512
+_CPU_WIDTHS = 128, 256
 
 
 def most_powerful(kernel: Kernel, coordinates: Coordinates, training: Batch) -> Array:
@@ -32,8 +36,14 @@ def most_powerful(kernel: Kernel, coordinates: Coordinates, training: Batch) -> 
 
 
 def _of_pairs(kernel: Kernel, grid: Array, batch: Batch) -> Array:
+    room = batch.capacity // 2
+    widths = [*(width for width in _CPU_WIDTHS if on_cpu() and width < room), room]
+    return at_width(batch.n, widths, functools.partial(_of_pairs_at_width, kernel, grid, batch))
+
+
+def _of_pairs_at_width(kernel: Kernel, grid: Array, batch: Batch, width: int) -> Array:
     """A term compares two pairs, so what the members of one pair share drops out."""
-    (x, y), n, place = batch.side_by_side(), as_float(batch.n), indices(batch.capacity // 2)
+    (x, y), n, place = (side[:width] for side in batch.side_by_side()), as_float(batch.n), indices(width)
     unit, real = place // batch.group, place < batch.n
     apart = real[:, None] & real[None] & (unit[:, None] != unit[None])
     others = jnp.maximum(n - batch.group, 1)
