@@ -46,6 +46,7 @@ class Gaps(NamedTuple):
     within: Array  # each feature's variance over the rows of x, averaged with that over y
     units: tuple[Array, Array]  # of x and of y
     whiteners: Array
+    clarities: Array  # of each whitened axis: 1, falling to 0 where its variance is only rounding
     neighbours: Array  # quadratic forms, with no rows when the data come in groups
     stratified: bool  # then the gaps are within strata, and vary less than the units do
     by_stratum: Array | None  # `sums_by_stratum` at unit variance, if there are strata
@@ -59,7 +60,8 @@ class Gaps(NamedTuple):
         )
         gaps, spectra = self.gaps, matmul(self.whiteners, _of_kernels(self.gaps, self.whiteners.shape[:2]))
         if self.stratified:
-            gaps, spectra = _at_unit_variance(gaps) * jnp.sqrt(self.pooled.variance), _at_unit_variance(spectra)
+            gaps = _at_unit_variance(gaps) * jnp.sqrt(self.pooled.variance)
+            spectra = _at_unit_variance(spectra) * self.clarities[..., None]
         z = lax.optimization_barrier([form(gaps[part], self.pooled.of(part), *self.units) for form, part in forms])
         return Standardised(lax.optimization_barrier(jnp.concatenate(z)), spectra, self.neighbours)
 
@@ -141,7 +143,7 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
     variances = jnp.maximum(squares - means**2, 0) + 1e-5
     pooled = Moments(means, variances, (cubes - 3 * means * variances - means**3) * variances**-1.5)
     kernel_means = _of_kernels(means, kernel_shape)
-    whiteners = _whiteners(products / total - kernel_means * kernel_means.swapaxes(1, 2), basis.landmark_count)
+    axes = _whiteners(products / total - kernel_means * kernel_means.swapaxes(1, 2), basis.landmark_count)
     sizes = jnp.stack([n, total - n])
     # Strata whose shares differ are worth fewer units, and their sums are of the contrast.
     x_units, y_units = sizes * (strata.information * total / sizes.prod() if stratified else 1)
@@ -151,14 +153,14 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
     within = jnp.maximum(own_squares / sizes[None] - (own_sums / sizes[None]) ** 2, 0).mean(1) + 1e-5
     if by_stratum is not None:
         by_stratum = _at_unit_variance(by_stratum * lax.rsqrt(strata.information + 1))
-    return Gaps(gaps, pooled, within, (x_units, y_units), whiteners, forms / strata.information, stratified, by_stratum)
+    return Gaps(gaps, pooled, within, (x_units, y_units), *axes, forms / strata.information, stratified, by_stratum)
 
 
-def _whiteners(covariances: Array, count: Count) -> Array:
-    """For each covariance of `count` landmarks, its whitened principal axes as rows, leading first."""
+def _whiteners(covariances: Array, count: Count) -> tuple[Array, Array]:
+    """For each covariance of `count` landmarks, its whitened principal axes (rows, leading first) and clarities."""
     size = covariances.shape[1]
 
-    def of_width(width: int) -> Array:
+    def of_width(width: int) -> tuple[Array, Array]:
         matrices = covariances[:, :width, :width]
         if on_cpu():  # one matrix at a time: see numerics.linear
             eigenvalues, vectors = lax.map(lambda matrix: tuple(jnp.linalg.eigh(matrix)), matrices)
@@ -166,6 +168,8 @@ def _whiteners(covariances: Array, count: Count) -> Array:
             eigenvalues, vectors = jnp.linalg.eigh(matrices)
         floor = 1e-6 * eigenvalues[:, -1:] + 1e-8
         axes = (vectors * lax.rsqrt(jnp.maximum(eigenvalues, 0) + floor)[:, None]).swapaxes(1, 2)[:, ::-1]
-        return jnp.pad(axes, [(0, 0), (0, size - width), (0, size - width)])
+        clarities = (jnp.maximum(eigenvalues - floor, 0) / (jnp.abs(eigenvalues) + floor))[:, ::-1]
+        rest = 0, size - width
+        return jnp.pad(axes, [(0, 0), rest, rest]), jnp.pad(clarities, [(0, 0), rest])
 
     return at_width(count, [width for width in (64, 128) if width < size and on_cpu()] + [size], of_width)

@@ -104,7 +104,7 @@ class Fused(BaseMethod):
     """
 
     title = "the fused test"
-    revision = 2
+    revision = 3
     schemes = EVERY_KIND
 
     landmarks: int = static(default=192, rule=at_least(8, MOST_LANDMARKS))
