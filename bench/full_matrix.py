@@ -36,7 +36,7 @@ def main() -> None:
         for kernel, fields in KERNELS.items()
     }
     study = cj.power(PROBLEMS, methods, n=ROWS, trials=arguments.trials, alpha=ALPHA, rng=arguments.seed)
-    print(study.pivot().T.to_markdown(floatfmt=".3f"))
+    print(study.pivot().droplevel("n").T.to_markdown(floatfmt=".3f"))
 
 
 if __name__ == "__main__":
