@@ -83,9 +83,14 @@ def at_width(needed: Count, widths: Sequence[int], function: Callable[[int], T])
     return lax.switch(choice, [functools.partial(function, width) for width in widths])
 
 
+def widths_up_to(capacity: int, *narrower: int) -> tuple[int, ...]:
+    """Widths for `at_width`. Only a CPU gains enough from the narrower ones to pay for compiling them."""
+    return (*(width for width in narrower if on_cpu() and width < capacity), capacity)
+
+
 def halves(capacity: int) -> tuple[int, ...]:
     """Widths for `at_width` that bound the padding of work that cannot be cut into blocks."""
-    return (ceil_div(capacity, 2), capacity) if on_cpu() and capacity > 1 else (capacity,)
+    return widths_up_to(capacity, ceil_div(capacity, 2))
 
 
 def block_rows(capacity: int, *, cpu: int, accelerator: int) -> int:

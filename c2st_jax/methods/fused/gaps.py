@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from c2st_jax.core import Batch, Count
 from c2st_jax.core.labels import WithinStrata
-from c2st_jax.core.loops import at, at_width, matmul
+from c2st_jax.core.loops import at, at_width, matmul, widths_up_to
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.shuffles import choose
 from c2st_jax.core.sizes import as_float
@@ -172,4 +172,4 @@ def _whiteners(covariances: Array, count: Count) -> tuple[Array, Array]:
         rest = 0, size - width
         return jnp.pad(axes, [(0, 0), rest, rest]), jnp.pad(clarities, [(0, 0), rest])
 
-    return at_width(count, [width for width in (64, 128) if width < size and on_cpu()] + [size], of_width)
+    return at_width(count, widths_up_to(size, 64, 128), of_width)

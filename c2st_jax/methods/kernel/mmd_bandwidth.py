@@ -7,8 +7,7 @@ from jax import Array, lax
 
 from c2st_jax.core import Batch
 from c2st_jax.core.labels import AmongSeveral
-from c2st_jax.core.loops import at, at_width, in_blocks, matmul
-from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.loops import at, at_width, in_blocks, matmul, widths_up_to
 from c2st_jax.core.sizes import as_float, indices, mean_of
 from c2st_jax.methods.kernel.base import Coordinates, bandwidth_grid, rough_median_distance
 from c2st_jax.numerics.distances import squared_distances
@@ -17,7 +16,6 @@ from c2st_jax.numerics.several import choosing, over_samples
 from c2st_jax.numerics.tiles import fold_upper_tiles, tile_rows
 
 _TUNING_ROWS, _TUNING_PAIRS = 2000, 512
-_CPU_WIDTHS = 128, 256
 
 
 def most_powerful(kernel: Kernel, coordinates: Coordinates, training: Batch) -> Array:
@@ -36,8 +34,7 @@ def most_powerful(kernel: Kernel, coordinates: Coordinates, training: Batch) -> 
 
 
 def _of_pairs(kernel: Kernel, grid: Array, batch: Batch) -> Array:
-    room = batch.capacity // 2
-    widths = [*(width for width in _CPU_WIDTHS if on_cpu() and width < room), room]
+    widths = widths_up_to(batch.capacity // 2, 128, 256)
     return at_width(batch.n, widths, functools.partial(_of_pairs_at_width, kernel, grid, batch))
 
 
