@@ -88,10 +88,12 @@ def posteriors(trials: int, seed: int) -> list[Line]:
         "0.5 times as wide": {"width": 0.5},
         "The prior": {"learned": 0},
     }
-    return [
-        {"Posterior": name} | powers(NumpySampler(posterior_pairs, fault, paired=True), 500, trials, seed, METHODS[:5])
-        for name, fault in faults.items()
-    ]
+    lines: list[Line] = []
+    for name, fault in faults.items():
+        count = trials if fault else 5 * trials  # a level must be known more closely than a power
+        found = powers(NumpySampler(posterior_pairs, fault, paired=True), 500, count, seed, METHODS[:5])
+        lines.append({"Posterior": name, "Trials": f"{count:,}"} | found)
+    return lines
 
 
 if __name__ == "__main__":
