@@ -12,7 +12,7 @@ from bench.timing import print_table
 
 BENCHMARKS = "SIM", "SIM-c", "SIM-ln", "SIM-G", "AN", "AN-s", "LS", "LS-s", "MN-U"
 SHAPES = np.positive, np.exp, np.tanh, lambda z: z**3, lambda z: z + 3 * np.sign(z)
-NULL_ROWS = 30, 300, 3000
+NULL_ROWS = 20, 30, 300, 3000
 Variables = tuple[np.ndarray, np.ndarray]
 
 
@@ -28,6 +28,11 @@ def linear_gaussian(rng: np.random.Generator, pairs: int, rows: int) -> Variable
     return xs, correlation * xs + np.sqrt(1 - correlation**2) * noise
 
 
+def almost_a_line(rng: np.random.Generator, pairs: int, rows: int) -> Variables:
+    xs, noise = rng.normal(size=(2, pairs, rows))
+    return xs, 0.999 * xs + np.sqrt(1 - 0.999**2) * noise
+
+
 def rounded(rng: np.random.Generator, pairs: int, rows: int) -> Variables:
     xs, ys = linear_gaussian(rng, pairs, rows)
     return np.round(2 * xs) / 2, ys
@@ -36,6 +41,7 @@ def rounded(rng: np.random.Generator, pairs: int, rows: int) -> Variables:
 NULLS: dict[str, Callable[[np.random.Generator, int, int], Variables]] = {
     "Independent": independent,
     "Linear Gaussian": linear_gaussian,
+    "Linear Gaussian, correlation 0.999": almost_a_line,
     "Linear Gaussian, x rounded to half its sd": rounded,
 }
 

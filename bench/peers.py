@@ -132,11 +132,11 @@ def kuiper(x: np.ndarray, y: np.ndarray) -> Pair:
     return kuiper_two(x[:, 0], y[:, 0])
 
 
-def sbibm_score(x: np.ndarray, y: np.ndarray) -> float:
+def sbibm_score(x: np.ndarray, y: np.ndarray, seed: int = 1) -> float:
     from sklearn.model_selection import KFold, cross_val_score
     from sklearn.neural_network import MLPClassifier
 
     rows = np.float32((np.concatenate([x, y]) - x.mean(0)) / x.std(0, ddof=1))
-    network = MLPClassifier((10 * x.shape[1],) * 2, max_iter=10_000, random_state=1)
-    folds = KFold(5, shuffle=True, random_state=1)
+    network = MLPClassifier((10 * x.shape[1],) * 2, max_iter=10_000, random_state=seed)
+    folds = KFold(5, shuffle=True, random_state=seed)
     return cross_val_score(network, rows, np.arange(len(rows)) >= len(x), cv=folds, n_jobs=-1).mean()

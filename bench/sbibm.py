@@ -18,6 +18,14 @@ def posterior(data: Path, task: str, observation: int) -> np.ndarray:
     ).to_numpy()
 
 
+def spread_over_seeds(x: np.ndarray, y: np.ndarray, seeds: int) -> dict[str, str]:
+    scores = {
+        "Ours": [cj.sbibm_c2st(x, y, rng=seed).accuracy for seed in range(seeds)],
+        "scikit-learn": [peers.sbibm_score(x, y, seed) for seed in range(seeds)],
+    }
+    return {f"{name}, {seeds} seeds": f"{min(found):.2f} to {max(found):.2f}" for name, found in scores.items()}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the data folder of docs/experiments.md")
@@ -33,6 +41,8 @@ def main() -> int:
             rows.append(scores | {"Ours, s": our_time, "scikit-learn, s": peer_time, "Ratio": peer_time / our_time})
     print(hardware(), end="\n\n")
     print_table(rows)
+    x, same = np.split(posterior(data, "two_moons", 1), 2)
+    print_table([{"Pair": "two_moons, barely shifted"} | spread_over_seeds(x, same + 0.05 * x.std(0), 8)])
     return int(any(abs(row["Ours"] - row["scikit-learn"]) > 0.02 for row in rows))
 
 
