@@ -1,6 +1,7 @@
 """`cause_effect` on nine published benchmarks of simulated pairs, and on pairs that have no direction to find."""
 
 import argparse
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,15 +23,12 @@ def independent(rng: np.random.Generator, pairs: int, rows: int) -> Variables:
     return np.array(xs), np.array(ys)
 
 
-def linear_gaussian(rng: np.random.Generator, pairs: int, rows: int) -> Variables:
+def linear_gaussian(
+    rng: np.random.Generator, pairs: int, rows: int, correlations: tuple[float, float] = (0.2, 0.95)
+) -> Variables:
     xs, noise = rng.normal(size=(2, pairs, rows))
-    correlation = rng.uniform(0.2, 0.95, (pairs, 1))
+    correlation = rng.uniform(*correlations, (pairs, 1))
     return xs, correlation * xs + np.sqrt(1 - correlation**2) * noise
-
-
-def almost_a_line(rng: np.random.Generator, pairs: int, rows: int) -> Variables:
-    xs, noise = rng.normal(size=(2, pairs, rows))
-    return xs, 0.999 * xs + np.sqrt(1 - 0.999**2) * noise
 
 
 def rounded(rng: np.random.Generator, pairs: int, rows: int) -> Variables:
@@ -41,7 +39,7 @@ def rounded(rng: np.random.Generator, pairs: int, rows: int) -> Variables:
 NULLS: dict[str, Callable[[np.random.Generator, int, int], Variables]] = {
     "Independent": independent,
     "Linear Gaussian": linear_gaussian,
-    "Linear Gaussian, correlation 0.999": almost_a_line,
+    "Linear Gaussian, correlation 0.999": functools.partial(linear_gaussian, correlations=(0.999, 0.999)),
     "Linear Gaussian, x rounded to half its sd": rounded,
 }
 
