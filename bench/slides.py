@@ -1,10 +1,12 @@
 """The toy experiments of Jitkrittum et al.: power against the sample size, the dimension and the locations."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+from scipy import stats
 
 import c2st_jax as cj
 from c2st_jax.problems import Blobs, GaussianNull, MeanShift, VarianceShift
@@ -29,12 +31,13 @@ AXES: dict[str, dict[str, Any]] = {
 }
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--out", type=Path, default=Path("out/slides"), help="a rerun resumes from here")
     arguments = parser.parse_args()
     figure, grid = plt.subplots(len(AXES), len(PROBLEMS), figsize=(13, 8.5), layout="constrained")
+    null_rates = []
     for column, (title, problem) in enumerate(PROBLEMS.items()):
         # The three studies of a problem share a checkpoint, and with it their common setting.
         shared = {"trials": arguments.trials, "alpha": ALPHA, "rng": 0, "checkpoint": arguments.out / str(column)}
@@ -44,13 +47,19 @@ def main() -> None:
                 continue
             study = cj.power(problem, METHODS, progress=False, **options, **shared)
             study.table.to_csv(arguments.out / f"{column}-{varied}.csv", index=False)
+            if isinstance(problem, GaussianNull):
+                null_rates += study.table.power.tolist()
             study.plot(varied, ax=ax)
             ax.set_title(title)
             if ax is not grid[0, 0]:
                 ax.get_legend().remove()
     figure.savefig(arguments.out / "slides.png", dpi=80)
     print(f"Wrote {arguments.out / 'slides.png'}, and a table for each panel.")
+    most = round(max(null_rates) * arguments.trials)
+    allowed = stats.binom.isf(0.01 / len(null_rates), arguments.trials, ALPHA)
+    print(f"The null points reject at most {most} times; the Bonferroni bound at 1% is {allowed:.0f}.")
+    return int(most > allowed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
