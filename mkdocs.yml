@@ -9,7 +9,9 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 extra_css: [docs/site/style.css]
-exclude_docs: "*.j2"
+exclude_docs: |
+  *.j2
+  *.py*
 
 validation:
   omitted_files: warn
@@ -33,6 +35,7 @@ plugins:
           options:
             docstring_section_style: list
             docstring_options: {returns_multiple_items: false, warn_missing_types: false}
+            extensions: [docs/site/written_types.py]
             filters: ["!^_", "^__call__$"]
             force_inspection: true  # `pytree` makes the classes' signatures at run time
             inherited_members: true

@@ -107,7 +107,7 @@ class Method(Protocol):
         (8,)
     """
 
-    def __call__(self, key: Array, x: Array, y: Array, *, groups: Any = None) -> Outcome:
+    def __call__(self, key: Array, x: Array, y: Array, *, groups: Groups | None = None) -> Outcome:
         """Run one trial.
 
         Args:
