@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 # Compiling takes most of the tests' time, and two processes fill two cores with it.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: figure1 test test-costly test-jax test-sample test-slow test-lowest lint docs test-install examples golden bench gpu-report gpu-compile
+.PHONY: figure1 test test-compiled test-costly test-jax test-sample test-slow test-lowest lint docs test-install examples golden bench gpu-report gpu-compile
 
 figure1: $(VENV)/.installed
 	$(BIN)/c2st figure1 --out out
 
 test: $(VENV)/.installed-test
 	$(PYTEST) $(TESTS)
+
+# The tests of single calls, which `make test` runs on NumPy, with every call compiled.
+test-compiled: $(VENV)/.installed-test
+	$(PYTEST) --compiled $(or $(TESTS),tests/inference tests/methods tests/explain tests/apps/drift)
 
 test-costly: $(VENV)/.installed-test
 	$(PYTEST) -m 'costly and not slow' $(TESTS)

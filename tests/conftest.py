@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -6,14 +7,20 @@ import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from support import compiling, run_chunk_on_numpy
 
 from c2st_jax.core.platform import tracing_for
 from c2st_jax.engine import programs
+from c2st_jax.engine.jobs import Job
 
 matplotlib.use("Agg")
 
 QUICK_SUITES = "not (slow or costly)", "costly and not slow"
 QUICK_TO_COMPILE = "--xla_cpu_use_fusion_emitters=false", "--xla_backend_optimization_level=1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compiled", action="store_true", help="compile every single call, as if it were large")
 
 
 def pytest_configure(config):
@@ -35,6 +42,22 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
         pytest.skip("this is about the CPU")
+
+
+@pytest.fixture(autouse=True)
+def _choose_runner(request):
+    asked = request.config.option.compiled and not request.node.get_closest_marker("chooses_runner")
+    with compiling() if asked or request.node.get_closest_marker("compiles") else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def runner(request, monkeypatch):
+    """With the parameter "numpy", a study gives each of its trials to the runner of single calls."""
+    if request.param == "numpy":
+        monkeypatch.setattr(Job, "_compile", lambda *_: None)
+        monkeypatch.setattr(Job, "_run", run_chunk_on_numpy)
+    return request.param
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Monte Carlo bounds, and the methods that several suites run over."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,9 @@ from scipy import stats
 
 import c2st_jax as cj
 from c2st_jax.core.fields import field_values, with_fields
+from c2st_jax.engine import numpy_runner
 from c2st_jax.engine.jobs import Job
+from c2st_jax.engine.reports import join_trials
 
 # The chance that a correct implementation fails one statistical test, however many checks it makes.
 RISK = 1e-3
@@ -26,6 +30,20 @@ def quick_only(names, quick, costly=()):
         name if name in quick else pytest.param(name, marks=pytest.mark.costly if name in costly else pytest.mark.slow)
         for name in names
     ]
+
+
+def compiling():
+    """Within this block a single call is compiled, however small it is."""
+    return mock.patch.object(numpy_runner, "numpy_load", return_value=np.inf)
+
+
+def run_chunk_on_numpy(job, cells, chunking, device):
+    """A stand-in for `Job._run`, with the same draws and keys."""
+    problem_keys, keys = job._keys(cells)
+    xs, ys = job.source.pairs(cells, problem_keys, chunking.size, device)
+    trials = zip(cells.settings, xs, ys, keys, strict=True)
+    results = [numpy_runner.run_trial(job.tasks[i], x, y, job.shapes[i], key, job.report) for i, x, y, key in trials]
+    return job._with_times(join_trials(results), np.zeros(len(results)))
 
 
 def most_rejections(trials, rate, checks=1):

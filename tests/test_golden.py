@@ -3,6 +3,7 @@
 After raising it, run `make golden`. That adds new cases, and refuses to rewrite one whose revision is the same.
 """
 
+import contextlib
 import json
 import sys
 from dataclasses import replace
@@ -11,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import features_for, quick_only, short
+from support import compiling, features_for, quick_only, short
 
 import c2st_jax as cj
 from c2st_jax.core.problem import HostProblem
@@ -92,8 +93,11 @@ def problem_with(case, recorded, values):
 @pytest.mark.cpu
 @pytest.mark.parametrize("case", quick_only(CASES, [case for case in CASES if CASES[case][1] in (None, "small")]))
 def test_a_built_in_computes_what_its_revision_did(case):
-    found = problem_with(case, json.loads(RECORD.read_text()).get(case), computed(case))
-    assert found is None, f"{case} {found}."
+    """Checkpoints hold compiled trials, so a change that only they would show must count too."""
+    for runner in (contextlib.nullcontext(), compiling()):
+        with runner:
+            found = problem_with(case, json.loads(RECORD.read_text()).get(case), computed(case))
+        assert found is None, f"{case} {found}."
 
 
 @pytest.mark.cpu

@@ -12,6 +12,7 @@ import scipy.sparse
 import c2st_jax as cj
 from c2st_jax.core import limits
 from c2st_jax.engine import devices as resources
+from c2st_jax.engine import execution, numpy_runner
 from c2st_jax.engine.programs import Program
 
 NULL, X = cj.problems.MeanShift(), np.random.default_rng(0).normal(size=(40, 2))
@@ -57,7 +58,8 @@ for count, name in itertools.product((10**7, 10**8), ("hotelling", "auto", "c2st
 @pytest.mark.parametrize("case", TOO_MUCH)
 def test_the_impossible_is_refused_at_once(case, monkeypatch):
     monkeypatch.setattr(Program, "compile", lambda _: pytest.fail("it was let through"))
-    for module in (limits, resources):
+    monkeypatch.setattr(numpy_runner, "run_trial", lambda *_: pytest.fail("it was let through"))
+    for module in (limits, resources, execution):
         monkeypatch.setattr(module, "host_memory", lambda: 4e9)
     tracemalloc.start()
     try:
@@ -74,12 +76,13 @@ import multiprocessing, resource, numpy as np, c2st_jax as cj
 from c2st_jax.core.limits import host_memory
 x, y = np.random.default_rng(0).normal(size=(2, 80))
 CALLS = [
-    lambda: cj.two_sample_test(x, y, "ks"),
+    lambda: cj.batch_test([x], [y], "ks"),
     lambda: cj.power(cj.problems.MeanShift(), "ks", n=20),
-    lambda: cj.independence_test(x, y),
+    lambda: cj.c2st(x, y),
     lambda: cj.cause_effect(x, y),
     lambda: cj.rank_models(x, {"a": y}),
     lambda: cj.sbibm_c2st(x, y),
+    lambda: cj.two_sample_test(x, y),  # This needs no JAX.
 ]
 def call(number):
     try:
@@ -99,5 +102,5 @@ def test_a_forked_process_is_told_to_spawn_and_ulimit_counts():
     *errors, memory = subprocess.run(
         [sys.executable, "-c", FORKED], capture_output=True, text=True, check=True
     ).stdout.splitlines()
-    assert ["'spawn') or joblib" in error for error in errors] == [True] * 6
+    assert ["'spawn') or joblib" in error for error in errors] == [True] * 6 + [False]
     assert int(memory) == 2**30

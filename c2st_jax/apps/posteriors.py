@@ -15,9 +15,10 @@ from c2st_jax.core.arguments import Data
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.errors import warn
 from c2st_jax.core.fields import at_least, pytree, traced
-from c2st_jax.core.loops import at, map_blocks
+from c2st_jax.core.loops import map_blocks
 from c2st_jax.core.method import Task
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import at
 from c2st_jax.core.random import Seed, as_seed, choose
 from c2st_jax.core.sizes import as_float, ceil_div, indices, least, mean_of
 from c2st_jax.core.values import Value

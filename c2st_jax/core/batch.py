@@ -4,12 +4,13 @@ import dataclasses
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core.designs import INDEPENDENT, Counts, Design, Strata
-from c2st_jax.core.loops import at, pad_rows
+from c2st_jax.core.loops import pad_rows
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import at
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, indices, least, round_up, rows_of_units, train_rows, zero_padding
 
 # Capacities grow eightfold or fourfold while padding costs less than compiling would, then twofold, then by eighths.
@@ -141,7 +142,7 @@ class Batch:
             The `Batch`.
         """
         capacity = Shape(len(x), len(y), x.shape[1], group).capacity(on_cpu())
-        return cls(pad_rows(jnp.concatenate([x, y]), capacity), (len(x), len(y)), group)
+        return cls(pad_rows(xp.concatenate([x, y]), capacity), (len(x), len(y)), group)
 
     @property
     def group(self) -> int:
@@ -197,9 +198,9 @@ class Batch:
         Returns:
             A (2, ...) array: the mean over x, and that over y.
         """
-        masks = (jnp.expand_dims(mask, range(1, values.ndim)) for mask in (self.is_x, self.is_y))
-        sums = (jnp.where(mask, values, 0).sum(0) for mask in masks)
-        return jnp.stack([total / as_float(count) for total, count in zip(sums, self.counts, strict=True)])
+        masks = (xp.expand_dims(mask, tuple(range(1, values.ndim))) for mask in (self.is_x, self.is_y))
+        sums = (xp.where(mask, values, 0).sum(0) for mask in masks)
+        return xp.stack([total / as_float(count) for total, count in zip(sums, self.counts, strict=True)])
 
     def with_rows(self, rows: Array) -> Self:
         """Replace the values of each row.
@@ -234,7 +235,7 @@ class Batch:
         Returns:
             The batch of those rows.
         """
-        positions = jnp.minimum(positions, self.capacity - 1)
+        positions = xp.minimum(positions, self.capacity - 1)
         taken = type(self)(at(self.rows, positions), counts, design=self.design.take(positions))
         return taken.with_rows(taken.rows)
 
@@ -300,7 +301,7 @@ class Batch:
             The batch of those rows.
         """
         place = indices(capacity)
-        return self.take(place + jnp.where(place < counts[0], firsts[0], self.n + firsts[1] - counts[0]), counts)
+        return self.take(place + xp.where(place < counts[0], firsts[0], self.n + firsts[1] - counts[0]), counts)
 
     def leading(self, rows: int) -> Self:
         """Take the first rows of each sample.

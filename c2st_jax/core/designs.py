@@ -2,7 +2,7 @@
 
 A `Design` goes with the pooled rows: those of x, then those of y. Of several samples, the first is x and the others
 follow one another in y. On the host its arrays have an entry for each row, and the rows of a sample are sorted by
-stratum. In a compiled test they are padded like the batch, and follow the rows through every shuffle and split.
+stratum. In a test they are padded like the batch, and follow the rows through every shuffle and split.
 
 All that differs between the kinds of design is in this module. Other code asks a design what it needs to know.
 """
@@ -15,14 +15,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, Literal, NamedTuple, Self, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from scipy.special import gammaln
+import scipy
+from jax import Array
 
 from c2st_jax.core.limits import check_room
-from c2st_jax.core.loops import at
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import add_at, at, max_at, replace_row, set_at, take_while_needed
 from c2st_jax.core.random import (
     as_uniform,
     cell_words,
@@ -33,7 +32,8 @@ from c2st_jax.core.random import (
     subkeys,
     swap_or_not,
 )
-from c2st_jax.core.sizes import Count, as_float, indices, rows_of_units, train_rows
+from c2st_jax.core.runners import lax, xp
+from c2st_jax.core.sizes import Count, as_float, indices
 
 Counts = tuple[Count, ...]
 # Two classes for a classifier to learn from are the positions of their units, their counts and their design.
@@ -67,10 +67,10 @@ class Strata(NamedTuple):
     def of(cls, numbers: Array, in_x: Count, sizes: Count, total: Count, room: int) -> Self:
         """Build it from the units that each unit's stratum has in x and in all. The first `total` units are real."""
         real = indices(len(numbers)) < total
-        divisor = jnp.maximum(as_float(sizes), 1)
-        x_shares = jnp.where(real, as_float(in_x) / divisor, 0)
-        y_shares = jnp.where(real, as_float(sizes - in_x) / divisor, 0)
-        return cls(numbers, jnp.broadcast_to(divisor, real.shape), x_shares, y_shares, room)
+        divisor = xp.maximum(as_float(sizes), 1)
+        x_shares = xp.where(real, as_float(in_x) / divisor, 0)
+        y_shares = xp.where(real, as_float(sizes - in_x) / divisor, 0)
+        return cls(numbers, xp.broadcast_to(divisor, real.shape), x_shares, y_shares, room)
 
     @property
     def information(self) -> Array:
@@ -80,12 +80,12 @@ class Strata(NamedTuple):
     @property
     def number(self) -> Array:
         """How many strata hold any units."""
-        return jnp.rint(jnp.where(self.x_shares + self.y_shares > 0, 1 / self.sizes, 0).sum())
+        return xp.rint(xp.where(self.x_shares + self.y_shares > 0, 1 / self.sizes, 0).sum())
 
     def at(self, units: Array, real: Array) -> Self:
         """Return the entries of these units, of which those that are not `real` count as padding."""
-        x_shares = jnp.where(real, at(self.x_shares, units), 0)
-        y_shares = jnp.where(real, at(self.y_shares, units), 0)
+        x_shares = xp.where(real, at(self.x_shares, units), 0)
+        y_shares = xp.where(real, at(self.y_shares, units), 0)
         return type(self)(at(self.numbers, units), at(self.sizes, units), x_shares, y_shares, self.room)
 
     def contrast(self, is_x: Array) -> Array:
@@ -93,7 +93,7 @@ class Strata(NamedTuple):
 
         Divided by `information`, these weights give the mean of x less that of y within the strata (Cochran, 1954).
         """
-        return jnp.where(is_x, self.y_shares[:, None], -self.x_shares[:, None])
+        return xp.where(is_x, self.y_shares[:, None], -self.x_shares[:, None])
 
     def emphasis(self, other: Self) -> Array:
         """Return 2 for two units of one stratum, and 1 otherwise.
@@ -105,15 +105,15 @@ class Strata(NamedTuple):
     @property
     def emphasised(self) -> Array:
         """What `emphasis` adds to the weight of all the pairs of units, which is `information` squared without it."""
-        return (jnp.zeros(self.room, jnp.float32).at[self.numbers].add(self.x_shares * self.y_shares) ** 2).sum()
+        return (add_at(xp.zeros(self.room, xp.float32), self.numbers, self.x_shares * self.y_shares) ** 2).sum()
 
     def centred(self, rows: Array) -> Array:
         """Subtract from each row the mean of its stratum. What is constant in a stratum becomes exactly zero."""
         real = (self.x_shares + self.y_shares > 0)[:, None]
-        blank = jnp.zeros((self.room, rows.shape[1]), rows.dtype)
-        largest = (blank - jnp.inf).at[self.numbers].max(jnp.where(real, rows, -jnp.inf))
-        offsets = jnp.where(real, rows - at(largest, self.numbers), 0)
-        return jnp.where(real, offsets - at(blank.at[self.numbers].add(offsets), self.numbers) / self.sizes[:, None], 0)
+        blank = xp.zeros((self.room, rows.shape[1]), rows.dtype)
+        largest = max_at(blank - xp.inf, self.numbers, xp.where(real, rows, -xp.inf))
+        offsets = xp.where(real, rows - at(largest, self.numbers), 0)
+        return xp.where(real, offsets - at(add_at(blank, self.numbers, offsets), self.numbers) / self.sizes[:, None], 0)
 
 
 class Labeller(NamedTuple):
@@ -182,7 +182,7 @@ class Design(abc.ABC):
         """The null law of the number of rows that a fixed classifier gets right, if it has a closed form."""
         return self._ungrouped_count_law if self.group == 1 else None
 
-    # These methods run in a compiled test. Except in `take`, their counts and positions are of units.
+    # These methods run in a test, on either runner. Except in `take`, their counts and positions are of units.
 
     def take(self, positions: Array) -> Self:
         """Return the design of these rows of the batch."""
@@ -202,7 +202,7 @@ class Design(abc.ABC):
 
     def strata(self, counts: Counts, capacity: int) -> Strata:
         """Return what every relabelling holds fixed."""
-        return Strata.of(jnp.zeros(capacity, jnp.int32), self.x_count(counts), sum(counts), sum(counts), 1)
+        return Strata.of(xp.zeros(capacity, xp.int32), self.x_count(counts), sum(counts), sum(counts), 1)
 
     def shuffle(self, key: Array, counts: Counts, capacity: int) -> Array:
         """Return a random order of x and then one of y, such that the leading units of both can train together."""
@@ -214,8 +214,8 @@ class Design(abc.ABC):
 
     def places(self, is_x: Array, n: int) -> Array:
         """Return where each unit of `mixed_order` goes, when the n units that are marked become x and the rest y."""
-        in_x_so_far = jnp.cumsum(is_x, dtype=jnp.int32)
-        return jnp.where(is_x, in_x_so_far - 1, n + indices(len(is_x)) - in_x_so_far)
+        in_x_so_far = xp.cumsum(is_x, dtype=xp.int32)
+        return xp.where(is_x, in_x_so_far - 1, n + indices(len(is_x)) - in_x_so_far)
 
     def classes(self, counts: Counts, capacity: int) -> Classes | None:
         """Return two classes that differ only in what is tested, or None if x and y are such already."""
@@ -292,26 +292,6 @@ class Design(abc.ABC):
         ends = np.cumsum([0, *self.sizes(n, m)]).tolist()
         return [slice(start, end) for start, end in itertools.pairwise(ends)]
 
-    def unit_orders(self, n: int, m: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """Return a random order of the units of each sample, as `shuffle` does in a compiled test."""
-        return [rng.permutation(size // self.group) for size in self.sizes(n, m)]
-
-    def split(self, n: int, m: int, fraction: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Return the pooled rows that train, and those that are held out. Units and pairs stay whole."""
-        training, held_out = [], []
-        first = 0
-        for size, order in zip(self.sizes(n, m), self.unit_orders(n, m, rng), strict=True):
-            rows = first + rows_of_units(order, self.group)
-            cut = train_rows(size, fraction, self.group)
-            training.append(rows[:cut])
-            held_out.append(rows[cut:])
-            first += size
-        return np.concatenate(training), np.concatenate(held_out)
-
-    def class_rows(self, n: int, m: int, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Return the pooled rows of both `classes`, for each of the `contrasts`."""
-        return [(np.arange(n), np.arange(n, n + m))]
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -344,20 +324,20 @@ class Paired(Design):
             kept = scramble(at(pair_words, pair_of(units, counts[0]))[:, None] + draw_words[None]) >> 31 == 1
             return state, kept == (units < counts[0])[:, None]
 
-        return Labeller(jnp.int32(0), label)
+        return Labeller(xp.int32(0), label)
 
     def strata(self, counts: Counts, capacity: int) -> Strata:
         return Strata.of(pair_of(indices(capacity), counts[0]), 1, 2, sum(counts), capacity)
 
     def shuffle(self, key: Array, counts: Counts, capacity: int) -> Array:
         n, place = counts[0], indices(capacity)
-        return swap_or_not(key, pair_of(place, n), n, capacity) + jnp.where(place < n, 0, n)
+        return swap_or_not(key, pair_of(place, n), n, capacity) + xp.where(place < n, 0, n)
 
     def mixed_order(self, key: Array, total: int) -> Array:
         return indices(total)  # A statistic of pairs needs them in their places.
 
     def places(self, is_x: Array, n: int) -> Array:
-        return indices(2 * n) % n + jnp.where(is_x, 0, n)
+        return indices(2 * n) % n + xp.where(is_x, 0, n)
 
     def stratum_numbers(self, n: int, m: int) -> np.ndarray:
         return np.tile(np.arange(n), 2)
@@ -383,9 +363,6 @@ class Paired(Design):
 
     def independent_parts(self, n: int, m: int) -> list[np.ndarray | slice]:
         return []
-
-    def unit_orders(self, n: int, m: int, rng: np.random.Generator) -> list[np.ndarray]:
-        return [rng.permutation(n // self.group)] * 2
 
 
 class _Bins(NamedTuple):
@@ -417,7 +394,7 @@ class _Numbered(Design):
 
     def _tally(self, count: Count) -> Array:
         """Return how many of the first `count` units have each number."""
-        return jnp.zeros(self.room, jnp.int32).at[self.numbers].add(jnp.int32(indices(len(self.numbers)) < count))
+        return add_at(xp.zeros(self.room, xp.int32), self.numbers, xp.int32(indices(len(self.numbers)) < count))
 
     def _bin_numbers(self, counts: Counts) -> Array:
         """Bin 2 s holds the units of x that have the number s, and bin 2 s + 1 those of y."""
@@ -425,12 +402,12 @@ class _Numbered(Design):
 
     def _bins(self, counts: Counts) -> _Bins:
         place = indices(len(self.numbers))
-        bins = jnp.where(place < sum(counts), self._bin_numbers(counts), 2 * self.room)
-        sizes = jnp.zeros(2 * self.room + 1, jnp.int32).at[bins].add(1)
-        order = jnp.argsort(bins, stable=True)
-        starts = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
-        sorted_places = jnp.zeros_like(place).at[order].set(place, unique_indices=True)
-        return _Bins(sizes, starts, order.astype(jnp.int32), sorted_places - at(starts, bins))
+        bins = xp.where(place < sum(counts), self._bin_numbers(counts), 2 * self.room)
+        sizes = add_at(xp.zeros(2 * self.room + 1, xp.int32), bins, 1)
+        order = xp.argsort(bins, stable=True)
+        starts = xp.cumsum(sizes, dtype=xp.int32) - sizes
+        sorted_places = set_at(xp.zeros_like(place), order, place, distinct=True)
+        return _Bins(sizes, starts, order.astype(xp.int32), sorted_places - at(starts, bins))
 
     def shuffle(self, key: Array, counts: Counts, capacity: int) -> Array:
         # This is systematic sampling. The two bins of a number share their start, so a matched set is not torn apart.
@@ -439,9 +416,9 @@ class _Numbered(Design):
         mixed = self.take(order)
         bins = mixed._bins(counts)
         starts = at(as_uniform(random_words(start_key, self.room)), mixed.numbers)
-        along = (as_float(bins.ranks) + starts) / as_float(jnp.maximum(at(bins.sizes, mixed._bin_numbers(counts)), 1))
+        along = (as_float(bins.ranks) + starts) / as_float(xp.maximum(at(bins.sizes, mixed._bin_numbers(counts)), 1))
         place = indices(capacity)
-        side = jnp.int32(place >= counts[0]) + (place >= sum(counts))
+        side = xp.int32(place >= counts[0]) + (place >= sum(counts))
         return lax.sort((side, along, order), num_keys=2)[2]
 
 
@@ -468,20 +445,20 @@ class Stratified(_Numbered):
         def one_unit(table: Array, unit: tuple[Array, Array]) -> tuple[Array, Array]:
             word, stratum = unit
             line = lax.dynamic_index_in_dim(table, stratum, keepdims=False, allow_negative_indices=False)
-            taken = _is_selected(word + draw_words, line[:-1], as_float(jnp.maximum(line[-1], 1)))
+            taken = _lot(word + draw_words, as_float(xp.maximum(line[-1], 1))) < line[:-1]
             # Without the barrier, XLA copies the table at every step.
             # It must hold one array, since XLA aborts the process on a barrier of several in a small loop.
-            taken = jnp.append(taken, True)
-            line, taken = lax.optimization_barrier(jnp.stack([line - taken, taken]))
-            table = lax.dynamic_update_index_in_dim(table, line, stratum, 0, allow_negative_indices=False)
+            taken = xp.append(taken, True)
+            line, taken = lax.optimization_barrier(xp.stack([line - taken, taken]))
+            table = replace_row(table, stratum, line)
             return table, taken[:-1] > 0
 
         def in_turn(table: Array, places: Array, units: Array) -> tuple[Array, Array]:
-            words = at(place_words, jnp.minimum(places, capacity - 1))
+            words = at(place_words, xp.minimum(places, capacity - 1))
             return lax.scan(one_unit, table, (words, at(self.numbers, units)))
 
         in_x, sizes = self._tally(counts[0]), self._tally(sum(counts))
-        return Labeller(jnp.where(indices(draws + 1)[None] < draws, in_x[:, None], sizes[:, None]), in_turn)
+        return Labeller(xp.where(indices(draws + 1)[None] < draws, in_x[:, None], sizes[:, None]), in_turn)
 
     def strata(self, counts: Counts, capacity: int) -> Strata:
         in_x, sizes = self._tally(counts[0]), self._tally(sum(counts))
@@ -492,10 +469,10 @@ class Stratified(_Numbered):
         place, bins = indices(capacity), self._bins(counts)
         y_bin = 2 * self.numbers + 1
         has_partner = (place < counts[0]) & (bins.ranks < at(bins.sizes, y_bin))
-        partners = at(bins.order, jnp.where(has_partner, at(bins.starts, y_bin) + bins.ranks, 0))
-        pairs = jnp.maximum(has_partner.sum(dtype=jnp.int32), 1)
-        x_units = at(jnp.argsort(~has_partner, stable=True), pair_of(place, pairs))
-        return jnp.where(place < pairs, x_units, at(partners, x_units)), (pairs, pairs), Paired()
+        partners = at(bins.order, xp.where(has_partner, at(bins.starts, y_bin) + bins.ranks, 0))
+        pairs = xp.maximum(has_partner.sum(dtype=xp.int32), 1)
+        x_units = at(xp.argsort(~has_partner, stable=True), pair_of(place, pairs))
+        return xp.where(place < pairs, x_units, at(partners, x_units)), (pairs, pairs), Paired()
 
     def stratum_numbers(self, n: int, m: int) -> np.ndarray:
         return np.asarray(self.numbers)
@@ -528,31 +505,6 @@ class Stratified(_Numbered):
         rows = np.flatnonzero(self.numbers == self.table(n).min(0).argmax())
         return [rows[rows < n], rows[rows >= n]]
 
-    def unit_orders(self, n: int, m: int, rng: np.random.Generator) -> list[np.ndarray]:
-        table = self.table(n) // self.group
-        starts = rng.random(table.shape[1])
-        orders = []
-        for counts in table:
-            strata, ranks = _runs(counts)
-            order = rng.permutation(len(strata))
-            order = order[np.argsort(strata[order], kind="stable")]
-            orders.append(order[np.argsort((ranks + starts[strata]) / counts[strata])])
-        return orders
-
-    def split(self, n: int, m: int, fraction: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        training, held_out = super().split(n, m, fraction, rng)
-        return np.sort(training), np.sort(held_out)
-
-    def class_rows(self, n: int, m: int, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
-        # Each stratum gives as many random units of x and of y as both have.
-        table = self.table(n) // self.group
-        sides = []
-        for counts in table:
-            strata, ranks = _runs(counts)
-            units = np.lexsort((rng.random(len(strata)), strata))[ranks < table.min(0)[strata]]
-            sides.append(rows_of_units(units, self.group))
-        return [(sides[0], n + sides[1])]
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -575,16 +527,16 @@ class KSamples(_Numbered):
     def labeller(self, key: Array, counts: Counts, capacity: int, draws: int) -> Labeller:
         # The chosen sample gets the units that a permutation puts after those of the earlier samples.
         total = sum(counts)
-        before = jnp.where(indices(self.room) < self.chosen, self._tally(total), 0).sum(dtype=jnp.int32)
+        before = xp.where(indices(self.room) < self.chosen, self._tally(total), 0).sum(dtype=xp.int32)
         earlier = _random_subsets(key, before, total, capacity, draws)
         so_far = _random_subsets(key, before + self.x_count(counts), total, capacity, draws)
 
         def label(state: Array, places: Array, units: Array) -> tuple[Array, Array]:
             earlier_state, taken_earlier = earlier.label(state[0], places, units)
             so_far_state, taken = so_far.label(state[1], places, units)
-            return jnp.stack([earlier_state, so_far_state]), taken & ~taken_earlier
+            return xp.stack([earlier_state, so_far_state]), taken & ~taken_earlier
 
-        return Labeller(jnp.stack([earlier.start, so_far.start]), label)
+        return Labeller(xp.stack([earlier.start, so_far.start]), label)
 
     def observed(self, counts: Counts, units: Array) -> Array:
         return at(self.numbers, units) == self.chosen
@@ -594,9 +546,9 @@ class KSamples(_Numbered):
 
     def classes(self, counts: Counts, capacity: int) -> Classes:
         total = sum(counts)
-        side = jnp.where(indices(capacity) < total, jnp.int32(self.numbers != self.chosen), 2)
-        n = jnp.maximum(self.x_count(counts), 1)
-        return jnp.argsort(side, stable=True), (n, total - n), Independent()
+        side = xp.where(indices(capacity) < total, xp.int32(self.numbers != self.chosen), 2)
+        n = xp.maximum(self.x_count(counts), 1)
+        return xp.argsort(side, stable=True), (n, total - n), Independent()
 
     @property
     def sample_count(self) -> int:
@@ -616,10 +568,6 @@ class KSamples(_Numbered):
 
     def smallest_pvalue(self, n: int, tested: tuple[int, int], symmetric: bool, of_method: float) -> float:
         return _chance_of_one_labelling(np.ceil(self.table(n) * sum(tested) / len(self.numbers)))
-
-    def class_rows(self, n: int, m: int, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
-        masks = (self.numbers == sample for sample in range(self.sample_count))
-        return [(np.flatnonzero(mask), np.flatnonzero(~mask)) for mask in masks]
 
 
 @jax.tree_util.register_dataclass
@@ -663,12 +611,12 @@ def design_of_samples(sizes: Sequence[int]) -> Design:
 
 def pair_of(units: Array, n: Count) -> Array:
     """Return the number of the pair that each pooled unit is in, when there are n pairs."""
-    return jnp.where(units < n, units, units - n)
+    return xp.where(units < n, units, units - n)
 
 
 def _random_subsets(key: Array, n: Count, total: Count, capacity: int, draws: int) -> Labeller:
     """Take n of the `total` units in each draw. With one key, those for a smaller n are among those for a larger."""
-    start = jnp.full(draws, n, jnp.int32)
+    start = xp.full(draws, n, xp.int32)
     if not on_cpu():
         # These are the units that a random permutation puts first. That is more work, but has few sequential steps.
         def at_once(needed: Array, places: Array, units: Array) -> tuple[Array, Array]:
@@ -678,29 +626,22 @@ def _random_subsets(key: Array, n: Count, total: Count, capacity: int, draws: in
 
     draw_words, place_words = cell_words(key, draws, capacity)
 
-    def one_unit(needed: Array, unit: tuple[Array, Array]) -> tuple[Array, Array]:
-        word, left = unit
-        taken = _is_selected(word + draw_words, needed, left)
-        return needed - taken, taken
-
     def in_turn(needed: Array, places: Array, units: Array) -> tuple[Array, Array]:
-        words = at(place_words, jnp.minimum(places, capacity - 1))
-        return lax.scan(one_unit, needed, (words, as_float(jnp.maximum(total - places, 1))))
+        words = at(place_words, xp.minimum(places, capacity - 1))
+        left = as_float(xp.maximum(total - places, 1))
+        return take_while_needed(needed, lambda word, left: _lot(word + draw_words, left), words, left)
 
     return Labeller(start, in_turn)
 
 
-def _is_selected(words: Array, needed: Array, left: Array) -> Array:
-    """Take a unit with the chance `needed / left`, which is selection sampling (Fan, Muller and Rezucha, 1962)."""
-    return (as_uniform(scramble(words)) * left).astype(jnp.int32) < needed
+def _lot(words: Array, left: Array) -> Array:
+    """Draw a whole number below the units that are `left`.
 
-
-def _runs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each unit's run and its rank within that run, for consecutive runs of these lengths."""
-    runs = np.arange(len(counts)).repeat(counts)
-    return runs, np.arange(len(runs)) - (counts.cumsum() - counts)[runs]
+    Taking a unit if that is below the number still needed is selection sampling (Fan, Muller and Rezucha, 1962).
+    """
+    return (as_uniform(scramble(words)) * left).astype(xp.int32)
 
 
 def _chance_of_one_labelling(table: np.ndarray) -> float:
     """Return one over the product of the multinomial coefficients of a (samples, strata) table of counts."""
-    return float(np.exp(gammaln(table + 1).sum() - gammaln(table.sum(0) + 1).sum()))
+    return float(np.exp(scipy.special.gammaln(table + 1).sum() - scipy.special.gammaln(table.sum(0) + 1).sum()))

@@ -11,7 +11,6 @@ from types import EllipsisType
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -20,6 +19,7 @@ from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ALL_SCHEMES, ROWS_OR_GROUPS, Joint, Schemes
 from c2st_jax.core.fields import check_fields, pytree
 from c2st_jax.core.rescaling import Invariance, coarsest_float, in_order_of
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count
 
 Output = TypeVar("Output")
@@ -39,9 +39,11 @@ class Task(abc.ABC, Generic[Output]):
     Attributes:
         revision: raise it whenever what the class computes changes, so that a checkpoint never mixes old
             trials with new ones.
+        compile_seconds: about how long it takes to compile. A single call runs on NumPy if it would end sooner.
     """
 
     revision: ClassVar[int] = 0
+    compile_seconds: ClassVar[float] = 1.0
 
     def __post_init__(self) -> None:
         # A count that is compiled in must be Python's own integer.
@@ -81,6 +83,25 @@ class Task(abc.ABC, Generic[Output]):
             A number of bytes.
         """
         return 4 * (shape.n + shape.m) * (6 * shape.d + 16) + 2**22
+
+    def numpy_seconds(self, shape: Shape) -> float:
+        """Estimate the time of one trial on NumPy, so that a small call need not compile.
+
+        The built-ins' constants are rough fits to one x86 core. A class of your own is compiled unless it defines this
+        itself, and it must then be written with `kit.xp`.
+
+        Args:
+            shape: the sizes of the samples.
+
+        Returns:
+            Rough seconds on one core, from the shape and the fields alone. Infinity means that it must be compiled.
+        """
+        return math.inf
+
+    @property
+    def trains(self) -> bool:
+        """Whether a trial has a loop of training steps, which is compiled even when the rest runs on NumPy."""
+        return False
 
     def cpu_width(self, shape: Shape) -> int:
         """Say how many trials one CPU core should vectorise. Only many small steps gain from more than one.
@@ -141,7 +162,7 @@ class Outcome:
             raise TypeError("An Outcome takes either pvalue or log_pvalue.")
         if pvalue is not ...:
             # Rounding goes downward, so that a p-value of exactly 0.05 still rejects at 0.05.
-            log_pvalue = jnp.log(jnp.asarray(pvalue, jnp.float32)) * np.float32(1 + 2**-21)
+            log_pvalue = xp.log(xp.asarray(pvalue, xp.float32)) * np.float32(1 + 2**-21)
         vars(self).update(
             statistic=statistic, log_pvalue=log_pvalue, ok=ok, details=details, resamples=resamples, residue=residue
         )
@@ -155,9 +176,9 @@ class Outcome:
         Returns:
             This outcome or, for a failure, one with `ok` false and NaN for its numbers.
         """
-        ok = self.ok & ~jnp.isnan(self.statistic) & ~jnp.isnan(self.log_pvalue) & jnp.isfinite(rows).all()
-        statistic = jnp.where(ok, self.statistic, jnp.nan)
-        return dataclasses.replace(self, statistic=statistic, log_pvalue=jnp.where(ok, self.log_pvalue, jnp.nan), ok=ok)
+        ok = self.ok & ~xp.isnan(self.statistic) & ~xp.isnan(self.log_pvalue) & xp.isfinite(rows).all()
+        statistic = xp.where(ok, self.statistic, xp.nan)
+        return dataclasses.replace(self, statistic=statistic, log_pvalue=xp.where(ok, self.log_pvalue, xp.nan), ok=ok)
 
 
 class Method(Protocol):
@@ -273,7 +294,7 @@ class AbstractMethod(Task[Outcome]):
             The `Outcome`.
         """
         y = in_order_of(x, y, "y")
-        x, y = (jnp.asarray(rows)[:, None] if jnp.ndim(rows) == 1 else jnp.asarray(rows) for rows in (x, y))
+        x, y = (xp.asarray(rows)[:, None] if xp.ndim(rows) == 1 else xp.asarray(rows) for rows in (x, y))
         if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[1]:
             raise ValueError(f"x and y must be (n, d) and (m, d); got {x.shape} and {y.shape}.")
         group = _group_size(groups, len(x), len(y))
@@ -281,7 +302,7 @@ class AbstractMethod(Task[Outcome]):
         self.validate(Shape(len(x), len(y), x.shape[1], group))
         if precision := coarsest_float([x.dtype, y.dtype]):  # Rounding alone must not tell the samples apart.
             x, y = (rows.astype(jax.dtypes.canonicalize_dtype(precision)) for rows in (x, y))
-        dtype = jnp.result_type(x, y) if self.invariance == "monotone" else jnp.float32  # A cast could make ties.
+        dtype = xp.result_type(x, y) if self.invariance == "monotone" else xp.float32  # A cast could make ties.
         batch = Batch.of(x.astype(dtype), y.astype(dtype), group)
         return self.test(key, batch).with_failures_marked(batch.rows)
 

@@ -71,7 +71,7 @@ def _warn_of_stale_plugin() -> None:
 
 
 @contextlib.contextmanager
-def tracing_for(platform: str) -> Iterator[None]:
+def tracing_for(platform: str | None) -> Iterator[None]:
     token = _TARGET.set(platform)
     try:
         yield

@@ -11,7 +11,7 @@ from jax import Array
 from c2st_jax.core.designs import INDEPENDENT, Design
 from c2st_jax.core.fields import BOOLEAN, check_fields, overridden, pytree, static
 from c2st_jax.core.limits import check_room
-from c2st_jax.core.loops import at
+from c2st_jax.core.primitives import at
 from c2st_jax.core.random import choose
 from c2st_jax.core.rescaling import Invariance, Rescaling
 from c2st_jax.core.sizes import Count

@@ -11,13 +11,12 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from c2st_jax.core.loops import at
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import as_key, at, key_data
+from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, bit_length, indices, round_up
 
 Seed = int | np.random.Generator | np.random.SeedSequence | np.random.BitGenerator | None
@@ -70,11 +69,6 @@ def trial_keys(seed: int, trials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return words[0], words[1]
 
 
-def as_key(data: Array) -> Array:
-    """Wrap key data for threefry, whatever JAX's default is. Under vmap, the draws of rbg depend on the batch."""
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
-
-
 def scramble(words: Array) -> Array:
     """Apply MurmurHash3's finaliser, a bijection of uint32 in which every input bit moves every output bit."""
     words = (words ^ (words >> 16)) * np.uint32(0x85EBCA6B)
@@ -84,8 +78,8 @@ def scramble(words: Array) -> Array:
 
 def random_words(key: Array, *shape: int) -> Array:
     """Draw uniform uint32 words, by scrambling a counter with each word of the key, and then with the first again."""
-    data = jax.random.key_data(key)
-    words = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32) * _GOLDEN_32
+    data = key_data(key)
+    words = xp.arange(1, math.prod(shape) + 1, dtype=xp.uint32) * _GOLDEN_32
     for i in (*range(len(data)), 0):
         words = scramble(words + data[i])
     # Without the barrier XLA would hash again for every cell that a word is broadcast to.
@@ -98,13 +92,13 @@ def subkeys(key: Array, count: int) -> list[Array]:
 
 
 def coin(key: Array) -> Array:
-    word = scramble(jax.random.key_data(key).sum(dtype=jnp.uint32) + np.uint32(1))
+    word = scramble(key_data(key).sum(dtype=xp.uint32) + np.uint32(1))
     return (word >> 31) == 1
 
 
 def as_uniform(words: Array) -> Array:
     """Turn the top 24 bits of each word, which is all that float32 holds, into a number in [0, 1)."""
-    return (words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    return (words >> 8).astype(xp.int32).astype(xp.float32) * 2.0**-24
 
 
 def random_normal(key: Array, *shape: int) -> Array:
@@ -128,23 +122,23 @@ def swap_or_not(
     """
     unroll = 1 if on_cpu() else 4  # An accelerator runs this many rounds in one kernel.
     rounds = round_up(int(_rounds(capacity)), unroll)
-    limits = jnp.broadcast_to(jnp.maximum(jnp.asarray(sizes, jnp.int32), 1), orders)
+    limits = xp.broadcast_to(xp.maximum(xp.asarray(sizes, xp.int32), 1), orders)
     words = random_words(key, rounds, 2, *orders)
-    limit = pick(limits).astype(jnp.uint32)
+    limit = pick(limits).astype(xp.uint32)
     # Each round has two words: a pivot, which is below the size, and a salt for the coins.
     is_pivot = (np.arange(2) == 0).reshape(1, 2, *[1] * len(orders))
-    table = jnp.where(is_pivot, lax.rem(words, jnp.broadcast_to(limits.astype(jnp.uint32), words.shape)), words)
-    needed = _rounds(jnp.maximum(*limits) if orders == (2,) else limits.max())
+    table = xp.where(is_pivot, lax.rem(words, xp.broadcast_to(limits.astype(xp.uint32), words.shape)), words)
+    needed = _rounds(xp.maximum(*limits) if orders == (2,) else limits.max())
 
     def one_round(number: Array, current: Array) -> Array:
         pivot, salt = map(pick, at(table, number))
-        partner = jnp.where(current > pivot, pivot + limit - current, pivot - current)
+        partner = xp.where(current > pivot, pivot + limit - current, pivot - current)
         # Both of a pair toss the same coin. Rounds that only a larger size would need swap nothing.
-        chance = jnp.where(number < needed, np.uint32(2**31), np.uint32(0))
-        return jnp.where(scramble(jnp.maximum(current, partner) + salt) < chance, partner, current)
+        chance = xp.where(number < needed, np.uint32(2**31), np.uint32(0))
+        return xp.where(scramble(xp.maximum(current, partner) + salt) < chance, partner, current)
 
-    start = jnp.minimum(positions.astype(jnp.uint32), limit - 1)
-    return lax.fori_loop(0, rounds, one_round, start, unroll=unroll).astype(jnp.int32)
+    start = xp.minimum(positions.astype(xp.uint32), limit - 1)
+    return lax.fori_loop(0, rounds, one_round, start, unroll=unroll).astype(xp.int32)
 
 
 def _rounds(size: Count) -> Count:
@@ -166,10 +160,10 @@ def choose_from_each(key: Array, sizes: tuple[Count, Count], n: Count, count: in
     """Draw `count` indices into two pooled samples of these sizes: n from the first, and the rest from the second."""
     place = indices(count)
     in_second = place >= n
-    both = jnp.stack([jnp.asarray(size, jnp.int32) for size in sizes])
-    offsets = jnp.where(in_second, place - n, place)
-    chosen = swap_or_not(key, offsets, both, capacity, (2,), lambda pair: jnp.where(in_second, pair[1], pair[0]))
-    return jnp.where(in_second, chosen + sizes[0], chosen)
+    both = xp.stack([xp.asarray(size, xp.int32) for size in sizes])
+    offsets = xp.where(in_second, place - n, place)
+    chosen = swap_or_not(key, offsets, both, capacity, (2,), lambda pair: xp.where(in_second, pair[1], pair[0]))
+    return xp.where(in_second, chosen + sizes[0], chosen)
 
 
 def cell_words(key: Array, columns: int, rows: int) -> tuple[Array, Array]:

@@ -7,9 +7,10 @@ integers, and these functions keep them so. Every loop then has a known length, 
 import fractions
 from typing import TypeVar
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+
+from c2st_jax.core.runners import lax, xp
 
 Count = int | Array
 C = TypeVar("C", int, Count)
@@ -22,7 +23,7 @@ def quotient(a: C, b: C) -> C:
         return a // b
     if isinstance(b, int) and b.bit_count() == 1:
         return a >> (b.bit_length() - 1)
-    return lax.div(*jnp.broadcast_arrays(jnp.int32(a), jnp.int32(b)))  # type: ignore[return-value]
+    return lax.div(*xp.broadcast_arrays(xp.int32(a), xp.int32(b)))  # type: ignore[return-value]
 
 
 def remainder(a: C, b: C) -> C:
@@ -30,7 +31,7 @@ def remainder(a: C, b: C) -> C:
         return a % b
     if isinstance(b, int) and b.bit_count() == 1:
         return a & (b - 1)
-    return lax.rem(*jnp.broadcast_arrays(jnp.int32(a), jnp.int32(b)))  # type: ignore[return-value]
+    return lax.rem(*xp.broadcast_arrays(xp.int32(a), xp.int32(b)))  # type: ignore[return-value]
 
 
 def ceil_div(a: C, b: C) -> C:
@@ -42,30 +43,30 @@ def round_up(value: C, step: int) -> C:
 
 
 def least(a: C, b: C) -> C:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else jnp.minimum(a, b)  # type: ignore[return-value]
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else xp.minimum(a, b)  # type: ignore[return-value]
 
 
 def most(a: C, b: C) -> C:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else jnp.maximum(a, b)  # type: ignore[return-value]
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else xp.maximum(a, b)  # type: ignore[return-value]
 
 
 def either(condition: bool | Array, a: C, b: C) -> C:
     if isinstance(condition, bool):
         return a if condition else b
-    return jnp.where(condition, a, b)  # type: ignore[return-value]
+    return xp.where(condition, a, b)  # type: ignore[return-value]
 
 
 def bit_length(count: Count) -> Count:
-    return count.bit_length() if isinstance(count, int) else 32 - lax.clz(count.astype(jnp.int32))
+    return count.bit_length() if isinstance(count, int) else 32 - lax.clz(count.astype(xp.int32))
 
 
 def as_float(count: Count) -> Array:
     """Products of counts overflow int32, so they are taken in floats."""
-    return jnp.asarray(count, jnp.float32)
+    return xp.asarray(count, xp.float32)
 
 
 def indices(size: int) -> Array:
-    return lax.iota(jnp.int32, size)
+    return lax.iota(xp.int32, size)
 
 
 def train_rows(rows: C, fraction: float, group: int = 1) -> C:
@@ -80,7 +81,7 @@ def train_rows(rows: C, fraction: float, group: int = 1) -> C:
 def zero_padding(values: Array, count: Count) -> Array:
     """Return the values with zeros from row `count` on."""
     real = indices(len(values)) < count
-    return jnp.where(real.reshape(-1, *[1] * (values.ndim - 1)), values, jnp.zeros((), values.dtype))
+    return xp.where(real.reshape(-1, *[1] * (values.ndim - 1)), values, xp.zeros((), values.dtype))
 
 
 def mean_of(values: Array, count: Count) -> Array:

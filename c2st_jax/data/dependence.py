@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import bdtrc, gammaln
+import scipy
 
 from c2st_jax.core.errors import Argument, Message
 from c2st_jax.data.samples import Samples
@@ -198,7 +198,12 @@ def _row_hashes(sample: np.ndarray) -> np.ndarray:
 
 def _too_many(successes: int | np.integer, trials: int | np.integer, probability: float) -> bool:
     """Return whether a binomial count reaches so many successes less often than `_CHANCE`."""
-    return bool(successes > 0 and bdtrc(successes - 1, trials, probability) < _CHANCE)
+    # A count within three standard deviations is not so rare, which spares most calls the import of SciPy's law.
+    mean = trials * probability
+    return bool(
+        successes > mean + 3 * np.sqrt(mean * max(1 - probability, 0))
+        and scipy.special.bdtrc(successes - 1, trials, probability) < _CHANCE
+    )
 
 
 def _have_shared_rows(distinct: _DistinctRows, n: int) -> bool:
@@ -213,7 +218,7 @@ def _have_shared_rows(distinct: _DistinctRows, n: int) -> bool:
     total = int(in_x.sum())
     log_chance = log_choose(2 * in_x, in_x).sum() - log_choose(2 * total, total)
     if np.array_equal(hashes[:n], hashes[n:]):
-        log_chance += gammaln(in_x + 1).sum() - gammaln(total + 1)
+        log_chance += scipy.special.gammaln(in_x + 1).sum() - scipy.special.gammaln(total + 1)
     return bool(log_chance < np.log(_CHANCE))
 
 
@@ -291,7 +296,7 @@ def _has_equal_repeats(counts: np.ndarray) -> bool:
     if not len(repeats):
         return False
     usual = int(repeats[frequencies.argmax()])
-    poisson_peak = np.exp(usual * np.log(usual) - usual - gammaln(usual + 1)) / -np.expm1(-usual)
+    poisson_peak = np.exp(usual * np.log(usual) - usual - scipy.special.gammaln(usual + 1)) / -np.expm1(-usual)
     # The margin covers the peak's offset once zero counts are hidden, and the fixed total.
     return _too_many(int(frequencies.max()), np.count_nonzero(counts), 1.25 * poisson_peak)
 
@@ -327,6 +332,8 @@ def _has_serial_correlation(sample: np.ndarray) -> bool:
     count = marked.sum(axis=0)
     runs = marked[0] + (marked[1:] & ~marked[:-1]).sum(axis=0)
     clustered = runs < 0.8 * count * (n - count + 1) / n  # Weaker correlation does little harm.
+    if not clustered.any():
+        return False
     count, runs = count[clustered], runs[clustered]
     log_chance = log_choose(count - 1, runs - 1) + log_choose(n - count + 1, runs) - log_choose(n, count)
     return bool((np.exp(log_chance) * columns < _CHANCE).any())

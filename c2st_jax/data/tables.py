@@ -6,13 +6,14 @@ Throughout, `name` is what an error message calls the input.
 
 import contextlib
 import math
+import sys
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 import pandas as pd
-import scipy.sparse
+import scipy
 
 from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.limits import MOST_DENSE_CELLS, MOST_FEATURES, MOST_ROWS, check_limit, check_room
@@ -40,7 +41,8 @@ def as_matrix(values: object, name: str) -> np.ndarray:
 
 def as_numeric(values: object, name: str) -> np.ndarray:
     """Converts a list, a NumPy, JAX or torch array, or a sparse matrix. Its dtype is kept, and holes become NaN."""
-    if isinstance(values, scipy.sparse.sparray | scipy.sparse.spmatrix):
+    # Whoever has a sparse matrix has imported its package, which is slow to import.
+    if "scipy.sparse" in sys.modules and isinstance(values, scipy.sparse.sparray | scipy.sparse.spmatrix):
         subject = f"{name} is sparse with shape {values.shape}, and made dense it"
         cells = math.prod(values.shape)
         advice = "Keep fewer rows or columns, or project them, as with sklearn's TruncatedSVD."

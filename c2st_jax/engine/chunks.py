@@ -1,6 +1,7 @@
 """The functions that the engine compiles: a task on a chunk of trials, and one call of any other member of a task."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
@@ -11,10 +12,9 @@ from jax import Array, lax
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import Design
-from c2st_jax.core.loops import at, repeat
 from c2st_jax.core.method import PyTree, Task
 from c2st_jax.core.platform import local_devices, on_cpu
-from c2st_jax.core.random import as_key
+from c2st_jax.core.primitives import as_key, at, repeat
 from c2st_jax.core.sizes import Count, ceil_div
 from c2st_jax.engine import stacking
 from c2st_jax.engine.devices import Chunking
@@ -110,10 +110,11 @@ def chunk_function(
 class Call:
     """Compiles and calls the member `name` of a task. Keep it for later calls, as each `Call` traces a user's code."""
 
-    def __init__(self, task: Task, name: str) -> None:
+    def __init__(self, task: Task, name: str, capacity: float = math.inf) -> None:
         self._leaves = [leaf[0] for leaf in stacking.stack([task])]
         self._structure = stacking.flatten(task)[1]
         self._name = name
+        self._capacity = capacity
         self._key = None if stacking.holds_user_code(task) else (self._structure, name)
         self._programs: dict[Hashable, Program] = {}
 
@@ -128,7 +129,10 @@ class Call:
         leaves, structure = jax.tree.flatten(arguments)
         signature = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         if signature not in self._programs:
-            self._programs[signature] = Program(self._function, arguments, local_devices()[0], self._key, alone=True)
+            device = local_devices()[0]
+            self._programs[signature] = Program(
+                self._function, arguments, device, self._key, alone=True, capacity=self._capacity
+            )
         return jax.tree.map(np.asarray, self._programs[signature](*arguments))
 
 
@@ -147,5 +151,5 @@ def to_capacity(rows: np.ndarray, capacity: int | None = None) -> np.ndarray:
     return padded
 
 
-def host_batch(x: np.ndarray, y: np.ndarray) -> Batch:
-    return Batch(to_capacity(np.concatenate([x, y])), (len(x), len(y)))  # type: ignore[arg-type]
+def host_batch(x: np.ndarray, y: np.ndarray, capacity: int | None = None) -> Batch:
+    return Batch(to_capacity(np.concatenate([x, y]), capacity), (len(x), len(y)))  # type: ignore[arg-type]

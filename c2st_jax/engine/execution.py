@@ -13,15 +13,17 @@ from tqdm import tqdm
 from c2st_jax.core.batch import Shape
 from c2st_jax.core.designs import INDEPENDENT, Design
 from c2st_jax.core.fields import NONE, POSITIVE, at_least
-from c2st_jax.core.limits import MOST_CHUNK_TRIALS, MOST_WORKERS
+from c2st_jax.core.limits import MOST_CHUNK_TRIALS, MOST_WORKERS, host_memory
 from c2st_jax.core.method import AbstractMethod, HostMethod, PyTree, Task
 from c2st_jax.core.platform import local_devices
 from c2st_jax.core.problem import AbstractProblem
-from c2st_jax.engine import stacking
+from c2st_jax.core.random import trial_keys
+from c2st_jax.engine import numpy_runner, stacking
 from c2st_jax.engine.devices import Chunking, Machine, check_chunk_fits, check_fits, choose_chunking, this_machine
 from c2st_jax.engine.host_jobs import HostJob, Processes
 from c2st_jax.engine.jobs import Job, first_lane
 from c2st_jax.engine.local import XLA_HAS_OWN_LAPACK, Finished, one_blas_thread, run_locally
+from c2st_jax.engine.progress import progress_bar
 from c2st_jax.engine.reports import EVERY_DETAIL, Outcomes, Report, Results, join_trials, take_trials
 from c2st_jax.engine.sources import ArrayCache, Arrays, Cells, array_source, exact_source, problem_source
 
@@ -87,13 +89,18 @@ def _shape_of(xs: Arrays, ys: Arrays, design: Design) -> Shape:
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """How a run uses the machine, none of which changes its draws. A trial that runs `alone` may use every core."""
+    """How a run uses the machine, none of which changes its draws.
+
+    A trial that runs `alone` may use every core. A `single_call`, unlike a batch or a study, runs on NumPy if it is
+    small. With no `progress` of its own, a run reports its compiling to any bar around it.
+    """
 
     workers: int | None = None
     chunk_size: int | None = None
     memory_limit: float | None = None
-    progress: bool = False
+    progress: bool | None = None
     alone: bool = False
+    single_call: bool = False
 
     def __post_init__(self) -> None:
         (at_least(1, MOST_WORKERS) | NONE).check("workers", self.workers)
@@ -103,7 +110,7 @@ class Execution:
 
     @classmethod
     def for_one_trial(cls, memory_limit: float | None = None) -> Self:
-        return cls(chunk_size=1, memory_limit=memory_limit, alone=True)
+        return cls(chunk_size=1, memory_limit=memory_limit, alone=True, single_call=True)
 
     def chunking(self, task: Task, shape: Shape, trials: int, machine: Machine) -> Chunking:
         """Return the chunking of so many trials, after checking that they fit in memory."""
@@ -112,8 +119,8 @@ class Execution:
         check_chunk_fits(self.chunk_size or 1, shape, machine)
         return choose_chunking(task, shape, trials, machine, None if self.chunk_size is None else int(self.chunk_size))
 
-    def bar(self, total: int, done: int = 0) -> tqdm:
-        return tqdm(total=total, initial=done, unit="test", disable=not self.progress, smoothing=0)
+    def bar(self, total: int, done: int = 0) -> contextlib.AbstractContextManager[tqdm]:
+        return progress_bar(self.progress, total, initial=done, unit="test", smoothing=0)
 
     def run(self, jobs: Sequence[Job]) -> Generator[Finished]:
         return run_locally(jobs, self.workers, self.memory_limit or this_machine().memory)
@@ -131,6 +138,8 @@ class Execution:
 
     def test(self, stacks: Sequence[Stack], seed: int) -> list[Results]:
         """Return the results of each stack. The stacks run side by side, and their methods must have been validated."""
+        if self.single_call and numpy_runner.suits_numpy((s.method, s.shape, len(s.xs)) for s in stacks):
+            return [self._on_numpy(stack, seed) for stack in stacks]
         if self.alone:  # Each stack is one trial, which runs on the calling thread and keeps the model that it fits.
             jobs = [self._test_job(stack, seed, Outcomes(None)) for stack in stacks]
             with contextlib.nullcontext() if XLA_HAS_OWN_LAPACK else one_blas_thread():
@@ -154,6 +163,13 @@ class Execution:
         """Return the stacked outputs of tasks of one structure, which all get these samples and the same key."""
         tasks[0].validate(_shape_of([x], [y], INDEPENDENT))
         return self._gather([self.job(tasks, [x], [y], seed, Report())])[0]
+
+    def _on_numpy(self, stack: Stack, seed: int) -> Results:
+        shape, report = stack.shape, Outcomes(None if self.alone else EVERY_DETAIL)
+        check_fits(stack.method, shape, Machine("cpu", self.memory_limit or host_memory(), {}))
+        trials = zip(stack.xs, stack.ys, trial_keys(seed, stack.trials)[1], strict=True)
+        results = [numpy_runner.run_trial(stack.method, x, y, shape, key, report) for x, y, key in trials]
+        return results[0] if len(results) == 1 else join_trials(results)
 
     def _test_job(self, stack: Stack, seed: int, report: Outcomes, processes: Processes | None = None) -> Job:
         job = self.job([stack.method], stack.xs, stack.ys, seed, report, stack.design)

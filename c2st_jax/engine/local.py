@@ -22,6 +22,7 @@ from c2st_jax.core.sizes import ceil_div
 from c2st_jax.engine.devices import CHUNKS_A_DEVICE, applying, jax_settings, trial_memory
 from c2st_jax.engine.jobs import Job
 from c2st_jax.engine.programs import MOST_LIVE
+from c2st_jax.engine.progress import current_notice, giving
 from c2st_jax.engine.sources import Cells
 
 # Earlier versions borrow SciPy's LAPACK.
@@ -54,12 +55,12 @@ def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Gene
     threads, devices = _threads_and_devices(jobs, workers, memory)
     # Programs compiled too far ahead would be dropped before their turn.
     ahead = min(threads, MOST_LIVE // 4 * (1 if jobs[0].cpu else len(devices)))
-    settings = jax_settings(with_device=True)
+    settings, notice = jax_settings(with_device=True), current_notice.get()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="c2st")
     pending: set[Future[Finished | None]] = set()
 
     def in_context(step: _Step) -> Finished | None:
-        with applying(settings):
+        with applying(settings), giving(notice):
             return step()
 
     def newly_finished() -> Iterator[Finished]:
@@ -122,8 +123,8 @@ def _steps(jobs: Sequence[Job], devices: Sequence[jax.Device], ahead: int) -> It
 
 
 @contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Keep BLAS to one thread while chunks run.
+def one_blas_thread(for_xla: bool = True) -> Iterator[None]:
+    """Keep BLAS to one thread while chunks run, or while a test runs on NumPy, which needs only NumPy's own.
 
     XLA calls LAPACK for eigenvalues, and NumPy samplers call BLAS. Its threads wait for each other by spinning, so when
     the cores are busy a small matrix takes 30 times as long. Their number also changes the rounding, and Dask's workers
@@ -133,11 +134,11 @@ def one_blas_thread() -> Iterator[None]:
     with _blas_lock:
         if _blas_holders == 0:
             _blas_threads_before.clear()
-            for library in _blas_libraries():
-                count = library.num_threads or 1
-                if count > 1:
-                    _blas_threads_before[library] = count
-                    _set_threads(library, 1)
+        for library in _blas_libraries(for_xla):
+            count = library.num_threads or 1
+            if count > 1 and (_blas_holders == 0 or for_xla):
+                _blas_threads_before.setdefault(library, count)
+                _set_threads(library, 1)
         _blas_holders += 1
     try:
         yield
@@ -150,9 +151,10 @@ def one_blas_thread() -> Iterator[None]:
 
 
 @functools.cache
-def _blas_libraries() -> list[LibController]:
+def _blas_libraries(for_xla: bool) -> list[LibController]:
     """Return those with one limit for the whole process. That of MKL or OpenMP binds only the thread that sets it."""
-    import scipy.linalg  # noqa: F401  (This loads the BLAS that XLA uses, so that it is found.)
+    if for_xla:
+        import scipy.linalg  # noqa: F401  (This loads the BLAS that XLA uses, so that it is found.)
 
     libraries = ThreadpoolController().select(user_api="blas").lib_controllers
     return [lib for lib in libraries if lib.internal_api != "mkl" and getattr(lib, "threading_layer", None) != "openmp"]

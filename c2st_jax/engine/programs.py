@@ -25,6 +25,7 @@ from c2st_jax.engine import stacking, store
 from c2st_jax.engine.clock import compiling, using_xla
 from c2st_jax.engine.devices import effective_options, is_out_of_memory, without_mesh
 from c2st_jax.engine.patches import is_unpatched
+from c2st_jax.engine.progress import announcing_compilation
 
 # These apply only to our own programs, and JAX's settings are left alone. LLVM's first level compiles a quarter
 # sooner, and its code is as fast on the whole.
@@ -82,7 +83,8 @@ class Program:
             if self._identity is not None and (compiled := self._slot(self._identity).compiled):
                 return compiled
             # The program is new, or has been dropped. Either way its code may not be what it last was.
-            return self._by_key() if self.key is not None and is_unpatched() else self._by_trace()
+            with announcing_compilation():
+                return self._by_key() if self.key is not None and is_unpatched() else self._by_trace()
 
     def _slot(self, identity: Hashable) -> "_Slot":
         """Take this identity, and return its slot. The least recently used slot is dropped if there are too many."""

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -17,6 +16,7 @@ from c2st_jax.core.batch import Shape
 from c2st_jax.core.method import Details, Outcome, PyTree, Task
 from c2st_jax.core.protocols import ExactTails, RestoresDetails, RestoresStatistics
 from c2st_jax.core.rescaling import Rescaling
+from c2st_jax.core.runners import xp
 
 T = TypeVar("T")
 
@@ -79,12 +79,12 @@ class Outcomes(Report):
         return [name for name in names if self.keep is None or name in self.keep]
 
     def on_device(self, output: Outcome) -> _Packed:
-        if not isinstance(output, Outcome) or jnp.ndim(output.statistic) or jnp.ndim(output.log_pvalue):
+        if not isinstance(output, Outcome) or xp.ndim(output.statistic) or xp.ndim(output.log_pvalue):
             raise TypeError(f"A method must return a c2st_jax.Outcome of scalars; got {output!r}. {OTHER_FUNCTIONS}")
         details = output.details if isinstance(output.details, dict) else {"details": output.details}
         figures = output.statistic, output.log_pvalue, output.resamples, output.residue
-        is_valid = jnp.asarray(output.ok, bool) | np.array([False, False, True, False])  # A failure keeps `resamples`.
-        numbers = jnp.where(is_valid, jnp.stack([jnp.float32(figure) for figure in figures]), jnp.nan)
+        is_valid = xp.asarray(output.ok, bool) | np.array([False, False, True, False])  # A failure keeps `resamples`.
+        numbers = xp.where(is_valid, xp.stack([xp.float32(figure) for figure in figures]), xp.nan)
         return _Packed(numbers, {name: details[name] for name in self.kept(details) if details[name] is not None})
 
     def on_host(self, outputs: _Packed, tasks: Sequence[Task], units: Rescaling | None) -> Results:
@@ -144,7 +144,7 @@ def _check_logarithms(values: np.ndarray, task: Task) -> None:
     if wrong.any():
         raise ValueError(
             f"{getattr(task, 'title', 'The method')} returned log_pvalue={values[wrong][0]:.3g}. That field holds the "
-            "natural logarithm of the p-value, which is at most 0. Give pvalue=jnp.minimum(pvalue, 1) instead."
+            "natural logarithm of the p-value, which is at most 0. Give pvalue=xp.minimum(pvalue, 1) instead."
         )
 
 

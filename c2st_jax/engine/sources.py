@@ -12,8 +12,8 @@ from jax import Array, lax
 from c2st_jax.core.batch import Shape
 from c2st_jax.core.fields import is_built_in
 from c2st_jax.core.loops import pad_rows
+from c2st_jax.core.primitives import as_key
 from c2st_jax.core.problem import AbstractProblem, HeldRows, HostProblem
-from c2st_jax.core.random import as_key
 from c2st_jax.core.rescaling import Invariance, Rescaling, to_float32
 from c2st_jax.engine import stacking
 from c2st_jax.engine.chunks import to_capacity

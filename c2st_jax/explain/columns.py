@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import log_ndtr, ndtri, xlogy
+import scipy
 
 from c2st_jax.core.column import Column
 from c2st_jax.numerics.ranks import FEWEST_TIED
@@ -22,7 +22,7 @@ _FEWEST_IN_A_BIN = 8
 
 def normal_evidence(z: np.ndarray) -> np.ndarray:
     """Returns -log of the two-sided p-value of a standard normal deviate."""
-    return -log_ndtr(-np.abs(z)) - np.log(2)
+    return -scipy.special.log_ndtr(-np.abs(z)) - np.log(2)
 
 
 def chi_square_evidence(statistic: np.ndarray, freedom: np.ndarray | float) -> np.ndarray:
@@ -51,7 +51,11 @@ def _table_evidence(counts: np.ndarray, design_effect: float) -> float:
 def _log_likelihood_ratio(in_x: np.ndarray, in_y: np.ndarray, n: int, m: int) -> np.ndarray:
     """Returns each cell's term in the log likelihood ratio of two multinomial laws against one."""
     both = in_x + in_y
-    return xlogy(in_x, in_x / n) + xlogy(in_y, in_y / m) - xlogy(both, both / (n + m))
+    return (
+        scipy.special.xlogy(in_x, in_x / n)
+        + scipy.special.xlogy(in_y, in_y / m)
+        - scipy.special.xlogy(both, both / (n + m))
+    )
 
 
 class Clue(NamedTuple):
@@ -146,7 +150,7 @@ def _bin_ends(n: int, m: int) -> np.ndarray:
 def _normal_score_clues(counts: np.ndarray, n: int, m: int) -> tuple[Clue, Clue]:
     """Applies van der Waerden's (1952) test of location and Klotz's (1962) test of spread to (2, bins) counts."""
     shares = counts.sum(0) / (n + m)
-    normal = ndtri(np.clip(shares.cumsum() - shares / 2, 1e-12, 1 - 1e-12))
+    normal = scipy.special.ndtri(np.clip(shares.cumsum() - shares / 2, 1e-12, 1 - 1e-12))
     scores = np.stack([normal, normal**2])
     means = scores @ shares
     variances = scores**2 @ shares - means**2 + 1e-9

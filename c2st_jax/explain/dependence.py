@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from c2st_jax.core.column import Column
 from c2st_jax.explain.columns import chi_square_evidence, normal_evidence
@@ -105,7 +105,7 @@ def _as_terms(columns: Sequence[Column], changed: np.ndarray, degree: int) -> _T
     # The basis is tabulated at half ranks. It is that of a smooth test (Neyman, 1937), with cosines for polynomials.
     steps = 2 * rows
     cosines = np.cos(np.outer(np.arange(2, degree + 1) * np.pi, np.arange(steps) / steps))
-    basis = np.vstack([ndtri((np.arange(steps) + 0.5) / steps), cosines]).astype(np.float32)
+    basis = np.vstack([scipy.special.ndtri((np.arange(steps) + 0.5) / steps), cosines]).astype(np.float32)
     blocks, owners, costs, is_score, present = [], [], [], [], []
     for owner, column in enumerate(columns):
         missing = np.isnan(column.values)

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import expit
 
 from c2st_jax.core.arguments import Data
 from c2st_jax.core.column import Column
@@ -35,6 +35,7 @@ from c2st_jax.explain.wording import tabulate
 from c2st_jax.inference.choice import label_of
 from c2st_jax.inference.fitted import Fitted, KeptTest
 from c2st_jax.inference.run import run_quietly
+from c2st_jax.numerics.splits import matched_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -170,7 +171,7 @@ class Explanation(Value):
             return figure_of(ax)
 
         def values(rows: np.ndarray) -> np.ndarray:
-            return expit(self.witness(rows)) if log_odds else self.witness(rows)
+            return scipy.special.expit(self.witness(rows)) if log_odds else self.witness(rows)
 
         label, centre = ("P(y)", 0.5) if log_odds else ("witness (higher is like y)", 0.0)
         return draw_map(self._view(features, None), values, label, centre, self._places, ax)
@@ -335,7 +336,7 @@ def explain(
         discriminative_feature=None if weights is None else pd.Series(weights, samples.features, dtype=float),
         _samples=samples,
         _kept=kept,
-        _located=Fitted.of(test, results) if isinstance(test, HasLocations) else None,
+        _located=Fitted.of(test, results, given.shape) if isinstance(test, HasLocations) else None,
         _witnesses=witnesses,
         _views=views,
         _basis=f", in {len(samples.x):,} pairs matched within the strata" if is_matched else "",
@@ -351,7 +352,7 @@ def _comparable(samples: Samples, rng: np.random.Generator) -> tuple[Samples, np
     n, m = len(samples.x), len(samples.y)
     if not design.large_strata:
         return samples, np.arange(n + m), np.zeros(n, np.int32) if design.stratified else None
-    ((x_rows, y_rows),) = design.class_rows(n, m, rng)
+    x_rows, y_rows = matched_rows(samples.shape, rng)
     matched = len(x_rows) // design.group
     if matched < _FEWEST_MATCHED:
         raise ValueError(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import entr
+import scipy
 
 from c2st_jax.core.column import Column
 from c2st_jax.explain.columns import Marginal, PairedClue, scan_marginal, scan_pairs
@@ -83,7 +83,7 @@ def find_changes(
 
     # A column that parts the samples has as much evidence as the labels have entropy. The importance is the root of
     # the share of that by which the evidence passes the threshold, softened so that it still ranks those below.
-    entropy = rows * entr([n / rows, 1 - n / rows]).sum() / design_effects.max()
+    entropy = rows * scipy.special.entr([n / rows, 1 - n / rows]).sum() / design_effects.max()
     importance = np.sqrt(np.minimum(np.logaddexp(0, evidence - threshold) / entropy, 1))
     changed = evidence > threshold
     return [

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from c2st_jax.core.batch import Shape
 from c2st_jax.core.errors import naming
@@ -14,11 +13,13 @@ from c2st_jax.core.method import AbstractMethod
 from c2st_jax.core.protocols import Classifies, Finding, NamesDifferences, TunesWitness
 from c2st_jax.core.sizes import ceil_div
 from c2st_jax.data.samples import Samples
+from c2st_jax.engine.progress import counting
 from c2st_jax.engine.reports import Results
 from c2st_jax.explain.columns import normal_evidence
 from c2st_jax.inference.choice import label_of
 from c2st_jax.inference.fitted import Fitted, Fold, KeptTest, cross_fit
 from c2st_jax.inference.run import FAILURE_CAUSES, run_quietly
+from c2st_jax.numerics.splits import shuffled_rows
 
 _PROBE_ROWS = 256
 _MOST_SHUFFLED_COLUMNS = 32
@@ -64,7 +65,8 @@ def fit_witnesses(kept: KeptTest, samples: Samples, folds: int, rng: np.random.G
     """Cross-fit the kept test on these samples. Groups and pairs stay whole within the folds."""
     rows, design = samples.pooled, samples.design
     n = len(samples.x)
-    orders = design.unit_orders(n, len(samples.y), rng)
+    x_order, y_order = shuffled_rows(samples.shape, rng)
+    orders = [order[:: design.group] // design.group for order in (x_order, y_order - n)]
     folds = min(folds, *(len(order) for order in orders))
     fold_of = np.repeat(np.concatenate(orders) % folds, design.group)
     # Every fold trains on as many rows as the largest leaves, so that all share one compilation.
@@ -83,14 +85,14 @@ def fit_witnesses(kept: KeptTest, samples: Samples, folds: int, rng: np.random.G
             results = run_quietly(test, part, int(rng.integers(2**53)), kept.memory_limit)
         if np.isnan(results.pvalue):
             raise RuntimeError(f"{label_of(test)} failed on one of the folds. {FAILURE_CAUSES}")
-        fitted = Fitted.of(test, results)
+        fitted = Fitted.of(test, results, part.shape)
         if fitted is None:
             raise ValueError(f'{label_of(test)} has a score, but no model for it. Report one as the detail "model".')
         findings.append(_findings(test, results, samples))
         return fitted
 
-    bar = tqdm(splits, desc="explaining", unit="fold", disable=not progress, delay=2, leave=False)
-    scores, fits = cross_fit(fit, rows, bar)
+    with counting(splits, progress, desc="explaining", unit="fold") as counted:
+        scores, fits = cross_fit(fit, rows, counted)
     witnesses = [fitted for fitted in fits if fitted is not None]
     # Log odds have a scale of their own, and other witnesses are put in standard deviations.
     spreads = [1.0 if isinstance(test, Classifies) else float(own.score(rows[probe]).std()) for own in witnesses]

@@ -20,6 +20,7 @@ from c2st_jax.engine.reports import Results, take_trials
 from c2st_jax.kit.base import check_split, witness_fraction
 from c2st_jax.kit.classifier import ClassifierTest, HeldOutScores
 from c2st_jax.numerics.scaling import Scaler, fit_on_host
+from c2st_jax.numerics.splits import split_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,7 @@ class EstimatorTest(HostMethod, WrapsCode):
 
     min_rows = ClassifierTest.min_rows
     schemes = ALL_SCHEMES
+    revision = 1
     keeps_state = False
     gives_log_odds = True
 
@@ -100,21 +102,19 @@ class EstimatorTest(HostMethod, WrapsCode):
     def fit_and_test(self, x: np.ndarray, y: np.ndarray, shape: Shape, seed: int) -> Results:
         rng = Stream.ESTIMATOR.generator(seed)
         rows = np.concatenate([x, y], dtype=np.float64)
-        training, held_out = shape.design.split(shape.n, shape.m, self.train_fraction, rng)
-        in_x = int(np.count_nonzero(training < shape.n))
-        classes = shape.design.among(training).class_rows(in_x, len(training) - in_x, rng)
+        classes, (x_held_out, y_held_out) = split_rows(shape, self.train_fraction, rng)
+        held_out = np.r_[x_held_out, y_held_out]
 
         model = None
         scores = np.full((len(held_out), len(classes)), np.nan, np.float32)
         for column, (of_x, of_y) in enumerate(classes if np.isfinite(rows).all() else ()):
-            if not len(of_x):  # No stratum has training rows of both samples, so they are not matched.
-                of_x, of_y = np.split(np.arange(len(training)), [in_x])
-            seen = rows[training[np.r_[of_x, of_y]]]
+            seen = rows[np.r_[of_x, of_y]]
             scaler = fit_on_host(seen) if self.standardize else None
-            model = FittedEstimator(self._fit(seen if scaler is None else scaler(seen), len(of_x), rng), scaler)
+            seen = seen if scaler is None else scaler.on_host(seen)
+            model = FittedEstimator(self._fit(seen, len(of_x), rng), scaler)
             scores[:, column] = np.tanh(self.score(model, rows[held_out]) / 2)  # This is P(y) - P(x).
 
-        x_scores, y_scores = np.split(scores, [np.count_nonzero(held_out < shape.n)])
+        x_scores, y_scores = np.split(scores, [len(x_held_out)])
         stack = Stack(self._judge, [x_scores], [y_scores], shape.design.among(held_out))
         (results,) = Execution.for_one_trial().test([stack], seed)
         if model is None or len(classes) > 1:
@@ -128,7 +128,7 @@ class EstimatorTest(HostMethod, WrapsCode):
 
     def score(self, model: FittedEstimator, rows: np.ndarray) -> np.ndarray:
         estimator = model.estimator
-        rows = rows if model.scaler is None else model.scaler(rows)
+        rows = rows if model.scaler is None else model.scaler.on_host(rows)
         if hasattr(estimator, "predict_proba"):
             chance = estimator.predict_proba(rows)[:, 1]
         elif hasattr(estimator, "decision_function"):

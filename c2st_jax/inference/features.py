@@ -111,7 +111,7 @@ def feature_tests(
     LEVEL.check("alpha", alpha)
     chosen = as_method(method, fields)
     seed = as_seed(rng)
-    execution = Execution(workers)
+    execution = Execution(workers, single_call=True)
     given, exclude, labels = find_labels({"x": x, "y": y}, exclude, groups=groups)
     samples = _with_all_rows(given, nan_policy, columns, exclude)
     features = list(_features(samples[0], samples[1], omits=nan_policy == "omit"))

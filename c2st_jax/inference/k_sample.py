@@ -235,7 +235,7 @@ def _pairwise(kept: KeptTest, names: list[Hashable], adds_permutations: bool) ->
         return table.assign(statistic=np.nan, pvalue=np.nan, adjusted_pvalue=np.nan)
 
     tests = list(stacks.values())
-    execution = Execution(memory_limit=kept.memory_limit)
+    execution = Execution(memory_limit=kept.memory_limit, single_call=True)
     level = USUAL_LEVEL / len(tests)
     results = run(tests, kept.seed, execution, level=level, adds_permutations=adds_permutations, units="pairs")
     figures = {"statistic": results.statistic, "pvalue": results.pvalue, "adjusted_pvalue": adjust(results.pvalue)}

@@ -9,8 +9,8 @@ from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ALL_SCHEMES, Design, Strata
 from c2st_jax.core.errors import Field, Message
 from c2st_jax.core.fields import at_least, one_of, pytree, static, traced
-from c2st_jax.core.loops import matmul
 from c2st_jax.core.method import Outcome
+from c2st_jax.core.primitives import matmul
 from c2st_jax.core.protocols import (
     HasLengths,
     HasWitness,
@@ -19,6 +19,7 @@ from c2st_jax.core.protocols import (
     RestoresStatistics,
     TunesWitness,
 )
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count
 from c2st_jax.kit.base import PermutationMethod, ResamplingMethod, report
 from c2st_jax.kit.classifier import ClassifierTest
@@ -70,4 +71,5 @@ __all__ = [
     "sum_tolerance",
     "traced",
     "whiten",
+    "xp",
 ]

@@ -5,8 +5,7 @@ import dataclasses
 from typing import ClassVar, NoReturn, Self
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ALL_SCHEMES
@@ -16,6 +15,7 @@ from c2st_jax.core.limits import MOST_PERMUTATIONS
 from c2st_jax.core.method import AbstractMethod, Details, Outcome
 from c2st_jax.core.random import choose, subkeys
 from c2st_jax.core.rescaling import Invariance
+from c2st_jax.core.runners import lax, on_numpy, xp
 from c2st_jax.core.sizes import Count, indices, rows_of_units, train_rows
 from c2st_jax.numerics.permutations import EPS, PValue, between_samples, relabellings, resampled_pvalue
 
@@ -44,6 +44,11 @@ class ResamplingMethod(AbstractMethod):
     def memory(self, shape: Shape) -> int:
         of_design = shape.design.memory(shape.n + shape.m, shape.d, self.permutations)
         return super().memory(shape) + (BYTES_A_PERMUTATION + 8 * shape.d) * self.permutations + of_design
+
+    def numpy_seconds(self, shape: Shape) -> float:
+        a_unit = (2e-5 if shape.design.large_strata else 1.5e-6) + 4e-9 * self.permutations
+        a_row = 1e-6 + 4e-8 * shape.d + a_unit / shape.group
+        return 1e-3 + (shape.n + shape.m) * a_row * int(shape.design.contrasts)
 
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(self, permutations=1)
@@ -101,7 +106,7 @@ class PermutationMethod(ResamplingMethod):
 
             def of_labelling(is_x: Array) -> Array:
                 contrast = strata.contrast(is_x[:, None])[:, 0] / (strata.information * batch.group)
-                return jnp.float32(self.statistic(rows, jnp.repeat(contrast, batch.group))).reshape(())
+                return xp.float32(self.statistic(rows, xp.repeat(contrast, batch.group))).reshape(())
 
             return lax.map(of_labelling, relabellings(null_key, chosen, self.permutations, units.capacity, order)[0].T)
 
@@ -110,7 +115,7 @@ class PermutationMethod(ResamplingMethod):
 
 def outcome_of(statistics: Array) -> Outcome:
     """Rank a user's statistic among its resampled values. Only its size can hint at its rounding."""
-    rounding = 16 * EPS * jnp.abs(jnp.nan_to_num(statistics[0], posinf=0, neginf=0))
+    rounding = 16 * EPS * xp.abs(xp.nan_to_num(statistics[0], posinf=0, neginf=0))
     return report(statistics[0], resampled_pvalue(statistics, rounding), {})
 
 
@@ -142,7 +147,7 @@ def check_quadratic_size(title: str, shape: Shape, max_rows: int | None) -> None
 
 def report(statistic: Array, pvalue: PValue, details: Details, ok: Array | bool = True) -> Outcome:
     """Return the `Outcome` of a statistic and its `PValue`."""
-    log = jnp.minimum(pvalue.log, 0)
+    log = xp.minimum(pvalue.log, 0)
     return Outcome(statistic=statistic, log_pvalue=log, resamples=pvalue.resamples, ok=ok, details=details)
 
 
@@ -153,6 +158,8 @@ def held_fixed(training: Batch) -> Batch:
 
 def without_gradient(batch: Batch, title: str) -> Batch:
     """Return the same batch, but so that differentiating with respect to its rows raises TypeError."""
+    if on_numpy():
+        return batch
 
     @jax.custom_jvp
     def same(rows: Array) -> Array:
@@ -169,4 +176,4 @@ def without_gradient(batch: Batch, title: str) -> Batch:
 
 
 def row_counts(*counts: Count) -> Array:
-    return jnp.stack([jnp.asarray(count, jnp.int32) for count in counts])
+    return xp.stack([xp.asarray(count, xp.int32) for count in counts])

@@ -8,17 +8,17 @@ import abc
 import dataclasses
 from typing import Generic, NamedTuple, Self, TypeVar
 
-import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ALL_SCHEMES
 from c2st_jax.core.errors import Field, Message
 from c2st_jax.core.fields import BOOLEAN, FRACTION, one_of, overridden, pytree, static
-from c2st_jax.core.loops import at
 from c2st_jax.core.method import AbstractLearner, Details, Fit, Outcome
+from c2st_jax.core.primitives import at, set_at
 from c2st_jax.core.random import choose, subkeys
 from c2st_jax.core.rescaling import Invariance
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, indices, mean_of, zero_padding
 from c2st_jax.kit.base import ResamplingMethod, check_split, held_fixed, report, row_counts, witness_fraction
 from c2st_jax.numerics.permutations import (
@@ -70,21 +70,21 @@ class HeldOutScores(ResamplingMethod):
 
     def _judge(self, key: Array, scores: Batch, details: Details) -> Outcome:
         details = details | {"rows_tested": row_counts(*scores.counts)}
-        ok = jnp.isfinite(scores.rows).all()  # A NaN score is called x, and would pass for an ordinary accuracy.
-        calls = scores.with_rows((scores.rows > 0).astype(jnp.float32))  # A row that is called y gets 1.
+        ok = xp.isfinite(scores.rows).all()  # A NaN score is called x, and would pass for an ordinary accuracy.
+        calls = scores.with_rows((scores.rows > 0).astype(xp.float32))  # A row that is called y gets 1.
         if not scores.design.one_contrast:
             statistic, pvalue, accuracy = self._judge_several(key, scores.units(), calls.units())
             return report(statistic, pvalue, details | {"accuracy": accuracy}, ok)
         by_accuracy = self.statistic == "accuracy"
         values = scores.rows[:, 0]
-        false_y = jnp.sum((values > 0) & calls.is_x, dtype=jnp.int32)
-        true_y = jnp.sum((values > 0) & calls.is_y, dtype=jnp.int32)
+        false_y = xp.sum((values > 0) & calls.is_x, dtype=xp.int32)
+        true_y = xp.sum((values > 0) & calls.is_y, dtype=xp.int32)
         if scores.design.large_strata:
             (x_called, y_called), details["effective_rows"] = _adjusted_means(calls)
-            recall = jnp.stack([1 - x_called, y_called])
+            recall = xp.stack([1 - x_called, y_called])
             (x_mean, y_mean), _ = _adjusted_means(scores)
         else:
-            recall = jnp.stack([1 - as_float(false_y) / as_float(calls.n), as_float(true_y) / as_float(calls.m)])
+            recall = xp.stack([1 - as_float(false_y) / as_float(calls.n), as_float(true_y) / as_float(calls.m)])
             x_mean, y_mean = scores.means(values)
 
         has_formula = by_accuracy and scores.design.count_law is not None
@@ -95,8 +95,8 @@ class HeldOutScores(ResamplingMethod):
             pvalue = PValue.from_formula(self._log_accuracy_tail(false_y, true_y, calls))
         else:  # This is the z test of two equally large samples, with the variance of the pooled scores.
             squares = zero_padding((values - mean_of(values, scores.total)) ** 2, scores.total).sum()
-            spread = jnp.sqrt(squares / as_float(scores.total - 1) * 2 / as_float(scores.n))
-            pvalue = PValue.from_formula(jnp.where(spread > 0, log_normal_tail((y_mean - x_mean) / spread), 0))
+            spread = xp.sqrt(squares / as_float(scores.total - 1) * 2 / as_float(scores.n))
+            pvalue = PValue.from_formula(xp.where(spread > 0, log_normal_tail((y_mean - x_mean) / spread), 0))
         statistic = recall.mean() if by_accuracy else (y_mean - x_mean) / 2
         return report(statistic, pvalue, details | {"accuracy": recall.mean(), "recall": recall}, ok)
 
@@ -112,10 +112,10 @@ class HeldOutScores(ResamplingMethod):
             judged = calls if by_accuracy else scores
             judged = contrasting(judged, sample).with_rows(at(judged.rows.T, sample)[:, None])
             information = judged.strata().information
-            scale = jnp.where(information > 0, information**-0.5, 0)
+            scale = xp.where(information > 0, information**-0.5, 0)
             gaps = self._excess_in_y(key, judged)
-            advantage = -jnp.where(judged.observed(), centred(sample_calls).rows[:, 0], 0).sum()
-            return scale * gaps, scale * sum_tolerance(judged.rows), scale * advantage, jnp.sqrt(information)
+            advantage = -xp.where(judged.observed(), centred(sample_calls).rows[:, 0], 0).sum()
+            return scale * gaps, scale * sum_tolerance(judged.rows), scale * advantage, xp.sqrt(information)
 
         gaps, tolerance, advantage, weight = over_samples(scores, of_sample)
         accuracy = (1 + advantage / weight) / 2
@@ -124,23 +124,23 @@ class HeldOutScores(ResamplingMethod):
     def _log_accuracy_tail(self, false_y: Array, true_y: Array, calls: Batch) -> Array:
         if calls.design.count_law == "binomial":  # This is the exact form of McNemar's test (1947).
             of_x, of_y = calls.side_by_side()
-            right, told_apart = jnp.sum(of_y > of_x, dtype=jnp.int32), jnp.sum(of_y != of_x, dtype=jnp.int32)
-            return jnp.where(right > 0, log_fair_binomial_tail(right, jnp.maximum(told_apart, 1), calls.capacity), 0)
+            right, told_apart = xp.sum(of_y > of_x, dtype=xp.int32), xp.sum(of_y != of_x, dtype=xp.int32)
+            return xp.where(right > 0, log_fair_binomial_tail(right, xp.maximum(told_apart, 1), calls.capacity), 0)
         if self.null == "exact":  # This is Fisher's exact test of the calls against the labels.
             return log_hypergeometric_tail(true_y, calls.total, false_y + true_y, calls.m, calls.capacity)
         correct = calls.n - false_y + true_y
         if self.null == "binomial":
             return log_fair_binomial_tail(correct, calls.total, calls.capacity)
         # The paper takes the accuracy to be N(1/2, 1 / (4 rows)).
-        return log_normal_tail(as_float(2 * correct - calls.total) / jnp.sqrt(as_float(calls.total)))
+        return log_normal_tail(as_float(2 * correct - calls.total) / xp.sqrt(as_float(calls.total)))
 
 
 def _adjusted_means(batch: Batch) -> tuple[Array, Array]:
     """Return the means of x and y at Cochran's (1954) weights for the strata, and Kish's (1965) effective sizes."""
     units, strata = batch.units(), batch.strata()
-    weights = jnp.stack([strata.y_shares * units.is_x, strata.x_shares * units.is_y])
-    means = (weights * units.rows.T).sum(1) / jnp.maximum(strata.information, 0.1)
-    return means, batch.group * strata.information**2 / jnp.maximum((weights**2).sum(1), 0.01)
+    weights = xp.stack([strata.y_shares * units.is_x, strata.x_shares * units.is_y])
+    means = (weights * units.rows.T).sum(1) / xp.maximum(strata.information, 0.1)
+    return means, batch.group * strata.information**2 / xp.maximum((weights**2).sum(1), 0.01)
 
 
 class Scaled(NamedTuple, Generic[Classifier]):
@@ -208,20 +208,20 @@ class ClassifierTest(HeldOutScores, AbstractLearner[Scaled[Classifier]]):
         training, held_out = aligned(batch).shuffled(shuffle_key).split(self.train_fraction)
         # Rounding depends on a row's position in an array, so the position must not tell its sample.
         place = indices(held_out.capacity)
-        order = jnp.where(place < held_out.total, choose(order_key, held_out.total, held_out.capacity), place)
+        order = xp.where(place < held_out.total, choose(order_key, held_out.total, held_out.capacity), place)
 
         def scores_of(training: Batch) -> tuple[Array, Details]:
             model, fitted, details = self.fit(fit_key, held_fixed(training).to_learn_from())
             log_odds = self.score(model, at(held_out.rows, order), held_out.total)
-            log_odds = jnp.zeros_like(log_odds).at[order].set(log_odds, unique_indices=True, mode="promise_in_bounds")
-            scores = jnp.tanh(log_odds / 2)  # This is P(y) - P(x).
-            return jnp.where(fitted, scores, jnp.nan)[:, None], details | {"model": model}
+            log_odds = set_at(xp.zeros_like(log_odds), order, log_odds, distinct=True)
+            scores = xp.tanh(log_odds / 2)  # This is P(y) - P(x).
+            return xp.where(fitted, scores, xp.nan)[:, None], details | {"model": model}
 
         if batch.design.one_contrast:
             scores, details = scores_of(training)
         else:
             column = indices(batch.design.room)[None]
-            scores = over_samples(training, lambda i: jnp.where(column == i, scores_of(contrasting(training, i))[0], 0))
+            scores = over_samples(training, lambda i: xp.where(column == i, scores_of(contrasting(training, i))[0], 0))
             details = {}
         return self._judge(null_key, held_out.with_rows(scores), details | {"rows_used": row_counts(*batch.counts)})
 

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import CALLABLE, PARAMS, function_name, pytree, static, traced
-from c2st_jax.core.loops import at
 from c2st_jax.core.method import HostMethod, HostOutcome, Outcome
+from c2st_jax.core.primitives import at
 from c2st_jax.core.protocols import WrapsCode
 from c2st_jax.core.random import subkeys
 from c2st_jax.core.sizes import ceil_div, indices

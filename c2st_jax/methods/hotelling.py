@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax import kit
-from c2st_jax.kit import Batch, Outcome, PValue, Shape, matmul
+from c2st_jax.kit import Batch, Outcome, PValue, Shape, matmul, xp
 
-_EPS = float(jnp.finfo(jnp.float32).eps)
+_EPS = float(xp.finfo(xp.float32).eps)
 
 
 class LinearDiscriminant(NamedTuple):
@@ -65,6 +64,10 @@ class Hotelling(kit.ResamplingMethod):
     def memory(self, shape: Shape) -> int:
         return super().memory(shape) + 24 * shape.d**2 + 2**25
 
+    def numpy_seconds(self, shape: Shape) -> float:
+        products = (shape.n + shape.m) * shape.d * (int(shape.design.contrasts) * self.permutations + 6 * shape.d)
+        return super().numpy_seconds(shape) + 2e-11 * products + 3e-10 * shape.d**3
+
     def score(self, model: LinearDiscriminant, rows: Array, count: kit.Count | None = None) -> Array:
         """Return Fisher's linear discriminant."""
         return matmul(model.scaler(rows), model.direction) - model.middle
@@ -74,9 +77,9 @@ class Hotelling(kit.ResamplingMethod):
         # Whitening by the total scatter ignores the labels, so one factorisation serves every permutation.
         whitening = kit.whiten((kit.centred(units) if batch.design.stratified else units).rows, units.total)
         white = units.with_rows(whitening.rows)
-        rank = whitening.kept.sum(dtype=jnp.float32)
+        rank = whitening.kept.sum(dtype=xp.float32)
         tolerance = kit.sum_tolerance(whitening.rows)
-        details = {"rank": rank.astype(jnp.int32), "rows_used": jnp.asarray(batch.counts, jnp.int32)}
+        details = {"rank": rank.astype(xp.int32), "rows_used": xp.asarray(batch.counts, xp.int32)}
         if not batch.design.one_contrast:
             return kit.report(*self._pillai_trace(key, white, tolerance), details)
 
@@ -88,13 +91,13 @@ class Hotelling(kit.ResamplingMethod):
         slope = matmul(towards_y, projections) / strata.information
         between = strata.information * slope**2
         within = ((projections - slope * towards_y) ** 2).sum()
-        ratio = jnp.where(between == 0, 0, between / jnp.maximum(within, _EPS**2 * between))
-        freedom = jnp.float32(units.total) - strata.number
+        ratio = xp.where(between == 0, 0, between / xp.maximum(within, _EPS**2 * between))
+        freedom = xp.float32(units.total) - strata.number
 
         if self.null == "asymptotic":
-            pvalue = PValue.from_formula(jnp.where(rank > 0, kit.log_f_tail(ratio, rank, freedom - rank), 0))
+            pvalue = PValue.from_formula(xp.where(rank > 0, kit.log_f_tail(ratio, rank, freedom - rank), 0))
         else:  # T^2 rises with the length of the whitened sum over x.
-            lengths = jnp.linalg.norm(kit.permuted_sums(key, white, self.permutations), axis=0)
+            lengths = xp.linalg.norm(kit.permuted_sums(key, white, self.permutations), axis=0)
             pvalue = kit.resampled_pvalue(lengths, tolerance)
         direction = matmul(whitening.matrix, shift)
         middle = units.means(matmul(whitening.scaler(units.rows), direction)).mean()
@@ -109,4 +112,4 @@ class Hotelling(kit.ResamplingMethod):
             return scale * (kit.permuted_sums(key, chosen, self.permutations) ** 2).sum(0), scale * tolerance**2
 
         squares, rounding = kit.between_samples(white, squared_distances)
-        return jnp.float32(white.total) * squares[0], kit.resampled_pvalue(jnp.sqrt(squares), jnp.sqrt(rounding))
+        return xp.float32(white.total) * squares[0], kit.resampled_pvalue(xp.sqrt(squares), xp.sqrt(rounding))

@@ -2,13 +2,13 @@
 
 import math
 
-import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import NONE, at_least, pytree, static
 from c2st_jax.core.method import Fit
 from c2st_jax.core.random import coin
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, train_rows
 from c2st_jax.kit.base import MAX_QUADRATIC_ROWS, MAX_ROWS, check_quadratic_size
 from c2st_jax.kit.classifier import ClassifierTest
@@ -66,9 +66,13 @@ class KnnC2ST(ClassifierTest[Voters]):
         cells = rows if shape.d == 1 else min(rows**2 // 2, max(ACCELERATOR_CELLS, CPU_QUERIES * rows))
         return super().memory(shape) + 16 * cells
 
+    def numpy_seconds(self, shape: Shape) -> float:
+        pairs = 0 if shape.d == 1 else (shape.n + shape.m) ** 2 / 4 * int(shape.design.contrasts)
+        return super().numpy_seconds(shape) + pairs * (6e-9 + 2e-11 * shape.d)
+
     def train(self, key: Array, batch: Batch) -> Fit[Voters]:
         # One coin settles every tied vote, so that equal rows get equal answers.
-        return Fit((batch, jnp.where(coin(key), jnp.float32(1e-9), jnp.float32(-1e-9))), True, {})
+        return Fit((batch, xp.where(coin(key), xp.float32(1e-9), xp.float32(-1e-9))), True, {})
 
     def log_odds(self, classifier: Voters, rows: Array, count: Count) -> Array:
         training, tie_break = classifier
@@ -77,10 +81,10 @@ class KnnC2ST(ClassifierTest[Voters]):
         ratio = as_float(training.n) / as_float(training.m)
         for_y, for_x = y_votes * ratio, as_float(k) - y_votes
         smoothing = 0.25 * (1 + ratio)  # Half of an average vote for each side keeps a unanimous vote finite.
-        tied = jnp.abs(for_y - for_x) <= 1e-6 * (for_y + for_x)
-        return jnp.where(tied, tie_break, jnp.log((for_y + smoothing) / (for_x + smoothing)))
+        tied = xp.abs(for_y - for_x) <= 1e-6 * (for_y + for_x)
+        return xp.where(tied, tie_break, xp.log((for_y + smoothing) / (for_x + smoothing)))
 
 
 def _isqrt(count: Count) -> Array:
-    nearest = jnp.rint(jnp.sqrt(as_float(count))).astype(jnp.int32)
+    nearest = xp.rint(xp.sqrt(as_float(count))).astype(xp.int32)
     return nearest - (nearest * nearest > count)

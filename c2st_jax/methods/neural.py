@@ -1,21 +1,23 @@
 """The classifier test with a neural network, and the minibatches that it trains on."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core import sizes
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import NON_NEGATIVE, NONE, POSITIVE, Rule, at_least, pytree, static, traced
 from c2st_jax.core.limits import MOST_LAYERS, MOST_ROWS, MOST_STEPS, MOST_UNITS, check_limit
-from c2st_jax.core.loops import at, block_rows, map_blocks
+from c2st_jax.core.loops import block_rows, map_blocks
 from c2st_jax.core.method import Fit
+from c2st_jax.core.primitives import at, map_together
+from c2st_jax.core.runners import nn, training_loop, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, least, mean_of, most, quotient, remainder
 from c2st_jax.kit.classifier import ClassifierTest
 from c2st_jax.numerics.training import Network, discriminative_feature, is_module, minimise, relu_network
@@ -35,6 +37,13 @@ _FEWEST_STEPS_AN_EPOCH = 16
 _MOST_STEPS_AN_EPOCH = 192
 
 Weights = Any  # This is a pytree of arrays, whose form only the network knows.
+
+
+class Minibatches(NamedTuple):
+    columns: Array  # (batches, d, rows)
+    signs: Array  # (rows,): -1 for x and 1 for y
+    weights: Array  # (rows,): these balance the classes
+    used: Count  # how many of the first batches hold rows
 
 
 @pytree
@@ -72,6 +81,7 @@ class NeuralC2ST(ClassifierTest[Weights]):
     """
 
     title = "C2ST-NN"
+    trains = True
 
     hidden: int | tuple[int, ...] = static(default=20, rule=_WIDTH | _WIDTHS)
     epochs: int = static(default=100, rule=at_least(1, MOST_STEPS))
@@ -131,29 +141,33 @@ class NeuralC2ST(ClassifierTest[Weights]):
 
     def train(self, key: Array, batch: Batch) -> Fit[Weights]:
         network = self._network()
-        columns, signs, weights, count = self._minibatches(batch)
-
-        def loss(params: Weights, step: Array) -> Array:
-            return -jax.nn.log_sigmoid(signs * network.logits(params, at(columns, remainder(step, count)))) @ weights
-
+        batches = self._minibatches(batch)
+        loss = functools.partial(self._loss, batches)
         # Each unit starts with its kink on one of these evenly spaced rows.
         anchors = max((*self._widths, 2))
         spaced = as_float(indices(anchors)) * (as_float(batch.total) / anchors)
-        start = network.init(key, at(batch.rows, jnp.minimum((spaced + 1e-3).astype(jnp.int32), batch.total - 1)).T)
-        params = minimise(loss, start, self.epochs * count, self.learning_rate, self.weight_decay)
+        start = network.init(key, at(batch.rows, xp.minimum((spaced + 1e-3).astype(xp.int32), batch.total - 1)).T)
+        params = self._descend(start, batches, self.epochs * batches.used)
         # Adam's steps are bounded, so a diverged network is often finite, but huge or worse than a coin.
-        steps = indices(min(len(columns), _CHECKED_BATCHES))
-        final = mean_of(jax.vmap(loss, (None, 0))(params, steps), least(count, len(steps)))
-        untrained = math.log(2) if self.module is None else jnp.maximum(loss(start, steps[0]), math.log(2))
-        largest = jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(params)]).max()
+        steps = indices(min(len(batches.columns), _CHECKED_BATCHES))
+        final = mean_of(map_together(functools.partial(loss, params), steps), least(batches.used, len(steps)))
+        untrained = math.log(2) if self.module is None else xp.maximum(loss(start, steps[0]), math.log(2))
+        largest = xp.stack([xp.abs(leaf).max() for leaf in jax.tree.leaves(params)]).max()
         converged = (final < 2 * untrained) & (largest < _DIVERGED_WEIGHT)
         details = {}
         if self.module is None and self._widths:
             details["discriminative_feature"] = discriminative_feature(params, batch.leading(2 * _SCORING_ROWS))
         return Fit(params, converged, details)
 
-    def _minibatches(self, batch: Batch) -> tuple[Array, Array, Array, Count]:
-        """Return (batches, d, rows) columns, signs, weights that balance the classes, and the batches in use."""
+    def _loss(self, batches: Minibatches, params: Weights, step: Array) -> Array:
+        logits = self._network().logits(params, at(batches.columns, remainder(step, batches.used)))
+        return -nn.log_sigmoid(batches.signs * logits) @ batches.weights
+
+    @training_loop("epochs", "batch_size", "statistic", "null", "permutations", "train_fraction", "standardize")
+    def _descend(self, start: Weights, batches: Minibatches, steps: Count) -> Weights:
+        return minimise(functools.partial(self._loss, batches), start, steps, self.learning_rate, self.weight_decay)
+
+    def _minibatches(self, batch: Batch) -> Minibatches:
         # Every batch has both classes, and the first few rows of a class fill up the last one. The rows are already
         # shuffled, and shuffling again each epoch would cost more than the training.
         n, m = batch.counts
@@ -168,6 +182,6 @@ class NeuralC2ST(ClassifierTest[Weights]):
         slot, number = indices(min(most_slots, batch.capacity)), indices(most_batches)[:, None]
         is_x = slot < x_rows
         in_x, in_y = number * x_rows + slot[None], number * y_rows + slot[None] - x_rows
-        columns = at(batch.rows, jnp.where(is_x[None], remainder(in_x, n), n + remainder(in_y, m))).swapaxes(1, 2)
-        weights = jnp.where(slot < x_rows + y_rows, 0.5 / jnp.where(is_x, as_float(x_rows), as_float(y_rows)), 0)
-        return columns, jnp.where(is_x, jnp.float32(-1), jnp.float32(1)), weights, count
+        columns = at(batch.rows, xp.where(is_x[None], remainder(in_x, n), n + remainder(in_y, m))).swapaxes(1, 2)
+        weights = xp.where(slot < x_rows + y_rows, 0.5 / xp.where(is_x, as_float(x_rows), as_float(y_rows)), 0)
+        return Minibatches(columns, xp.where(is_x, xp.float32(-1), xp.float32(1)), weights, count)

@@ -11,17 +11,18 @@ import math
 from collections.abc import Callable
 from typing import Self
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ROWS_OR_GROUPS
 from c2st_jax.core.errors import Field, Message
 from c2st_jax.core.fields import one_of, overridden, pytree, static
-from c2st_jax.core.loops import at, fold_blocks, in_blocks, replace_if
+from c2st_jax.core.loops import fold_blocks, in_blocks
 from c2st_jax.core.method import Outcome
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import add_at, at, replace_if
+from c2st_jax.core.runners import lax, on_numpy, xp
 from c2st_jax.core.sizes import as_float, indices, least, mean_of, most, zero_padding
 from c2st_jax.kit import PValue, permuted_sums, relabellings, resampled_pvalue, sum_tolerance
 from c2st_jax.kit.base import ResamplingMethod, report, row_counts
@@ -60,6 +61,13 @@ class RankTest(ResamplingMethod):
     invariance = "monotone"
 
     null: str = static(default="auto", rule=one_of("auto", "exact", "asymptotic", "permutation"))
+
+    def numpy_seconds(self, shape: Shape) -> float:
+        """The shape does not show the ties, so this allows for the slowest null that they could call for."""
+        counted = self._exact_cells(shape.n, shape.m)
+        if self.null != "exact" and counted > _QUICK_CELLS:
+            counted = 0
+        return super().numpy_seconds(shape) + (shape.n + shape.m) * (2e-5 + 4e-9 * self.permutations) + 2e-8 * counted
 
     def cpu_width(self, shape: Shape) -> int:
         return LANES if 256 <= shape.n + shape.m <= MOST_NETWORK_ROWS else 1
@@ -155,9 +163,9 @@ class EcdfTest(RankTest):
         # Both statistics are the same with the samples swapped, so the smaller one plays x.
         few_keys, few = smaller_sample(keys, batch)
         lattice, ends_tie = Lattice.of(few, most(batch.n, batch.m), batch.capacity), pooled.ends_tie
-        real = (indices(len(few_keys)) < few).astype(jnp.int32)
-        x_count = jnp.zeros(len(keys), jnp.int32).at[pooled.find(few_keys)].add(real, mode="promise_in_bounds")
-        path = jnp.where(ends_tie, lattice.height(jnp.cumsum(x_count, dtype=jnp.int32), indices(len(keys)) + 1), 0)
+        real = (indices(len(few_keys)) < few).astype(xp.int32)
+        x_count = add_at(xp.zeros(len(keys), xp.int32), pooled.find(few_keys), real)
+        path = xp.where(ends_tie, lattice.height(xp.cumsum(x_count, dtype=xp.int32), indices(len(keys)) + 1), 0)
         height = self._combine(path.max(), path.min())
         permuted = functools.partial(self._permuted, key, batch, keys, ends_tie)
         must_permute = self.null == "permutation" or batch.group > 1
@@ -169,48 +177,48 @@ class EcdfTest(RankTest):
         limit = self._log_asymptotic(as_float(height) / lattice.span, lattice.size)
         if self.null == "asymptotic":
             return PValue.from_formula(limit)
-        pvalue = PValue.from_formula(jnp.where(lattice.n == lattice.m, self._log_equal_sizes(height, lattice), limit))
+        pvalue = PValue.from_formula(xp.where(lattice.n == lattice.m, self._log_equal_sizes(height, lattice), limit))
         counts = self.null == "exact" or self._counts_by_default(lattice)
         tied = pooled.tied_share > (0 if self.null == "exact" else _LIGHT_TIES)
         unequal, ends_tie = lattice.n != lattice.m, pooled.ends_tie
 
         def counted() -> PValue:
             log = self._log_lattice(height, ends_tie, lattice.emptied_unless(counts))
-            return PValue.from_formula(jnp.where(height == 0, 0, log))
+            return PValue.from_formula(xp.where(height == 0, 0, log))
 
         pvalue = replace_if(counts & (tied | unequal), counted, pvalue)
         if counts is True:
             return pvalue
         permutes = ~counts & (lattice.n + lattice.m <= _MOST_PERMUTED_ROWS)
-        permutes &= tied | (unequal & (lattice.size < _ASYMPTOTIC_SIZE))
+        permutes = permutes & (tied | (unequal & (lattice.size < _ASYMPTOTIC_SIZE)))
         if lattice.capacity > _MOST_PERMUTED_ROWS:
             coarse = as_float((pooled.tie_end - pooled.tie_start).max()) > _COARSE_TIE * as_float(pooled.total)
             decisive = pvalue.log < -math.log(self.permutations + 1)
-            permutes |= ~counts & coarse & ~decisive & (pooled.total > _MOST_PERMUTED_ROWS)
+            permutes = permutes | (~counts & coarse & ~decisive & (pooled.total > _MOST_PERMUTED_ROWS))
         return replace_if(permutes, permuted, pvalue)
 
     def _permuted(self, key: Array, batch: Batch, keys: Array, ends_tie: Array) -> PValue:
         """Walk all the relabelled paths together, a block of the sorted rows at a time."""
         lattice, size = Lattice.of(batch.n, batch.m, batch.capacity), resampling_rows(len(keys), self.permutations)
-        order, tie_ends = jnp.argsort(keys, stable=True).astype(jnp.int32), in_blocks(ends_tie, size)
+        order, tie_ends = xp.argsort(keys, stable=True).astype(xp.int32), in_blocks(ends_tie, size)
 
         def one_row(walk: Walk, row: tuple[Array, Array, Array]) -> tuple[Walk, None]:
             x_rows, highest, lowest = walk
             is_x, rank, is_last = row
-            x_rows += is_x
-            height = jnp.where(is_last, lattice.height(x_rows, rank), 0)
-            return (x_rows, jnp.maximum(highest, height), jnp.minimum(lowest, height)), None
+            x_rows = x_rows + is_x
+            height = xp.where(is_last, lattice.height(x_rows, rank), 0)
+            return (x_rows, xp.maximum(highest, height), xp.minimum(lowest, height)), None
 
         def advance(block: Array, is_x: Array, walk: Walk) -> Walk:
             ranks = block * size + indices(size) + 1
-            if on_cpu():
+            if on_cpu() and not on_numpy():
                 return lax.scan(one_row, walk, (is_x, ranks, tie_ends[block]))[0]
             x_rows, highest, lowest = walk
-            x_rows = x_rows[None] + jnp.cumsum(is_x, axis=0, dtype=jnp.int32)
-            heights = jnp.where(tie_ends[block][:, None], lattice.height(x_rows, ranks[:, None]), 0)
-            return x_rows[-1], jnp.maximum(highest, heights.max(0)), jnp.minimum(lowest, heights.min(0))
+            x_rows = x_rows[None] + xp.cumsum(is_x, axis=0, dtype=xp.int32)
+            heights = xp.where(tie_ends[block][:, None], lattice.height(x_rows, ranks[:, None]), 0)
+            return x_rows[-1], xp.maximum(highest, heights.max(0)), xp.minimum(lowest, heights.min(0))
 
-        zeros = jnp.zeros(self.permutations + 1, jnp.int32)
+        zeros = xp.zeros(self.permutations + 1, xp.int32)
         start = zeros, lattice.height(zeros, zeros), lattice.height(zeros, zeros)
         if batch.group == 1:
             _, highest, lowest = fold_relabellings(
@@ -224,7 +232,7 @@ class EcdfTest(RankTest):
             )
         heights = self._combine(highest, lowest)
         # A height that is a float is still exact while it fits in the 23 bits of the mantissa.
-        tolerance = 0 if heights.dtype == jnp.int32 else jnp.where(lattice.span < 2**23, 0, 4 * EPS * lattice.span)
+        tolerance = 0 if heights.dtype == xp.int32 else xp.where(lattice.span < 2**23, 0, 4 * EPS * lattice.span)
         return resampled_pvalue(heights, tolerance)
 
 
@@ -265,7 +273,7 @@ class KolmogorovSmirnov(EcdfTest):
         return dataclasses.replace(self, permutations=1) if is_counted_on_host else self
 
     def _combine(self, highest: Array, lowest: Array) -> Array:
-        return jnp.maximum(highest, -lowest)
+        return xp.maximum(highest, -lowest)
 
     def _log_lattice(self, height: Array, ends_tie: Array, lattice: Lattice) -> Array:
         widest = int(_MOST_CELLS**0.5) if self.null == "exact" else _WIDEST_QUICK_TABLE
@@ -349,46 +357,46 @@ class MannWhitney(RankTest):
         return super().memory(shape) + 16 * (table + most_block_cells(self.permutations))
 
     def test(self, key: Array, batch: Batch) -> Outcome:
-        n, m, total = jnp.int32(batch.n), jnp.int32(batch.m), jnp.int32(batch.total)
+        n, m, total = xp.int32(batch.n), xp.int32(batch.m), xp.int32(batch.total)
         keys = padded_keys(batch.rows[:, 0], total)
         pooled = pool(keys, total)
         few_keys, few = smaller_sample(keys, batch)
         ranks, pairs = as_float(pooled.centred_ranks), as_float(n) * as_float(m)
         # The centred ranks add up to zero, so the smaller sample's give the sum of x's.
-        x_ranks = jnp.where(n <= m, 1, -1) * zero_padding(at(pooled.centred_ranks, pooled.find(few_keys)), few)
+        x_ranks = xp.where(n <= m, 1, -1) * zero_padding(at(pooled.centred_ranks, pooled.find(few_keys)), few)
         excess = as_float(x_ranks).sum()  # This is 2 U - n m.
 
         def permuted() -> PValue:
             units = batch.with_rows(at(ranks, pooled.find(keys))[:, None]).units()
-            return resampled_pvalue(jnp.abs(permuted_sums(key, units, self.permutations)[0]), sum_tolerance(units.rows))
+            return resampled_pvalue(xp.abs(permuted_sums(key, units, self.permutations)[0]), sum_tolerance(units.rows))
 
         def counted(wanted: Array, reaches: tuple[int, ...]) -> PValue:
-            sizes = jnp.where(wanted, few, 1), jnp.where(wanted, total - few, 1)  # A vmap loops to the largest.
+            sizes = xp.where(wanted, few, 1), xp.where(wanted, total - few, 1)  # A vmap loops to the largest.
             return PValue.from_formula(rank_nulls.log_rank_sum_exact(excess, pooled.centred_ranks, *sizes, reaches))
 
         if self.null == "permutation" or batch.group > 1:
             pvalue = permuted()
         elif self.null == "exact":
-            pvalue = counted(jnp.bool_(True), (_QUICK_REACH, 5000, 20_000, _LONGEST_REACH))
+            pvalue = counted(xp.bool_(True), (_QUICK_REACH, 5000, 20_000, _LONGEST_REACH))
         else:
-            spread = jnp.sqrt(pairs / as_float(total - 1) * mean_of(ranks**2, total))
-            log_pvalue = jnp.log(jnp.float32(2)) + log_normal_tail((jnp.abs(excess) - 1) / spread)
-            pvalue = PValue.from_formula(jnp.where(spread > 0, log_pvalue, 0))
+            spread = xp.sqrt(pairs / as_float(total - 1) * mean_of(ranks**2, total))
+            log_pvalue = xp.log(xp.float32(2)) + log_normal_tail((xp.abs(excess) - 1) / spread)
+            pvalue = PValue.from_formula(xp.where(spread > 0, log_pvalue, 0))
             if self.null == "auto":
                 small = as_float(few) * as_float(total) <= _QUICK_REACH
                 # The normal law is rough when ties or rare values move the sum in coarse steps. The 4% is a heuristic.
-                coarse = jnp.diff(pooled.centred_ranks).max() > jnp.maximum(0.04 * spread, 2)
+                coarse = xp.diff(pooled.centred_ranks).max() > xp.maximum(0.04 * spread, 2)
                 pvalue = replace_if(~small & coarse, permuted, pvalue)
                 # Only small batches pay for compiling a second table.
                 reaches = (400, _QUICK_REACH) if batch.capacity <= 64 else (_QUICK_REACH,)
                 pvalue = replace_if(small, lambda: counted(small, reaches), pvalue)
-        statistic, residue = _exact_half(pairs + excess, x_ranks.sum(dtype=jnp.int32) + n * m)
+        statistic, residue = _exact_half(pairs + excess, x_ranks.sum(dtype=xp.int32) + n * m)
         details = {"probability_x_larger": statistic / pairs, "rows_used": row_counts(n, m)}
         return dataclasses.replace(report(statistic, pvalue, details), residue=residue)
 
 
 def _exact_half(rough: Array, wrapped: Array) -> tuple[Array, Array]:
     """Return U and what float32 drops from it, given 2 U as a float and as an int32 that may have wrapped around."""
-    doubled = jnp.where(rough < 2**30, as_float(wrapped), rough)  # The float cancels when U is small.
-    low_bits = (doubled - jnp.floor(doubled * 2.0**-32) * 2.0**32).astype(jnp.uint32).astype(jnp.int32)
+    doubled = xp.where(rough < 2**30, as_float(wrapped), rough)  # The float cancels when U is small.
+    low_bits = (doubled - xp.floor(doubled * 2.0**-32) * 2.0**32).astype(xp.uint32).astype(xp.int32)
     return doubled / 2, as_float(wrapped - low_bits) / 2

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import Rule, pytree, static
 from c2st_jax.core.method import Fit
 from c2st_jax.core.random import subkeys
+from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, train_rows
 from c2st_jax.kit.base import check_split
 from c2st_jax.kit.classifier import ClassifierTest, check_only_trained
@@ -68,6 +68,13 @@ class SelectedC2ST(ClassifierTest[Choice]):
             inner = dataclasses.replace(candidate, train_fraction=_INNER_FRACTION, statistic="accuracy", null="exact")
             inner.validate(Shape(n, m, shape.d))
 
+    @property
+    def trains(self) -> bool:
+        return any(candidate.trains for candidate in self.candidates)
+
+    def numpy_seconds(self, shape: Shape) -> float:
+        return 2 * sum(candidate.numpy_seconds(shape) for candidate in self.candidates)
+
     def memory(self, shape: Shape) -> int:
         return sum(candidate.memory(shape) for candidate in self.candidates)
 
@@ -78,10 +85,10 @@ class SelectedC2ST(ClassifierTest[Choice]):
             trial, final = candidate.train(fit_key, training), candidate.train(fit_key, batch)
             false_y, true_y = rest.means(as_float(candidate.log_odds(trial.model, rest.rows, rest.total) > 0))
             classifiers.append(final.model)
-            accuracies.append(jnp.where(trial.ok & final.ok, (1 - false_y + true_y) / 2, jnp.nan))
-        scores = jnp.stack(accuracies)
-        details = {"selected": jnp.nanargmax(scores), "validation_accuracy": scores}
-        return Fit((classifiers, details["selected"]), ~jnp.isnan(scores).all(), details)
+            accuracies.append(xp.where(trial.ok & final.ok, (1 - false_y + true_y) / 2, xp.nan))
+        scores = xp.stack(accuracies)
+        details = {"selected": xp.nanargmax(scores), "validation_accuracy": scores}
+        return Fit((classifiers, details["selected"]), ~xp.isnan(scores).all(), details)
 
     def log_odds(self, classifier: Choice, rows: Array, count: Count) -> Array:
         classifiers, selected = classifier

@@ -8,16 +8,16 @@ whole numbers, so those sums are exact in any order and on any device.
 import dataclasses
 from typing import NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import NON_NEGATIVE, POSITIVE, at_least, pytree, static, traced
 from c2st_jax.core.limits import MOST_TREE_DEPTH, MOST_TREES
-from c2st_jax.core.loops import at, at_width, block_rows, half_and_full_width, map_blocks, matmul
+from c2st_jax.core.loops import at_width, block_rows, half_and_full_width, map_blocks
 from c2st_jax.core.method import Fit
+from c2st_jax.core.primitives import add_at, at, matmul
+from c2st_jax.core.runners import lax, nn, on_numpy, xp
 from c2st_jax.core.sizes import Count, as_float, indices, least, remainder
 from c2st_jax.kit.classifier import ClassifierTest, Scaled
 from c2st_jax.numerics.ranks import FEWEST_TIED, places_among, sort_keys, sorted_columns
@@ -45,6 +45,10 @@ class Splits(NamedTuple):
 
     def at(self, index: Array) -> "Splits":
         return Splits(at(self.column, index), at(self.mask, index), at(self.cut, index))
+
+    def sends_right(self, codes: Array) -> Array:
+        """Apply one split to each row of the (d, rows) codes."""
+        return (at(codes, (self.column, indices(codes.shape[1]))) & self.mask) > self.cut
 
 
 class Tree(NamedTuple):
@@ -102,13 +106,19 @@ class TreeC2ST(ClassifierTest[Forest]):
         rows = min(shape.n + shape.m, _MOST_ROWS)
         return 2 * super().memory(shape) + 8 * candidates * rows + 32 * 2**self.depth * (rows + candidates + self.trees)
 
+    def numpy_seconds(self, shape: Shape) -> float:
+        rows = shape.n + shape.m
+        cells = _SPLITS_A_COLUMN * min(shape.d, _MOST_COLUMNS) * min(rows * self.train_fraction, _MOST_ROWS)
+        a_tree = self.depth * (7e-5 + 1e-8 * rows) + (cells + 20 * rows) * (4e-10 + 2e-11 * 2**self.depth)
+        return super().numpy_seconds(shape) + 1e-7 * rows * shape.d + self.trees * a_tree * int(shape.design.contrasts)
+
     def for_witness(self, shape: Shape) -> Self:
         """The witness gets a heavier penalty, which shrinks the leaves that hold few rows."""
         return dataclasses.replace(super().for_witness(shape), regularization=self.regularization + 20)
 
     def fit(self, key: Array, batch: Batch) -> Fit[Scaled[Forest]]:
         # Trees need no scaling, and its rounding could merge distinct values.
-        unscaled = Scaler(*(jnp.full(batch.d, value, jnp.float32) for value in (0, 1, 3e38)))
+        unscaled = Scaler(*(xp.full(batch.d, value, xp.float32) for value in (0, 1, 3e38)))
         forest, ok, details = self.train(key, batch)
         return Fit(Scaled(unscaled, forest), ok, details)
 
@@ -120,21 +130,21 @@ class TreeC2ST(ClassifierTest[Forest]):
             return self._boost(encode(reference, batch.rows[:width]), batch.n, batch.m, leading.total)
 
         grown = at_width(batch.total, half_and_full_width(batch.capacity), of_width)
-        gains = jnp.zeros(batch.d, jnp.float32).at[grown.splits.column].add(jnp.maximum(grown.gains, 0))
+        gains = add_at(xp.zeros(batch.d, xp.float32), grown.splits.column, xp.maximum(grown.gains, 0))
         details = {"split_gain": gains / (gains.sum() + 1e-30)}
-        return Fit(Forest(reference, grown), jnp.isfinite(grown.leaves).all(), details)
+        return Fit(Forest(reference, grown), xp.isfinite(grown.leaves).all(), details)
 
     def _boost(self, codes: Array, n: Count, m: Count, reference_count: Count) -> Tree:
         """Grow the trees one after another on the logistic loss, in which both samples weigh the same."""
         d, width = codes.shape
         in_turns = width > _MOST_ROWS
         all_used = n + m <= _MOST_ROWS
-        x_rows, y_rows = (jnp.where(all_used, rows, least(rows, _MOST_ROWS // 2)) for rows in (n, m))
+        x_rows, y_rows = (xp.where(all_used, rows, least(rows, _MOST_ROWS // 2)) for rows in (n, m))
         place = indices(min(width, _MOST_ROWS))
         is_y = place >= x_rows
-        weights = as_float(least(x_rows, y_rows)) / as_float(jnp.where(is_y, y_rows, x_rows))
-        weights = jnp.where(place < x_rows + y_rows, weights, 0)
-        rate, penalty = jnp.float32(self.learning_rate), jnp.float32(self.regularization)
+        weights = as_float(least(x_rows, y_rows)) / as_float(xp.where(is_y, y_rows, x_rows))
+        weights = xp.where(place < x_rows + y_rows, weights, 0)
+        rate, penalty = xp.float32(self.learning_rate), xp.float32(self.regularization)
 
         def add_tree(log_odds: Array, number: Array) -> tuple[Array, Tree]:
             columns = indices(min(d, _MOST_COLUMNS))
@@ -143,23 +153,25 @@ class TreeC2ST(ClassifierTest[Forest]):
             used_codes, used_log_odds = codes, log_odds
             if in_turns:
                 in_x = number * x_rows + place
-                in_y = number * y_rows + jnp.abs(place - x_rows)
-                rows = jnp.where(is_y, n + remainder(in_y, m), remainder(in_x, n))
+                in_y = number * y_rows + xp.abs(place - x_rows)
+                rows = xp.where(is_y, n + remainder(in_y, m), remainder(in_x, n))
                 used_codes, used_log_odds = at(codes.T, rows).T, at(log_odds, rows)
-            chance = jax.nn.sigmoid(used_log_odds)
-            derivatives = jnp.stack([chance - as_float(is_y), chance * (1 - chance)]) * weights[None]
+            chance = nn.sigmoid(used_log_odds)
+            derivatives = xp.stack([chance - as_float(is_y), chance * (1 - chance)]) * weights[None]
             candidates = candidate_splits(columns, reference_count, number)
             tree, leaf = grow(used_codes, candidates, derivatives, self.depth, penalty)
             # Without a penalty, a leaf of confident mistakes would take an endless step.
-            tree = tree._replace(leaves=rate * jnp.clip(tree.leaves, -4, 4))
+            tree = tree._replace(leaves=rate * xp.clip(tree.leaves, -4, 4))
             return log_odds + (predict(tree, codes) if in_turns else at(tree.leaves, leaf)), tree
 
-        return lax.scan(add_tree, jnp.zeros(width, jnp.float32), indices(self.trees))[1]
+        return lax.scan(add_tree, xp.zeros(width, xp.float32), indices(self.trees))[1]
 
     def log_odds(self, classifier: Forest, rows: Array, count: Count) -> Array:
         def of_block(rows: Array) -> Array:
             codes = encode(classifier.reference, rows)
-            start = jnp.zeros(len(rows), jnp.float32)
+            if on_numpy():
+                return predict(classifier.trees, codes).sum(0)
+            start = xp.zeros(len(rows), xp.float32)
             return lax.scan(lambda total, tree: (total + predict(tree, codes), None), start, classifier.trees)[0]
 
         return map_blocks(of_block, rows, block_rows(len(rows), cpu=4096, accelerator=2**16), count)
@@ -175,24 +187,24 @@ def candidate_splits(columns: Array, reference_count: Count, number: Array) -> S
     """Return (columns, splits) candidates. Each tree `number` shifts the even cuts, so they soon cover every rank."""
     cuts = _SPLITS_A_COLUMN - 1
     shift = (128 + _GOLDEN_STEP * number) & 255
-    doubled_ranks = lax.div((256 * indices(_SPLITS_A_COLUMN) + shift) * 2 * reference_count, jnp.int32(256 * cuts))
+    doubled_ranks = lax.div((256 * indices(_SPLITS_A_COLUMN) + shift) * 2 * reference_count, xp.int32(256 * cuts))
     is_cut = np.arange(_SPLITS_A_COLUMN) < cuts
     masks = np.where(is_cut, -1, 1).astype(np.int32)  # A cut reads every bit of a code, and the tie only the last.
-    thresholds = jnp.where(is_cut, 2 * doubled_ranks + 1, 0)
-    return Splits(*jnp.broadcast_arrays(columns[:, None], masks[None], thresholds[None]))
-
-
-def _descend(splits: Splits, node: Array, codes: Array) -> Array:
-    """Move each row from its node of one level to its node of the next."""
-    column, mask, cut = splits.at(node)
-    return 2 * node + ((at(codes, (column, indices(len(node)))) & mask) > cut)
+    thresholds = xp.where(is_cut, 2 * doubled_ranks + 1, 0)
+    blank = xp.zeros((len(columns), _SPLITS_A_COLUMN), xp.int32)
+    return Splits(blank + columns[:, None], blank + masks[None], blank + thresholds[None])
 
 
 def predict(tree: Tree, codes: Array) -> Array:
-    node = jnp.zeros(codes.shape[1], jnp.int32)
-    for level in range(len(tree.leaves).bit_length() - 1):
-        node = _descend(Splits(*(field[2**level - 1 :] for field in tree.splits)), node, codes)
-    return at(tree.leaves, node)
+    """Return the value of each row's leaf. Stacked trees give (trees, rows) values."""
+    *stacked, leaves = tree.leaves.shape
+    # The trees' nodes are laid end to end.
+    number = indices(*stacked)[:, None] if stacked else 0
+    splits = Splits(*(field.ravel() for field in tree.splits))
+    node = xp.zeros(codes.shape[1], xp.int32)
+    for level in range(leaves.bit_length() - 1):
+        node = 2 * node + splits.at(number * (leaves - 1) + 2**level - 1 + node).sends_right(codes)
+    return at(tree.leaves.ravel(), number * leaves + node)
 
 
 def grow(codes: Array, candidates: Splits, derivatives: Array, depth: int, penalty: Array) -> tuple[Tree, Array]:
@@ -204,11 +216,11 @@ def grow(codes: Array, candidates: Splits, derivatives: Array, depth: int, penal
     rows = codes.shape[1]
     # Plain rounding would lose all of a sample whose many rows each weigh very little.
     dither = as_float((_GOLDEN_STEP * indices(rows)) & 255) / 256 + 2.0**-9
-    derivatives = jnp.floor(derivatives * _UNIT + dither[None])
+    derivatives = xp.floor(derivatives * _UNIT + dither[None])
     penalty = penalty * _UNIT + 1  # The 1 keeps an empty node from dividing by zero.
     passes = (at(codes, candidates.column[:, 0])[:, None] & candidates.mask[..., None]) > candidates.cut[..., None]
     passes = as_float(passes).reshape(-1, rows)
-    candidates = jax.tree.map(lambda field: field.ravel(), candidates)
+    candidates = Splits(*(field.ravel() for field in candidates))
 
     def worth(sums: Array) -> Array:
         return sums[:, 0] ** 2 / (sums[:, 1] + penalty)
@@ -216,25 +228,25 @@ def grow(codes: Array, candidates: Splits, derivatives: Array, depth: int, penal
     # `totals` has each node's sums as (nodes, 2, 1). `passing` has those that go right, as (nodes, 2, candidates).
     totals = derivatives.sum(1)[None, :, None]
     passing = matmul(derivatives, passes.T)[None]
-    node = jnp.zeros(rows, jnp.int32)
+    node = xp.zeros(rows, xp.int32)
     chosen, gains = [], []
     for level in range(depth):
         if level:
             # Only right children are summed. A left child's sums are its parent's less its sibling's.
             inside = (node[None] == 2 * indices(len(passing))[:, None] + 1)[:, None]
-            in_right = jnp.where(inside, derivatives[None], 0).reshape(-1, rows)
+            in_right = (as_float(inside) * derivatives[None]).reshape(-1, rows)
             of_right = matmul(in_right, passes.T).reshape(passing.shape)
             passing = _interleave(passing - of_right, of_right)
         gain = worth(passing) + worth(totals - passing) - worth(totals)
-        best = gain.argmax(1).astype(jnp.int32)
-        right = jnp.take_along_axis(passing, best[:, None, None], 2, mode="promise_in_bounds")
+        best = gain.argmax(1).astype(xp.int32)
+        right = at(passing.swapaxes(1, 2), (indices(len(best)), best))[..., None]
         totals = _interleave(totals - right, right)
-        node = _descend(candidates.at(best), node, codes)
+        node = 2 * node + candidates.at(best).at(node).sends_right(codes)
         chosen.append(best)
         gains.append(gain.max(1) / _UNIT)
     leaves = -totals[:, 0, 0] / (totals[:, 1, 0] + penalty)
-    return Tree(candidates.at(jnp.concatenate(chosen)), jnp.concatenate(gains), leaves), node
+    return Tree(candidates.at(xp.concatenate(chosen)), xp.concatenate(gains), leaves), node
 
 
 def _interleave(left: Array, right: Array) -> Array:
-    return jnp.stack([left, right], axis=1).reshape(-1, *left.shape[1:])
+    return xp.stack([left, right], axis=1).reshape(-1, *left.shape[1:])

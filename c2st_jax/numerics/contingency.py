@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import gammaln, log_ndtr, logsumexp, xlog1py, xlogy
+import scipy
 
 # A score maps levels, by number, and the rows of x in them to their terms of a statistic.
 Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -58,7 +58,13 @@ def log_choose(count: np.ndarray | int, chosen: np.ndarray | int) -> np.ndarray:
     """Return the log binomial coefficient, which is -inf where there is no such choice."""
     possible = (chosen >= 0) & (chosen <= count)
     chosen = np.where(possible, chosen, 0)
-    return np.where(possible, gammaln(count + 1) - gammaln(chosen + 1) - gammaln(count - chosen + 1), -np.inf)
+    return np.where(
+        possible,
+        scipy.special.gammaln(count + 1)
+        - scipy.special.gammaln(chosen + 1)
+        - scipy.special.gammaln(count - chosen + 1),
+        -np.inf,
+    )
 
 
 def _log_hypergeometric(in_x: np.ndarray | int, rows: np.ndarray | int, n: int, total: int) -> np.ndarray:
@@ -66,11 +72,11 @@ def _log_hypergeometric(in_x: np.ndarray | int, rows: np.ndarray | int, n: int, 
 
 
 def _log_binomial(hits: np.ndarray | int, rows: np.ndarray | int, share: float) -> np.ndarray:
-    return log_choose(rows, hits) + xlogy(hits, share) + xlog1py(rows - hits, -share)
+    return log_choose(rows, hits) + scipy.special.xlogy(hits, share) + scipy.special.xlog1py(rows - hits, -share)
 
 
 def _log_total(log_chances: np.ndarray) -> float:
-    return min(float(logsumexp(log_chances)), 0.0)
+    return min(float(scipy.special.logsumexp(log_chances)), 0.0)
 
 
 def log_fisher_tail(table: ContingencyTable) -> float:
@@ -244,7 +250,7 @@ def _log_saddlepoint_tail(sizes: np.ndarray, repeats: np.ndarray, score: Score, 
     bound, gradient, hessian = log_chernoff_bound(tilt)
     if target[0] <= 0:  # Below the mean, the normal approximation is enough.
         spread = np.sqrt(hessian[0, 0])
-        return float(log_ndtr(-target[0] / spread)) if spread else 0.0
+        return float(scipy.special.log_ndtr(-target[0] / spread)) if spread else 0.0
     # Newton's method finds the saddlepoint. It halves a step until the bound falls enough, by Armijo's rule.
     for _ in range(200):
         scale = np.sqrt(np.diag(hessian)) + 1e-150
@@ -262,4 +268,4 @@ def _log_saddlepoint_tail(sizes: np.ndarray, repeats: np.ndarray, score: Score, 
     r = np.sqrt(max(-2 * bound, 0))
     u = tilt[0] * np.sqrt(max(np.linalg.det(hessian), 1e-300) / (n * (1 - n / total)))
     # The formula is unstable near r = 0, where the tail is about a half.
-    return float(min(log_ndtr(-r - np.log(u / r) / r), 0) if r > 0.2 else np.log(0.5))
+    return float(min(scipy.special.log_ndtr(-r - np.log(u / r) / r), 0) if r > 0.2 else np.log(0.5))

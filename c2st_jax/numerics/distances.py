@@ -9,15 +9,15 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import CALLABLE, one_of
-from c2st_jax.core.loops import block_rows, matmul, repeat, replace_if
+from c2st_jax.core.loops import block_rows
+from c2st_jax.core.primitives import matmul, repeat, replace_if, smallest_with_rank
+from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, mean_of
-from c2st_jax.numerics.ranks import smallest_with_rank
 
 T = TypeVar("T")
 Kernel = str | Callable[..., Array]
@@ -37,7 +37,7 @@ def squared_distances(a: Array, b: Array) -> Array:
     norms = (a**2).sum(1)[:, None] + (b**2).sum(1)[None]
     squared = norms - 2 * matmul(a, b.T)
     # Equal rows must be at distance zero, not at the product's rounding error, which is a few parts in 1e7.
-    return jnp.where(squared <= 1e-6 * norms, 0, squared)
+    return xp.where(squared <= 1e-6 * norms, 0, squared)
 
 
 def _accurate_squared_distances(a: Array, b: Array, length: Array) -> Array:
@@ -50,11 +50,11 @@ def _accurate_squared_distances(a: Array, b: Array, length: Array) -> Array:
         def add(total: Array, columns: tuple[Array, Array]) -> tuple[Array, None]:
             return total + (columns[0][:, None] - columns[1][None]) ** 2, None
 
-        return lax.scan(add, jnp.zeros_like(squared), (a.T, b.T))[0]
+        return lax.scan(add, xp.zeros_like(squared), (a.T, b.T))[0]
 
     # Rounding matters only between near rows, which are about equally far from the centre. Within this
     # reach, it is about 1e-4 of the squared length.
-    reach = jnp.minimum((a**2).sum(1).max(), (b**2).sum(1).max())
+    reach = xp.minimum((a**2).sum(1).max(), (b**2).sum(1).max())
     return replace_if(reach > 1e3 * length**2, by_subtraction, squared)
 
 
@@ -62,15 +62,15 @@ def distance_quantiles(rows: Array, count: Count, shares: ArrayLike) -> Array:
     """Return quantiles of the non-zero distances between the first `count` rows, or 1 if the rows are all equal."""
     real = indices(len(rows)) < count
     # Positive floats are ordered as their bits are.
-    bits = lax.bitcast_convert_type(jnp.where(real[:, None] & real[None], squared_distances(rows, rows), 0), jnp.int32)
-    zeros = jnp.sum(bits == 0, dtype=jnp.int32)
+    bits = lax.bitcast_convert_type(xp.where(real[:, None] & real[None], squared_distances(rows, rows), 0), xp.int32)
+    zeros = xp.sum(bits == 0, dtype=xp.int32)
 
     def quantile(share: Array) -> Array:
-        rank = zeros + jnp.ceil(share * as_float(bits.size - zeros)).astype(jnp.int32)
-        squared = smallest_with_rank(lambda trial: jnp.sum((bits < trial).sum(0, dtype=jnp.int32)), rank)
-        return jnp.where(zeros < bits.size, jnp.sqrt(lax.bitcast_convert_type(squared, jnp.float32)), 1)
+        rank = zeros + xp.ceil(share * as_float(bits.size - zeros)).astype(xp.int32)
+        squared = smallest_with_rank(bits, rank)
+        return xp.where(zeros < bits.size, xp.sqrt(lax.bitcast_convert_type(squared, xp.float32)), 1)
 
-    return lax.map(quantile, jnp.asarray(shares, jnp.float32)) if jnp.ndim(shares) else quantile(jnp.float32(shares))
+    return lax.map(quantile, xp.asarray(shares, xp.float32)) if xp.ndim(shares) else quantile(xp.float32(shares))
 
 
 def median_distance(rows: Array, count: Count) -> Array:
@@ -81,8 +81,8 @@ def neighbour_distance(rows: Array, count: Count, cap: Array) -> Array:
     """Average the distance from each of the first `count` rows to its nearest. None counts for more than `cap`."""
     place = indices(len(rows))
     is_other = (place[:, None] != place[None]) & (place < count)[None]
-    nearest = jnp.sqrt(jnp.where(is_other, squared_distances(rows, rows), jnp.inf).min(1))
-    return mean_of(jnp.minimum(nearest, cap), count)
+    nearest = xp.sqrt(xp.where(is_other, squared_distances(rows, rows), xp.inf).min(1))
+    return mean_of(xp.minimum(nearest, cap), count)
 
 
 def has_bandwidth(kernel: Kernel) -> bool:
@@ -96,8 +96,8 @@ def has_bandwidth(kernel: Kernel) -> bool:
 def radial_kernel(kernel: str, squared: Array) -> Array:
     """Evaluate a named kernel at a squared distance, which is measured in bandwidths."""
     if kernel == "gaussian":
-        return jnp.exp(-0.5 * squared)
-    return jnp.exp(-jnp.sqrt(squared + 1e-30))  # The offset keeps the gradient finite at zero.
+        return xp.exp(-0.5 * squared)
+    return xp.exp(-xp.sqrt(squared + 1e-30))  # The offset keeps the gradient finite at zero.
 
 
 def gram(kernel: Kernel, a: Array, b: Array, bandwidth: Array) -> Array:
@@ -106,8 +106,8 @@ def gram(kernel: Kernel, a: Array, b: Array, bandwidth: Array) -> Array:
         return radial_kernel(kernel, _accurate_squared_distances(a, b, bandwidth) * bandwidth**-2)
     extra = (bandwidth,) if has_bandwidth(kernel) else ()
     if _takes_matrices(kernel, a.shape[1], extra):
-        return kernel(a, b, *extra).astype(jnp.float32)
-    return jax.vmap(lambda u: jax.vmap(lambda v: kernel(u, v, *extra))(b))(a).astype(jnp.float32)
+        return kernel(a, b, *extra).astype(xp.float32)
+    return jax.vmap(lambda u: jax.vmap(lambda v: kernel(u, v, *extra))(b))(a).astype(xp.float32)
 
 
 def paired_kernel(kernel: Kernel, a: Array, b: Array, bandwidth: Array) -> Array:
@@ -122,7 +122,7 @@ def _takes_matrices(kernel: Callable[..., Array], d: int, extra: tuple[Array, ..
     failure = None
     # The matrices get d + 1 and d + 2 rows, so that no axis can be mistaken for another.
     for a_rows, b_rows in ((d + 1,), (d + 2,)), ((), ()):
-        a, b = (jax.ShapeDtypeStruct((*rows, d), jnp.float32) for rows in (a_rows, b_rows))
+        a, b = (jax.ShapeDtypeStruct((*rows, d), xp.float32) for rows in (a_rows, b_rows))
         try:
             if jax.eval_shape(kernel, a, b, *extra).shape == a_rows + b_rows:
                 return bool(a_rows)
@@ -150,11 +150,11 @@ def tiled_memory(shape: Shape, permutations: int) -> int:
 def fold_upper_tiles(add: Callable[[Array, Array, T], T], state: T, count: Count, size: int, capacity: int) -> T:
     """Run `state = add(i, j, state)` for the tiles on and above the diagonal that hold real rows."""
     if capacity <= size:
-        return add(jnp.int32(0), jnp.int32(0), state)
+        return add(xp.int32(0), xp.int32(0), state)
 
     def advance(_: Array, carried: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
         i, j, state = carried
-        return jnp.where(i == j, 0, i + 1), j + (i == j), add(i, j, state)
+        return xp.where(i == j, 0, i + 1), j + (i == j), add(i, j, state)
 
     tiles = ceil_div(count, size)
-    return repeat(tiles * (tiles + 1) // 2, advance, (jnp.int32(0), jnp.int32(0), state))[2]
+    return repeat(tiles * (tiles + 1) // 2, advance, (xp.int32(0), xp.int32(0), state))[2]

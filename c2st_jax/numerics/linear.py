@@ -1,4 +1,4 @@
-"""Linear algebra on small matrices, in plain XLA.
+"""Linear algebra on small matrices.
 
 jaxlib's batched LAPACK calls wait for XLA's thread pool from inside it, and deadlock when every core runs a chunk.
 They also cost more to call than a 5 x 5 factorisation takes. A positive definite matrix needs no pivoting, so plain
@@ -6,12 +6,12 @@ elimination serves.
 """
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from c2st_jax.core.loops import matmul, repeat
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import matmul, repeat
+from c2st_jax.core.runners import lax, on_numpy, xp
 
 
 def whitener(matrix: Array) -> Array:
@@ -21,11 +21,11 @@ def whitener(matrix: Array) -> Array:
     # Gaussian elimination, with each pivot row divided by the root of its pivot, turns [matrix | I] into [L' | W].
     def eliminate(i: Array, table: Array) -> Array:
         row = _line(table, i)
-        row *= lax.rsqrt(_line(row, i, axis=1))
-        row_numbers = lax.broadcasted_iota(jnp.int32, table.shape, 0)
-        return jnp.where(row_numbers == i, row, table - jnp.where(row_numbers > i, row[0, :size, None], 0) * row)
+        row = row * lax.rsqrt(_line(row, i, axis=1))
+        row_numbers = lax.broadcasted_iota(xp.int32, table.shape, 0)
+        return xp.where(row_numbers == i, row, table - xp.where(row_numbers > i, row[0, :size, None], 0) * row)
 
-    return repeat(size, eliminate, jnp.concatenate([matrix, np.eye(size, dtype=matrix.dtype)], axis=1))[:, size:]
+    return repeat(size, eliminate, xp.concatenate([matrix, np.eye(size, dtype=matrix.dtype)], axis=1))[:, size:]
 
 
 def solve(matrix: Array, vector: Array) -> Array:
@@ -33,10 +33,10 @@ def solve(matrix: Array, vector: Array) -> Array:
 
     def eliminate(i: Array, table: Array) -> Array:
         row, column = _line(table, i), _line(table, i, axis=1)
-        row /= _line(row, i, axis=1)
-        return jnp.where(lax.broadcasted_iota(jnp.int32, table.shape, 0) == i, row, table - column * row)
+        row = row / _line(row, i, axis=1)
+        return xp.where(lax.broadcasted_iota(xp.int32, table.shape, 0) == i, row, table - column * row)
 
-    return repeat(len(matrix), eliminate, jnp.concatenate([matrix, vector[:, None]], axis=1))[:, -1]
+    return repeat(len(matrix), eliminate, xp.concatenate([matrix, vector[:, None]], axis=1))[:, -1]
 
 
 def _line(table: Array, i: Array, axis: int = 0) -> Array:
@@ -49,9 +49,13 @@ def diagonal_mask(size: int) -> np.ndarray:
     return np.eye(size, dtype=bool)
 
 
-@jax.custom_jvp
 def combine_rows(weights: Array, rows: Array) -> Array:
-    """Return `weights @ rows`. With up to six rows it is written out, so that a CPU fuses it with what follows."""
+    """Return `weights @ rows`. With up to six rows it is written out, so that XLA fuses it with what follows."""
+    return matmul(weights, rows) if on_numpy() else _combine_rows(weights, rows)
+
+
+@jax.custom_jvp
+def _combine_rows(weights: Array, rows: Array) -> Array:
     if len(rows) > 6 or not on_cpu():
         return matmul(weights, rows)
     weights = lax.optimization_barrier(weights)
@@ -59,11 +63,11 @@ def combine_rows(weights: Array, rows: Array) -> Array:
     return sum(terms[1:], terms[0])
 
 
-combine_rows.defjvps(
+_combine_rows.defjvps(
     lambda change, _, weights, rows: matmul(change, rows), lambda change, _, weights, rows: matmul(weights, change)
 )
 
 
 def principal_axes(rows: Array) -> tuple[Array, Array]:
     """Return `eigh` of `rows.T @ rows`. This calls LAPACK, so a method that uses it must keep `cpu_width` at 1."""
-    return jnp.linalg.eigh(matmul(rows.T, rows))
+    return xp.linalg.eigh(matmul(rows.T, rows))

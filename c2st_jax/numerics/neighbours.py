@@ -4,9 +4,9 @@ Counting the rows within a radius is cheaper than sorting them by distance. So e
 inner ball with fewer than k training rows and an outer one with at least k, between which lies only the k-th distance.
 Rows tied at that distance share the votes that are left, so ties favour no class and no row position.
 
-With one feature, the neighbours are a window of the sorted rows. Otherwise an accelerator bisects on the radius, and
-a CPU interpolates. With two or three features and many rows, a CPU also packs the rows into small boxes, and skips
-most of those.
+With one feature, the neighbours are a window of the sorted rows. Otherwise NumPy and an accelerator select the k-th
+distance among all of them, and a CPU's program interpolates. With two or three features and many rows, that also packs
+the rows into small boxes, and skips most of those.
 
 Radii are the bits of squared distances in float32, read as integers, which keeps their order.
 """
@@ -16,16 +16,16 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch
-from c2st_jax.core.loops import at, fold_rows, in_blocks, map_blocks, pad_rows, repeat
+from c2st_jax.core.loops import fold_rows, in_blocks, map_blocks, pad_rows
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import at, count_leading, repeat, smallest_with_rank
+from c2st_jax.core.runners import lax, on_numpy, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, most, round_up
 from c2st_jax.numerics.distances import squared_distances
-from c2st_jax.numerics.ranks import count_leading, smallest_with_rank
 
 # A cut takes one slice of one tile from a (tiles, rows, queries) array.
 _Cut = Callable[[Array], Array]
@@ -52,60 +52,60 @@ def neighbour_votes(training: Batch, queries: Array, count: Count, k: Count, lar
     queries = lax.stop_gradient(queries)
     if training.d == 1:
         return _votes_on_a_line(training, queries, k)
-    if on_cpu():
+    if on_cpu() and not on_numpy():
         return _votes_by_search(training, queries, count, k, largest_k)
-    return _votes_by_bisection(training, queries, count, k)
+    return _votes_by_selection(training, queries, count, k)
 
 
 def _share_ties(inner: Array, inner_y: Array, outer: Array, outer_y: Array, k: Count) -> Array:
     """Return the votes for y, from how many rows the two balls hold in all and of y."""
     votes = as_float(inner_y)
-    return votes + as_float(k - inner) * as_float(outer_y - inner_y) / as_float(jnp.maximum(outer - inner, 1))
+    return votes + as_float(k - inner) * as_float(outer_y - inner_y) / as_float(xp.maximum(outer - inner, 1))
 
 
 def _distance_bits(rows: Array, real: Array, queries: Array) -> Array:
     """Return the (rows, queries) radii. Padding is out of any reach, and the clip stops NaN from stalling a search."""
-    bits = lax.bitcast_convert_type(squared_distances(rows, queries), jnp.int32)
-    return jnp.where(real[:, None], jnp.clip(bits, 0, _INFINITY), _INFINITY + 1)
+    bits = lax.bitcast_convert_type(squared_distances(rows, queries), xp.int32)
+    return xp.where(real[:, None], xp.clip(bits, 0, _INFINITY), _INFINITY + 1)
 
 
 def _votes_on_a_line(training: Batch, queries: Array, k: Count) -> Array:
     query = queries[:, 0]
     last = training.capacity - 1
-    values = jnp.where(training.is_x | training.is_y, training.rows[:, 0], jnp.inf)
-    line, is_y = lax.sort((values, training.is_y.astype(jnp.int32)), num_keys=1, is_stable=False)
-    y_before = jnp.pad(jnp.cumsum(is_y, dtype=jnp.int32), (1, 0))
+    values = xp.where(training.is_x | training.is_y, training.rows[:, 0], xp.inf)
+    line, is_y = lax.sort((values, training.is_y.astype(xp.int32)), num_keys=1, is_stable=False)
+    y_before = xp.pad(xp.cumsum(is_y, dtype=xp.int32), (1, 0))
 
     def slides_on(i: Array) -> Array:
         """The window of k rows from row i moves on if the row after it is nearer than its first."""
-        return (i + k <= last) & (query - at(line, i) > at(line, jnp.minimum(i + k, last)) - query)
+        return (i + k <= last) & (query - at(line, i) > at(line, xp.minimum(i + k, last)) - query)
 
     first = count_leading(slides_on, last, query.shape)
-    radius = jnp.maximum(query - at(line, first), at(line, first + k - 1) - query)
+    radius = xp.maximum(query - at(line, first), at(line, first + k - 1) - query)
 
     def before_edge(index: Array) -> Array:
         """The four edges are the start and the end of the open ball, and then those of the closed one."""
         offset = at(line, index) - query[None]
-        return jnp.stack([offset[0] <= -radius, offset[1] < radius, offset[2] < -radius, offset[3] <= radius])
+        return xp.stack([offset[0] <= -radius, offset[1] < radius, offset[2] < -radius, offset[3] <= radius])
 
     def rows_between(start: Array, end: Array) -> tuple[Array, Array]:
-        end = jnp.maximum(start, end)
+        end = xp.maximum(start, end)
         return end - start, at(y_before, end) - at(y_before, start)
 
     edges = count_leading(before_edge, training.capacity, (4, len(query)))
     return _share_ties(*rows_between(edges[0], edges[1]), *rows_between(edges[2], edges[3]), k)
 
 
-def _votes_by_bisection(training: Batch, queries: Array, count: Count, k: Count) -> Array:
-    """Make a fixed number of wide passes, which suits an accelerator. Its `top_k` would sort every row."""
+def _votes_by_selection(training: Batch, queries: Array, count: Count, k: Count) -> Array:
+    """Make a few wide passes, which suits NumPy and an accelerator. The latter's `top_k` would sort every row."""
 
     def rows_in(ball: Array) -> tuple[Array, Array]:
-        return ball.sum(0, dtype=jnp.int32), (ball & training.is_y[:, None]).sum(0, dtype=jnp.int32)
+        return ball.sum(0, dtype=xp.int32), (ball & training.is_y[:, None]).sum(0, dtype=xp.int32)
 
     def vote(block: Array) -> Array:
         bits = _distance_bits(training.rows, training.is_x | training.is_y, block)
-        ranks = jnp.full(len(block), k, jnp.int32)
-        radius = smallest_with_rank(lambda trial: (bits < trial[None]).sum(0, dtype=jnp.int32), ranks)[None]
+        ranks = xp.full(len(block), k, xp.int32)
+        radius = smallest_with_rank(bits, ranks)[None]
         return _share_ties(*rows_in(bits < radius), *rows_in(bits <= radius), k)
 
     return map_blocks(vote, queries, max(ACCELERATOR_CELLS // training.capacity, CPU_QUERIES), count)
@@ -133,7 +133,7 @@ class _DistanceTiles(NamedTuple):
 
         # Slicing comes first, or XLA would store the whole tile's comparison.
         def cut(tile: Array, first: int, tiles: Array) -> Array:
-            corner = tile, jnp.int32(first), jnp.int32(0)
+            corner = tile, xp.int32(first), xp.int32(0)
             return lax.dynamic_slice(tiles, corner, (1, len(start), tiles.shape[2]), allow_negative_indices=False)[0]
 
         def add(tile: Array, combined: Array) -> Array:
@@ -148,19 +148,19 @@ class _DistanceTiles(NamedTuple):
 
         def inside(cut: _Cut) -> Array:
             near = cut(self.bits) <= radius[None]
-            return (near if marked is None else near & cut(marked)).astype(jnp.int32)
+            return (near if marked is None else near & cut(marked)).astype(xp.int32)
 
         _, rows, queries = self.bits.shape
-        return fold_rows(jnp.add, self._fold(inside, jnp.add, jnp.zeros((rows // _SLICES, queries), jnp.int32)))
+        return fold_rows(xp.add, self._fold(inside, xp.add, xp.zeros((rows // _SLICES, queries), xp.int32)))
 
     def bracket(self, k: Count, largest_k: int) -> tuple[Array, Array]:
         """Return a radius that holds no row, and one that reaches the nearest row of each of k or more groups."""
         _, rows, queries = self.bits.shape
         groups = min(max(1 << (largest_k - 1).bit_length(), rows // _SLICES), rows)
-        out_of_reach = jnp.full((groups, queries), _INFINITY + 1, jnp.int32)
-        minima = self._fold(lambda cut: cut(self.bits), jnp.minimum, out_of_reach)
-        high = fold_rows(jnp.maximum, jnp.where(minima > _INFINITY, 0, minima))
-        return fold_rows(jnp.minimum, minima) - 1, jnp.where(k <= groups, high, _INFINITY)
+        out_of_reach = xp.full((groups, queries), _INFINITY + 1, xp.int32)
+        minima = self._fold(lambda cut: cut(self.bits), xp.minimum, out_of_reach)
+        high = fold_rows(xp.maximum, xp.where(minima > _INFINITY, 0, minima))
+        return fold_rows(xp.minimum, minima) - 1, xp.where(k <= groups, high, _INFINITY)
 
     def narrow(self, low: Array, high: Array, k: Count, slack: Count = 0) -> tuple[_Ball, _Ball]:
         """Narrow a `bracket` until the outer ball has k to k + slack rows, or only one tie more than the inner."""
@@ -173,18 +173,18 @@ class _DistanceTiles(NamedTuple):
             gap = outer.radius - inner.radius
             # Counts grow like a power of the radius, and a float's bits like its logarithm, so log counts are
             # interpolated. Ties defeat that, so each step is kept off the ends, and late rounds halve instead.
-            log_inner, log_outer = (jnp.log(as_float(ball.rows) + 0.5) for ball in (inner, outer))
-            log_wanted = jnp.log(as_float(2 * k + slack + 1) / 2)
-            share = jnp.where(rounds < 16, (log_wanted - log_inner) / (log_outer - log_inner), 0.5)
-            advance = (as_float(gap) * jnp.clip(share, 0.1, 0.9)).astype(jnp.int32)
-            radius = inner.radius + jnp.clip(advance, 1, jnp.maximum(gap - 1, 1))
+            log_inner, log_outer = (xp.log(as_float(ball.rows) + 0.5) for ball in (inner, outer))
+            log_wanted = xp.log(as_float(2 * k + slack + 1) / 2)
+            share = xp.where(rounds < 16, (log_wanted - log_inner) / (log_outer - log_inner), 0.5)
+            advance = (as_float(gap) * xp.clip(share, 0.1, 0.9)).astype(xp.int32)
+            radius = inner.radius + xp.clip(advance, 1, xp.maximum(gap - 1, 1))
             trial = _Ball(radius, self.rows_within(radius))
             active, enough = is_open(inner, outer), trial.rows >= k
-            inner = jax.tree.map(functools.partial(jnp.where, active & ~enough), trial, inner)
-            outer = jax.tree.map(functools.partial(jnp.where, active & enough), trial, outer)
+            inner = jax.tree.map(functools.partial(xp.where, active & ~enough), trial, inner)
+            outer = jax.tree.map(functools.partial(xp.where, active & enough), trial, outer)
             return rounds + 1, inner, outer
 
-        start = jnp.int32(0), _Ball(low, jnp.zeros_like(low)), _Ball(high, self.rows_within(high))
+        start = xp.int32(0), _Ball(low, xp.zeros_like(low)), _Ball(high, self.rows_within(high))
         return lax.while_loop(lambda state: is_open(*state[1:]).any(), step, start)[1:]
 
 
@@ -196,23 +196,23 @@ class _LeafBoxes(NamedTuple):
     @classmethod
     def around(cls, rows: Array, count: Count) -> Self:
         real = (indices(len(rows)) < count)[:, None]
-        low, high = (in_blocks(jnp.where(real, rows, far), _LEAF_ROWS) for far in (jnp.inf, -jnp.inf))
+        low, high = (in_blocks(xp.where(real, rows, far), _LEAF_ROWS) for far in (xp.inf, -xp.inf))
         return cls(low.min(1).T, high.max(1).T, ceil_div(count, _LEAF_ROWS))
 
     def nearest_first(self, queries: Array, radii: Array) -> tuple[Array, Array]:
         """Order the leaves by how far they lie outside the nearest of the queries' balls, and count those reached."""
         gaps = (
-            jnp.maximum(jnp.maximum(low[None] - column[:, None], column[:, None] - high[None]), 0)
+            xp.maximum(xp.maximum(low[None] - column[:, None], column[:, None] - high[None]), 0)
             for low, high, column in zip(self.low, self.high, queries.T, strict=True)
         )
         # The factor keeps rounding from putting a box farther away than its rows.
-        bits = lax.bitcast_convert_type(0.9999 * functools.reduce(jnp.add, (gap**2 for gap in gaps)), jnp.int32)
-        outside = fold_rows(jnp.minimum, jnp.maximum(jnp.clip(bits, 0, _INFINITY) - radii[:, None], 0))
+        bits = lax.bitcast_convert_type(0.9999 * functools.reduce(xp.add, (gap**2 for gap in gaps)), xp.int32)
+        outside = fold_rows(xp.minimum, xp.maximum(xp.clip(bits, 0, _INFINITY) - radii[:, None], 0))
         # A leaf's number takes the place of its key's last bits, which only brings it nearer.
         number = indices(len(outside))
         mask = (1 << (len(number) - 1).bit_length()) - 1
-        keys = (jnp.where(number < self.used, outside, np.iinfo(np.int32).max) & ~mask) | number
-        return lax.sort(keys, is_stable=False) & mask, jnp.sum(keys <= mask, dtype=jnp.int32)
+        keys = (xp.where(number < self.used, outside, np.iinfo(np.int32).max) & ~mask) | number
+        return lax.sort(keys, is_stable=False) & mask, xp.sum(keys <= mask, dtype=xp.int32)
 
 
 def _packing_order(rows: Array, count: Count) -> Array:
@@ -220,11 +220,11 @@ def _packing_order(rows: Array, count: Count) -> Array:
     d = rows.shape[1]
     order = place = indices(len(rows))
     cell = 2 * _LEAF_ROWS  # Slabs hold whole cells, so that no leaf or block of queries lies across two.
-    slabs = jnp.ceil(as_float(ceil_div(count, cell)) ** (1 / d)).astype(jnp.int32)
+    slabs = xp.ceil(as_float(ceil_div(count, cell)) ** (1 / d)).astype(xp.int32)
     thinnest = round_up(ceil_div(count, slabs ** (d - 1)), cell)
     # The first feature cuts slabs, the next cuts each slab, and so on. The cuts go by rank, so any law suits them.
     for feature in range(d):
-        values = jnp.where(place < count, jnp.nan_to_num(at(rows[:, feature], order)), jnp.inf)
+        values = xp.where(place < count, xp.nan_to_num(at(rows[:, feature], order)), xp.inf)
         keys = (place // (thinnest * slabs ** (d - 1 - feature)), values) if feature else (values,)
         order = lax.sort((*keys, order), num_keys=len(keys), is_stable=False)[-1]
     return order
@@ -239,10 +239,10 @@ def _search_near_leaves(
     def look(number: Array, state: _Search) -> _Search:
         tiles, _, _, outer = state
         rough = number == 0
-        nearest, reached = boxes.nearest_first(block, jnp.where(rough, 0, outer.radius))
+        nearest, reached = boxes.nearest_first(block, xp.where(rough, 0, outer.radius))
         # The rough look's rows and slack are heuristics, which change only the speed.
-        wanted: Count = jnp.where(rough, 2 * k + block.shape[1] * 2 * CPU_QUERIES, reached * _LEAF_ROWS)
-        used = jnp.minimum(ceil_div(most(wanted, k + _LEAF_ROWS), tile_rows), whole.used)
+        wanted: Count = xp.where(rough, 2 * k + block.shape[1] * 2 * CPU_QUERIES, reached * _LEAF_ROWS)
+        used = xp.minimum(ceil_div(most(wanted, k + _LEAF_ROWS), tile_rows), whole.used)
 
         def tile(values: Array, t: Array) -> Array:
             leaves = at(nearest.reshape(-1, tile_rows // _LEAF_ROWS), t)
@@ -250,10 +250,10 @@ def _search_near_leaves(
 
         tiles = _DistanceTiles(tiles.bits, used).measure(rows, real, block, tile)
         low, high = tiles.bracket(k, largest_k)
-        high = jnp.minimum(high, outer.radius)
-        return tiles, nearest, *tiles.narrow(low, high, k, slack=jnp.where(rough, k // 2 + 4, 0))
+        high = xp.minimum(high, outer.radius)
+        return tiles, nearest, *tiles.narrow(low, high, k, slack=xp.where(rough, k // 2 + 4, 0))
 
-    everywhere = _Ball(*jnp.full((2, CPU_QUERIES), _INFINITY, jnp.int32))
+    everywhere = _Ball(*xp.full((2, CPU_QUERIES), _INFINITY, xp.int32))
     return repeat(2, look, (whole, indices(len(rows) // _LEAF_ROWS), everywhere, everywhere))
 
 
@@ -264,7 +264,7 @@ def _votes_by_search(training: Batch, queries: Array, count: Count, k: Count, la
     tile_rows = min(max(power_of_two // 2, _FEWEST_TILE_ROWS), _MOST_TILE_ROWS)
     rows, is_y = training.rows, training.is_y
     # Copies of a real query fill the last block, so that it reaches no more leaves than it must.
-    places = jnp.minimum(indices(round_up(len(queries), CPU_QUERIES)), count - 1)
+    places = xp.minimum(indices(round_up(len(queries), CPU_QUERIES)), count - 1)
     if packs:  # The queries are packed too, so that near ones share a block.
         order = _packing_order(rows, training.total)
         places = at(_packing_order(queries, count), places)
@@ -273,7 +273,7 @@ def _votes_by_search(training: Batch, queries: Array, count: Count, k: Count, la
     padded = pad_rows(rows, capacity), indices(capacity) < training.total, pad_rows(is_y, capacity)
     # Without the barrier XLA fuses the padding into the distances.
     rows, real, is_y, blocks = lax.optimization_barrier((*padded, in_blocks(at(queries, places), CPU_QUERIES)))
-    tile_count = jnp.int32(ceil_div(training.total, tile_rows))
+    tile_count = xp.int32(ceil_div(training.total, tile_rows))
     boxes = _LeafBoxes.around(rows, training.total) if packs else None
 
     def vote(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -286,13 +286,13 @@ def _votes_by_search(training: Batch, queries: Array, count: Count, k: Count, la
         else:
             tiles, nearest, inner, outer = _search_near_leaves(tiles, boxes, rows, real, block, k, largest_k)
             labels = at(in_blocks(is_y, _LEAF_ROWS), nearest).reshape(-1, tile_rows, 1)
-        radii = jnp.stack([inner.radius, outer.radius])
+        radii = xp.stack([inner.radius, outer.radius])
         inner_y, outer_y = lax.map(lambda radius: tiles.rows_within(radius, labels), radii)
         return tiles.bits, votes.at[number].set(_share_ties(inner.rows, inner_y, outer.rows, outer_y, k))
 
-    buffer = jnp.zeros((capacity // tile_rows, tile_rows, CPU_QUERIES), jnp.int32)
-    votes = repeat(ceil_div(count, CPU_QUERIES), vote, (buffer, jnp.zeros(blocks.shape[:2], jnp.float32)))[1].ravel()
+    buffer = xp.zeros((capacity // tile_rows, tile_rows, CPU_QUERIES), xp.int32)
+    votes = repeat(ceil_div(count, CPU_QUERIES), vote, (buffer, xp.zeros(blocks.shape[:2], xp.float32)))[1].ravel()
     if packs:
-        places = jnp.where(indices(len(places)) < count, places, len(queries))
-        return jnp.zeros(len(queries), jnp.float32).at[places].set(votes, mode="drop")
+        places = xp.where(indices(len(places)) < count, places, len(queries))
+        return xp.zeros(len(queries), xp.float32).at[places].set(votes, mode="drop")
     return votes[: len(queries)]

@@ -4,18 +4,20 @@ Draw 0 is always the observed data. It takes the same code path as the other dra
 """
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from c2st_jax.core.batch import Batch
-from c2st_jax.core.loops import at, block_rows, fold_blocks, in_blocks, matmul, repeat
+from c2st_jax.core.loops import block_rows, fold_blocks, in_blocks
+from c2st_jax.core.primitives import at, matmul, reduce_over, set_at
 from c2st_jax.core.random import cell_words, choose, random_words, scramble, subkeys, swap_or_not
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, ceil_div, indices, least, mean_of, quotient, rows_of_units
 
 T = TypeVar("T")
@@ -38,7 +40,7 @@ class PValue(NamedTuple):
     @classmethod
     def from_formula(cls, log: Array) -> "PValue":
         """Return the `PValue` with this natural logarithm and no resamples."""
-        return cls(jnp.asarray(log, jnp.float32), jnp.int32(0))
+        return cls(xp.asarray(log, xp.float32), xp.int32(0))
 
 
 def resampled_pvalue(statistics: Array, tolerance: Array | float) -> PValue:
@@ -51,9 +53,9 @@ def resampled_pvalue(statistics: Array, tolerance: Array | float) -> PValue:
     Returns:
         (1 + c) / (1 + B), where c resamples reach the observed value (Phipson and Smyth, 2010). Any NaN gives NaN.
     """
-    reached = jnp.sum(statistics >= statistics[0] - tolerance, dtype=jnp.float32)
-    log = jnp.where(jnp.isnan(statistics).any(), jnp.nan, jnp.log(reached / len(statistics)))
-    return PValue(log, jnp.int32(len(statistics) - 1))
+    reached = xp.sum(statistics >= statistics[0] - tolerance, dtype=xp.float32)
+    log = xp.where(xp.isnan(statistics).any(), xp.nan, xp.log(reached / len(statistics)))
+    return PValue(log, xp.int32(len(statistics) - 1))
 
 
 def resampling_rows(capacity: int, resamples: int) -> int:
@@ -88,10 +90,10 @@ def fold_relabellings(
     def add_block(number: Array, carried: tuple[Array, T]) -> tuple[Array, T]:
         drawing, state = carried
         places = number * size + indices(size)
-        units, real = jnp.minimum(places, capacity - 1), places < total
+        units, real = xp.minimum(places, capacity - 1), places < total
         units = units if order is None else at(order, units)
         drawing, drawn = labeller.label(drawing, places, units)
-        is_x = jnp.where(is_observed, design.observed(counts, units)[:, None], drawn) & real[:, None]
+        is_x = xp.where(is_observed, design.observed(counts, units)[:, None], drawn) & real[:, None]
         return drawing, add(Relabelled(number, units, real, is_x), state)
 
     return fold_blocks(add_block, (labeller.start, state), total, size, capacity)[1]
@@ -110,9 +112,9 @@ def relabellings(key: Array, batch: Batch, permutations: int, size: int, order: 
     Returns:
         (blocks, size, 1 + permutations) booleans, true for x and false for y and padding. Draw 0 is the observed one.
     """
-    start = jnp.zeros((ceil_div(batch.capacity // batch.group, size), size, permutations + 1), bool)
+    start = xp.zeros((ceil_div(batch.capacity // batch.group, size), size, permutations + 1), bool)
     return fold_relabellings(
-        key, batch, lambda block, labels: labels.at[block.number].set(block.is_x), start, permutations, size, order
+        key, batch, lambda block, labels: set_at(labels, block.number, block.is_x), start, permutations, size, order
     )
 
 
@@ -129,9 +131,9 @@ def permuted_sums(key: Array, batch: Batch, permutations: int) -> Array:
     """
 
     def add(block: Relabelled, sums: Array) -> Array:
-        return sums + matmul(at(batch.rows, block.units).T, block.is_x.astype(jnp.float32))
+        return sums + matmul(at(batch.rows, block.units).T, block.is_x.astype(xp.float32))
 
-    start = jnp.zeros((batch.d, permutations + 1), jnp.float32)
+    start = xp.zeros((batch.d, permutations + 1), xp.float32)
     return fold_relabellings(key, batch, add, start, permutations, resampling_rows(batch.capacity, permutations))
 
 
@@ -144,7 +146,7 @@ def sum_tolerance(values: Array) -> Array:
     Returns:
         A scalar Euclidean length: a heuristic 8 epsilons of the sum of the absolute values.
     """
-    return 8 * EPS * jnp.linalg.norm(jnp.abs(values).sum(0))
+    return 8 * EPS * xp.linalg.norm(xp.abs(values).sum(0))
 
 
 def centred(batch: Batch) -> Batch:
@@ -181,7 +183,7 @@ def between_samples(batch: Batch, squared_distance: Callable[[Batch], T]) -> T:
         strata = chosen.strata()
         # The pooled mean lies y's share of the way from the mean of x to that of y.
         weight = strata.x_shares[0] * strata.y_shares[0] ** 2
-        return jax.tree.map(lambda value: jnp.where(weight > 0, weight * value, 0), squared_distance(chosen))
+        return jax.tree.map(lambda value: xp.where(weight > 0, weight * value, 0), squared_distance(chosen))
 
     return over_samples(batch, of_sample)
 
@@ -193,15 +195,7 @@ def contrasting(batch: Batch, sample: Array) -> Batch:
 
 def over_samples(batch: Batch, of_sample: Callable[[Array], T], combine: Callable[[T, T], T] | None = None) -> T:
     """Call `of_sample` with the number of each of several samples, and add up the results, or else combine them."""
-    traced_once = jax.jit(of_sample)
-
-    def add(sample: Array, so_far: T) -> T:
-        result = traced_once(sample)
-        combined = combine(so_far, result) if combine else jax.tree.map(operator.add, so_far, result)
-        return jax.tree.map(lambda first, later: jnp.where(sample == 0, first, later), result, combined)
-
-    blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), traced_once.eval_shape(jnp.int32(0)))
-    return repeat(batch.design.contrasts, add, blank)
+    return reduce_over(batch.design.contrasts, of_sample, combine or functools.partial(jax.tree.map, operator.add))
 
 
 def draw_rows(key: Array, count: Count, capacity: int, most: int) -> tuple[Array, Count]:
@@ -218,9 +212,9 @@ def flipped_sums(key: Array, values: Array, count: Count, flips: int) -> Array:
 
     def add(block: Array, sums: Array) -> Array:
         negative = (scramble(words[block][:, None] + flip_words[None]) >> 31 == 1) & resampled
-        return sums + matmul(parts[block].T, jnp.where(negative, jnp.float32(-1), jnp.float32(1)))
+        return sums + matmul(parts[block].T, xp.where(negative, xp.float32(-1), xp.float32(1)))
 
-    return fold_blocks(add, jnp.zeros((values.shape[1], flips + 1), jnp.float32), count, size, len(values))
+    return fold_blocks(add, xp.zeros((values.shape[1], flips + 1), xp.float32), count, size, len(values))
 
 
 def sign_flip_pvalue(statistics: Array, values: Array, log_bound: Array | None) -> PValue:
@@ -230,18 +224,18 @@ def sign_flip_pvalue(statistics: Array, values: Array, log_bound: Array | None) 
         return pvalue
     # The bound decides if no flip reached the statistic and it is below 1e-6. This stays valid: at levels above the
     # flips' floor they decide, and below it only the bound can reject.
-    floor = -jnp.log(pvalue.resamples.astype(jnp.float32) + 1)
-    decisive = (pvalue.log < floor + 0.1) & (log_bound < jnp.minimum(floor, float(np.log(1e-6))))
-    return PValue(jnp.where(decisive, log_bound, pvalue.log), jnp.where(decisive, 0, pvalue.resamples))
+    floor = -xp.log(pvalue.resamples.astype(xp.float32) + 1)
+    decisive = (pvalue.log < floor + 0.1) & (log_bound < xp.minimum(floor, float(np.log(1e-6))))
+    return PValue(xp.where(decisive, log_bound, pvalue.log), xp.where(decisive, 0, pvalue.resamples))
 
 
 def swap_at_random(key: Array, x: Array, y: Array, group: int = 1) -> tuple[Array, Array, Array]:
     """Swap each pair of units on the toss of a coin. Return both sides, and a sign that is -1 for each swapped row."""
     # Rounding depends on a row's position in an array. Computed in place, f(x) - f(y) can have a tiny error of one
     # sign in every pair, which a sign-flip null would take for a difference.
-    swapped = jnp.repeat(random_words(key, len(x) // group) >> 31 == 1, group)
-    first, second = jnp.where(swapped[:, None], y, x), jnp.where(swapped[:, None], x, y)
-    return first, second, jnp.where(swapped, jnp.float32(-1), jnp.float32(1))
+    swapped = xp.repeat(random_words(key, len(x) // group) >> 31 == 1, group)
+    first, second = xp.where(swapped[:, None], y, x), xp.where(swapped[:, None], x, y)
+    return first, second, xp.where(swapped, xp.float32(-1), xp.float32(1))
 
 
 def group_means(values: Array, group: int) -> Array:
@@ -269,8 +263,8 @@ class Pairings(NamedTuple):
 
     def partners(self, order: Count, shift: Count, rows: Array) -> Array:
         """Return the row of y for each of these rows of x. A row of padding gets some real row."""
-        moved = jnp.minimum(rows, self.rows - 1) + shift
-        return at(self.orders, order * self.rows + jnp.where(moved < self.rows, moved, moved - self.rows))
+        moved = xp.minimum(rows, self.rows - 1) + shift
+        return at(self.orders, order * self.rows + xp.where(moved < self.rows, moved, moved - self.rows))
 
 
 def draw_pairings(key: Array, rows: Count, capacity: int, permutations: int, group: int = 1) -> Pairings:
@@ -283,8 +277,8 @@ def draw_pairings(key: Array, rows: Count, capacity: int, permutations: int, gro
     candidates = ceil_div(permutations + 1, rows) * rows
     # Only samples smaller than the number of permutations need more than the observed order.
     place = indices(permutations + min(capacity, permutations))
-    owner = jnp.minimum(place // rows, most_orders - 1)
+    owner = xp.minimum(place // rows, most_orders - 1)
     drawn = swap_or_not(order_key, place % rows, rows, capacity, (most_orders,), lambda words: at(words, owner))
-    orders = jnp.concatenate([jnp.where(place < rows, place, drawn), indices(capacity)[len(place) :]])
-    chosen = jnp.pad(1 + choose(choice_key, candidates - 1, permutations, permutations + capacity), (1, 0))
+    orders = xp.concatenate([xp.where(place < rows, place, drawn), indices(capacity)[len(place) :]])
+    chosen = xp.pad(1 + choose(choice_key, candidates - 1, permutations, permutations + capacity), (1, 0))
     return Pairings(orders, chosen // rows, chosen % rows, rows)

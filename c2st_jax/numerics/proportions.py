@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv, ndtr, ndtri
 
 
 def clopper_pearson(
@@ -13,8 +13,8 @@ def clopper_pearson(
     """Return the exact binomial interval of Clopper and Pearson (1934), whose ends are quantiles of beta laws."""
     tail = (1 - confidence) / 2
     failures = trials - successes
-    low = np.where(successes > 0, betaincinv(np.maximum(successes, 1), failures + 1, tail), 0.0)
-    high = np.where(failures > 0, betaincinv(successes + 1, np.maximum(failures, 1), 1 - tail), 1.0)
+    low = np.where(successes > 0, scipy.special.betaincinv(np.maximum(successes, 1), failures + 1, tail), 0.0)
+    high = np.where(failures > 0, scipy.special.betaincinv(successes + 1, np.maximum(failures, 1), 1 - tail), 1.0)
     return low, high
 
 
@@ -24,7 +24,9 @@ def paired_difference_interval(
     """Return Bonett and Price's (2012) interval for a difference of paired proportions, from pairs that disagree."""
     # It is Wald's with one more pair of each disagreeing kind, so it keeps its width when none disagree.
     first, second = (only_first + 1) / (pairs + 2), (only_second + 1) / (pairs + 2)
-    half_width = ndtri((1 + confidence) / 2) * np.sqrt((first + second - (first - second) ** 2) / (pairs + 2))
+    half_width = scipy.special.ndtri((1 + confidence) / 2) * np.sqrt(
+        (first + second - (first - second) ** 2) / (pairs + 2)
+    )
     return np.maximum(first - second - half_width, -1), np.minimum(first - second + half_width, 1)
 
 
@@ -32,7 +34,7 @@ def balanced_accuracy_interval(
     recalls: np.ndarray, counts: np.ndarray, confidence: float = 0.95
 ) -> tuple[float, float]:
     """Bound the mean of two recalls by adding their Wilson (1927) intervals in quadrature, as in Newcombe (1998)."""
-    z = ndtri((1 + confidence) / 2)
+    z = scipy.special.ndtri((1 + confidence) / 2)
     centre = (recalls + z**2 / (2 * counts)) / (1 + z**2 / counts)
     half_width = z * np.sqrt(recalls * (1 - recalls) / counts + z**2 / (4 * counts**2)) / (1 + z**2 / counts)
     below = np.linalg.norm(recalls - centre + half_width) / 2
@@ -71,5 +73,7 @@ def c2st_power(effect: ArrayLike, n_test: ArrayLike, alpha: ArrayLike = 0.05) ->
     if not ((alpha > 0) & (alpha < 1)).all():
         raise ValueError(f"alpha must be between 0 and 1; got {alpha}.")
     with np.errstate(divide="ignore"):
-        power = ndtr((effect * np.sqrt(n_test) + ndtri(alpha) / 2) / np.sqrt(0.25 - effect**2))
+        power = scipy.special.ndtr(
+            (effect * np.sqrt(n_test) + scipy.special.ndtri(alpha) / 2) / np.sqrt(0.25 - effect**2)
+        )
     return power if power.ndim else float(power)

@@ -9,13 +9,13 @@ exact given the ties and takes x to be the smaller sample. Those named `_cells` 
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.special import gammaln
+from jax import Array
 
-from c2st_jax.core.loops import at_width, repeat, repeat_small_steps
+from c2st_jax.core.loops import at_width, repeat_small_steps
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import repeat, set_at
+from c2st_jax.core.runners import lax, special, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices
 
 # Tables count labellings in float32, so there must be fewer than this.
@@ -40,7 +40,7 @@ class Lattice(NamedTuple):
 
     @classmethod
     def of(cls, n: Count, m: Count, capacity: int) -> "Lattice":
-        n, m = jnp.int32(n), jnp.int32(m)
+        n, m = xp.int32(n), xp.int32(m)
         # This is Euclid's algorithm. jnp.gcd compiles to three times the kernels.
         divisor = lax.while_loop(lambda pair: pair[1] > 0, lambda pair: (pair[1], lax.rem(*pair)), (n, m))[0]
         return cls(n, m, m // divisor, n // divisor, capacity)
@@ -61,54 +61,54 @@ class Lattice(NamedTuple):
         if self.capacity <= 2**16:
             return exact
         rough = as_float(x_rows) * as_float(self.rise) - as_float(rows - x_rows) * as_float(self.fall)
-        return jnp.where(self.span < 2**30, as_float(exact), rough)
+        return xp.where(self.span < 2**30, as_float(exact), rough)
 
     def emptied_unless(self, wanted: Array | bool) -> "Lattice":
         """Trials under one vmap loop to the largest, so one that needs no table must not ask for a large one."""
-        n, m, rise, fall = (jnp.where(wanted, value, 1) for value in (self.n, self.m, self.rise, self.fall))
+        n, m, rise, fall = (xp.where(wanted, value, 1) for value in (self.n, self.m, self.rise, self.fall))
         return Lattice(n, m, rise, fall, self.capacity)
 
 
 def _log_reflections(lattice: Lattice, heights: Array) -> Array:
     """Return log R(j h) for each height h and term j, where R(t) is the chance that a path of equal sizes reaches t."""
     n = as_float(lattice.n)
-    t = jnp.arange(lattice.capacity // 2 + 1, dtype=jnp.float32)
+    t = xp.arange(lattice.capacity // 2 + 1, dtype=xp.float32)
     drop = (2 * t + 1) / (n + t + 1)  # By reflection R(t) = C(2n, n - t) / C(2n, n), so R(t + 1) / R(t) is 1 - drop.
-    steps = jnp.where(drop < 0.5, jnp.log1p(-drop), jnp.log(jnp.maximum(n - t, 0) / (n + t + 1)))
-    multiples = _TERMS[None] * jnp.minimum(heights, lattice.n + 1).astype(jnp.int32)[:, None]
-    return jnp.pad(jnp.cumsum(steps), (1, 0))[jnp.minimum(multiples, lattice.n + 1)]
+    steps = xp.where(drop < 0.5, xp.log1p(-drop), xp.log(xp.maximum(n - t, 0) / (n + t + 1)))
+    multiples = _TERMS[None] * xp.minimum(heights, lattice.n + 1).astype(xp.int32)[:, None]
+    return xp.pad(xp.cumsum(steps), (1, 0))[xp.minimum(multiples, lattice.n + 1)]
 
 
 def log_ks_equal_sizes(height: Array, lattice: Lattice) -> Array:
     """Without ties, p = 2 sum_j (-1)^(j - 1) R(j h) exactly (Gnedenko and Korolyuk, 1951)."""
     (terms,) = _log_reflections(lattice, height[None])
-    log_p = terms[0] + jnp.log(2 * jnp.sum(_SIGNS * jnp.exp(terms - terms[0])))
-    return jnp.where(height <= jnp.maximum(1, 0.2 * jnp.sqrt(as_float(lattice.n))), 0, log_p)
+    log_p = terms[0] + xp.log(2 * xp.sum(_SIGNS * xp.exp(terms - terms[0])))
+    return xp.where(height <= xp.maximum(1, 0.2 * xp.sqrt(as_float(lattice.n))), 0, log_p)
 
 
 def log_kuiper_equal_sizes(height: Array, lattice: Lattice) -> Array:
     """Without ties, p = 2 sum_j [h R(j h) - (h + 1) R(j (h + 1))] exactly, by reflection between two barriers."""
-    near, far = _log_reflections(lattice, jnp.stack([height, height + 1]))
+    near, far = _log_reflections(lattice, xp.stack([height, height + 1]))
     h = as_float(height)
-    differences = jnp.exp(near - near[0]) * -jnp.expm1(far - near + jnp.log1p(1 / h))
-    log_p = near[0] + jnp.log(2 * h * jnp.sum(jnp.where(near > -jnp.inf, differences, 0)))
-    return jnp.where(height <= jnp.maximum(1, 0.5 * jnp.sqrt(as_float(lattice.n))), 0, log_p)
+    differences = xp.exp(near - near[0]) * -xp.expm1(far - near + xp.log1p(1 / h))
+    log_p = near[0] + xp.log(2 * h * xp.sum(xp.where(near > -xp.inf, differences, 0)))
+    return xp.where(height <= xp.maximum(1, 0.5 * xp.sqrt(as_float(lattice.n))), 0, log_p)
 
 
 def log_ks_asymptotic(distance: Array, size: Array) -> Array:
     """Kolmogorov's (1933) limit is p = 2 sum_j (-1)^(j - 1) exp(-2 j^2 z^2). Vrbik (2018) corrects z for the size."""
-    z = distance * jnp.sqrt(size)
-    z = z + 1 / (6 * jnp.sqrt(size)) + (z - 1) / (4 * size)
-    log_p = -2 * z**2 + jnp.log(2 * jnp.sum(_SIGNS * jnp.exp(-2 * (_SQUARES - 1) * z**2)))
-    return jnp.where((z < 0.15) | (distance == 0), 0, log_p)
+    z = distance * xp.sqrt(size)
+    z = z + 1 / (6 * xp.sqrt(size)) + (z - 1) / (4 * size)
+    log_p = -2 * z**2 + xp.log(2 * xp.sum(_SIGNS * xp.exp(-2 * (_SQUARES - 1) * z**2)))
+    return xp.where((z < 0.15) | (distance == 0), 0, log_p)
 
 
 def log_kuiper_asymptotic(distance: Array, size: Array) -> Array:
     """Kuiper's (1960) limit is p = 2 sum_j (4 j^2 z^2 - 1) exp(-2 j^2 z^2)."""
     # His first-order term is applied as a shift of z, which keeps the tail monotone.
-    z = distance * jnp.sqrt(size) + 1 / (3 * jnp.sqrt(size))
-    log_p = -2 * z**2 + jnp.log(2 * jnp.sum((4 * _SQUARES * z**2 - 1) * jnp.exp(-2 * (_SQUARES - 1) * z**2)))
-    return jnp.where((z < 0.35) | (distance == 0), 0, log_p)
+    z = distance * xp.sqrt(size) + 1 / (3 * xp.sqrt(size))
+    log_p = -2 * z**2 + xp.log(2 * xp.sum((4 * _SQUARES * z**2 - 1) * xp.exp(-2 * (_SQUARES - 1) * z**2)))
+    return xp.where((z < 0.35) | (distance == 0), 0, log_p)
 
 
 def ks_lattice_cells(n: int, m: int) -> int:
@@ -127,15 +127,15 @@ def log_ks_lattice(height: Array, ends_tie: Array, lattice: Lattice, most: int) 
 
         def advance(row: Array, log_reached: Array) -> Array:
             rows = row + 1
-            via_x = jnp.minimum(as_float(x_rows) / as_float(rows), 1)  # This share of a point's paths end in x.
-            after_x = jnp.pad(log_reached[:-1], (1, 0), constant_values=_LOG_ZERO)
-            after_y = jnp.where(x_rows < rows, log_reached, _LOG_ZERO)
-            top = jnp.maximum(after_x, after_y)
-            mixed = top + jnp.log(via_x * jnp.exp(after_x - top) + (1 - via_x) * jnp.exp(after_y - top))
-            reaches = ends_tie[row] & (jnp.abs(lattice.height(x_rows, rows)) >= height)
-            return jnp.where(row < total, jnp.where(reaches, 0, mixed), log_reached)
+            via_x = xp.minimum(as_float(x_rows) / as_float(rows), 1)  # This share of a point's paths end in x.
+            after_x = xp.pad(log_reached[:-1], (1, 0), constant_values=_LOG_ZERO)
+            after_y = xp.where(x_rows < rows, log_reached, _LOG_ZERO)
+            top = xp.maximum(after_x, after_y)
+            mixed = top + xp.log(via_x * xp.exp(after_x - top) + (1 - via_x) * xp.exp(after_y - top))
+            reaches = ends_tie[row] & (xp.abs(lattice.height(x_rows, rows)) >= height)
+            return xp.where(row < total, xp.where(reaches, 0, mixed), log_reached)
 
-        return repeat_small_steps(total, advance, jnp.full(width, _LOG_ZERO, jnp.float32))[lattice.n]
+        return repeat_small_steps(total, advance, xp.full(width, _LOG_ZERO, xp.float32))[lattice.n]
 
     narrower = [width for width in (128, 512, 2048, 8192, 32768) if 2 * width <= most and on_cpu()]
     return at_width(lattice.n + 1, [*narrower, most + 1], of_width)
@@ -152,7 +152,7 @@ def kuiper_lattice_cells(n: int, m: int) -> float:
 def kuiper_lattice_fits(lattice: Lattice, cells: float) -> Array:
     """Say on the device whether `kuiper_lattice_cells` is at most `cells`."""
     n, m = as_float(lattice.n), as_float(lattice.m)
-    log_factorials = gammaln(jnp.stack([n + m, n, m]) + 1)
+    log_factorials = special.gammaln(xp.stack([n + m, n, m]) + 1)
     countable = log_factorials[0] - log_factorials[1:].sum() < math.log(_MOST_LABELLINGS)
     return countable & (lattice.span * (n + m) * n <= cells)
 
@@ -162,7 +162,7 @@ def log_kuiper_lattice(height: Array, ends_tie: Array, lattice: Lattice) -> Arra
     total = lattice.n + lattice.m
     # A block holds as many depths as fit, each with a cell for every number of rows of x.
     depths = _KUIPER_BLOCK_CELLS // (lattice.n + 1)
-    depth, x_rows = jnp.divmod(indices(_KUIPER_BLOCK_CELLS), lattice.n + 1)
+    depth, x_rows = xp.divmod(indices(_KUIPER_BLOCK_CELLS), lattice.n + 1)
 
     def add_depths(block: Array, counts: Array) -> Array:
         floor = -(block * depths + depth)
@@ -171,21 +171,21 @@ def log_kuiper_lattice(height: Array, ends_tie: Array, lattice: Lattice) -> Arra
             """The counts are indexed by whether a path has touched the floor, whether it has risen, and its cell."""
             visible = ends_tie[row]
             level = lattice.height(x_rows, row + 1)
-            paths = before + jnp.where((x_rows > 0)[None, None], jnp.pad(before[..., :-1], [(0, 0), (0, 0), (1, 0)]), 0)
-            paths = jnp.where((visible & (level < floor))[None, None], 0, paths)
+            paths = before + xp.where((x_rows > 0)[None, None], xp.pad(before[..., :-1], [(0, 0), (0, 0), (1, 0)]), 0)
+            paths = xp.where((visible & (level < floor))[None, None], 0, paths)
             for axis, event in enumerate([level == floor, level >= floor + height]):
-                marked = jnp.stack([jnp.zeros_like(paths[0]), paths.sum(axis)], axis)
-                paths = jnp.where((visible & event)[None, None], marked, paths)
-            return jnp.where(row < total, paths, before)
+                marked = xp.stack([xp.zeros_like(paths[0]), paths.sum(axis)], axis)
+                paths = xp.where((visible & event)[None, None], marked, paths)
+            return xp.where(row < total, paths, before)
 
         # Every path ends at height 0, which stands in for its start.
-        start = jnp.zeros((2, 2, _KUIPER_BLOCK_CELLS), jnp.float32).at[0, 0].set((x_rows == 0) & (depth < depths))
+        start = set_at(xp.zeros((2, 2, _KUIPER_BLOCK_CELLS), xp.float32), (0, 0), (x_rows == 0) & (depth < depths))
         touched = repeat_small_steps(total, advance, start)[1]
-        return counts + jnp.where((x_rows == lattice.n)[None], touched, 0).sum(1)
+        return counts + xp.where((x_rows == lattice.n)[None], touched, 0).sum(1)
 
     blocks = ceil_div(lattice.n * lattice.rise + 1, depths)
-    narrow, wide = repeat(blocks, add_depths, jnp.zeros(2, jnp.float32))
-    return jnp.log(wide / (narrow + wide))
+    narrow, wide = repeat(blocks, add_depths, xp.zeros(2, xp.float32))
+    return xp.log(wide / (narrow + wide))
 
 
 def rank_sum_cells(n: int, m: int) -> float:
@@ -201,12 +201,12 @@ def log_rank_sum_exact(observed: Array, centred_ranks: Array, n: Array, m: Array
 
     def within(reach: int) -> Array:
         def advance(row: Array, subsets: Array) -> Array:
-            grown = jnp.pad(jnp.roll(subsets[:-1], centred_ranks[row], axis=1), [(1, 0), (0, 0)])
-            return jnp.where(row < n + m, subsets + grown, subsets)
+            grown = xp.pad(xp.roll(subsets[:-1], centred_ranks[row], axis=1), [(1, 0), (0, 0)])
+            return xp.where(row < n + m, subsets + grown, subsets)
 
-        start = jnp.zeros((min(math.isqrt(reach), _MOST_COUNTED_ROWS) + 1, 2 * reach + 1), jnp.float32)
-        subsets = repeat_small_steps(n + m, advance, start.at[0, reach].set(1))[n]
-        as_far = jnp.abs(jnp.arange(-reach, reach + 1, dtype=jnp.float32)) >= jnp.abs(observed)
-        return jnp.log(jnp.where(as_far, subsets, 0).sum() / subsets.sum())
+        start = xp.zeros((min(math.isqrt(reach), _MOST_COUNTED_ROWS) + 1, 2 * reach + 1), xp.float32)
+        subsets = repeat_small_steps(n + m, advance, set_at(start, (0, reach), 1))[n]
+        as_far = xp.abs(xp.arange(-reach, reach + 1, dtype=xp.float32)) >= xp.abs(observed)
+        return xp.log(xp.where(as_far, subsets, 0).sum() / subsets.sum())
 
     return at_width(n * m, reaches, within)

@@ -6,17 +6,18 @@ feature, and `normal_scores` and `rank_cosines` turn those ranks into scores.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch
-from c2st_jax.core.loops import at, pad_rows, sin_cos
+from c2st_jax.core.loops import pad_rows
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import at, count_below, map_together, sin_cos
+from c2st_jax.core.runners import lax, on_numpy, xp
 from c2st_jax.core.sizes import Count, as_float, either, indices, least, zero_padding
 
 # The sorting network takes as many trials as one 512-bit vector holds of int32, and columns that stay in the cache.
@@ -28,25 +29,25 @@ FEWEST_TIED = 3
 
 def sort_keys(values: Array) -> Array:
     """Return integers in the order of the values. Floats of one sign are ordered by size as their bits are."""
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        return values.astype(jnp.int32) if values.dtype == bool else values
+    if not xp.issubdtype(values.dtype, xp.floating):
+        return values.astype(xp.int32) if values.dtype == bool else values
     if values.dtype.itemsize == 8:
-        bits = lax.bitcast_convert_type(values, jnp.int64)
+        bits = lax.bitcast_convert_type(values, xp.int64)
     else:
-        bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
-    return jnp.where(bits < 0, -(bits & jnp.iinfo(bits.dtype).max), bits)  # This gives -0.0 the key of 0.0.
+        bits = lax.bitcast_convert_type(values.astype(xp.float32), xp.int32)
+    return xp.where(bits < 0, -(bits & xp.iinfo(bits.dtype).max), bits)  # This gives -0.0 the key of 0.0.
 
 
 def from_sort_keys(keys: Array) -> Array:
     """Return the float32 values behind int32 keys."""
-    return jnp.sign(keys) * lax.bitcast_convert_type(jnp.abs(keys), jnp.float32)
+    return as_float(xp.sign(keys)) * lax.bitcast_convert_type(xp.abs(keys), xp.float32)
 
 
 def padded_keys(values: Array, count: Count) -> Array:
     """Return the `sort_keys`, with the largest integer from place `count` of the last axis on."""
     keys = sort_keys(values)
     real = (indices(keys.shape[-1]) < count).reshape(*[1] * (keys.ndim - 1), -1)
-    return jnp.where(real, keys, np.array(jnp.iinfo(keys.dtype).max, keys.dtype))
+    return xp.where(real, keys, np.array(xp.iinfo(keys.dtype).max, keys.dtype))
 
 
 @jax.custom_batching.custom_vmap
@@ -62,38 +63,17 @@ def _sort_batch(count: int, batched: Sequence[bool], values: Array) -> tuple[Arr
         return lax.sort(values, is_stable=False), batched[0]
     columns = values.T
     levels = (len(columns) - 1).bit_length()
-    rows = jnp.arange(1 << levels, dtype=jnp.int32)
+    rows = xp.arange(1 << levels, dtype=xp.int32)
 
     def exchange(values: Array, stage: Array) -> tuple[Array, None]:
         run, gap = stage
         partners = at(values, rows ^ gap)
         takes_smaller = ((rows & run) == 0) == ((rows & gap) == 0)
-        return jnp.where(takes_smaller[:, None], jnp.minimum(values, partners), jnp.maximum(values, partners)), None
+        return xp.where(takes_smaller[:, None], xp.minimum(values, partners), xp.maximum(values, partners)), None
 
     stages = [(2 << level, 1 << step) for level in range(levels) for step in range(level, -1, -1)]
     padded = pad_rows(columns, len(rows), np.iinfo(columns.dtype).max)
-    return lax.scan(exchange, padded, jnp.array(stages, jnp.int32))[0][: len(columns)].T, True
-
-
-def count_leading(holds: Callable[[Array], Array], size: int, shape: tuple[int, ...]) -> Array:
-    """Count the indices below `size` that meet a condition which is true first and false after, by bisection."""
-
-    def settle_bit(i: Array, count: Array) -> Array:
-        trial = count + (jnp.int32(1 << (size.bit_length() - 1)) >> jnp.int32(i))
-        return jnp.where((trial <= size) & holds(jnp.minimum(trial, size) - 1), trial, count)
-
-    start = jnp.zeros(shape, jnp.int32)
-    return lax.fori_loop(0, size.bit_length(), settle_bit, start) if size else start
-
-
-def smallest_with_rank(count_below: Callable[[Array], Array], rank: Array) -> Array:
-    """Find the `rank`-th smallest of some non-negative int32 values, bit by bit, from counts of those below."""
-
-    def settle_bit(i: Array, value: Array) -> Array:
-        trial = value | (jnp.int32(1 << 30) >> jnp.int32(i))
-        return jnp.where(count_below(trial) < rank, trial, value)
-
-    return lax.fori_loop(0, 31, settle_bit, jnp.zeros(rank.shape, jnp.int32))
+    return lax.scan(exchange, padded, xp.array(stages, xp.int32))[0][: len(columns)].T, True
 
 
 class Pooled(NamedTuple):
@@ -104,7 +84,7 @@ class Pooled(NamedTuple):
 
     def find(self, keys: Array) -> Array:
         """Return the first position of the tie that each of these keys belongs to."""
-        return count_leading(lambda i: at(self.keys, i) < keys, len(self.keys) - 1, keys.shape)
+        return count_below(self.keys, keys, len(self.keys) - 1)
 
     @property
     def ends_tie(self) -> Array:
@@ -118,23 +98,23 @@ class Pooled(NamedTuple):
 
     @property
     def tied_share(self) -> Array:
-        return zero_padding(self.tie_end - self.tie_start > 1, self.total).sum(dtype=jnp.float32) / as_float(self.total)
+        return zero_padding(self.tie_end - self.tie_start > 1, self.total).sum(dtype=xp.float32) / as_float(self.total)
 
 
 def pool(keys: Array, total: Count) -> Pooled:
     """Sort without the labels. A sort that carries them is five times slower than finding one sample's rows later."""
-    keys = sort_integers(keys)
+    keys = lax.sort(keys) if on_numpy() else sort_integers(keys)
     position = indices(len(keys))
     changes = keys[1:] != keys[:-1]
-    tie_start = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), position, 0))
-    ends = jnp.where(jnp.pad(changes, (0, 1)), jnp.minimum(position + 1, total), jnp.int32(total))
+    tie_start = lax.cummax(xp.where(xp.pad(changes, (1, 0)), position, 0))
+    ends = xp.where(xp.pad(changes, (0, 1)), xp.minimum(position + 1, total), xp.int32(total))
     return Pooled(keys, tie_start, lax.cummin(ends, reverse=True), total)
 
 
 def smaller_sample(keys: Array, batch: Batch) -> tuple[Array, Count]:
     """Return half a capacity of keys, which start with the smaller sample's, and that sample's size."""
     first = either(batch.n <= batch.m, 0, batch.n)
-    extended = jnp.concatenate([keys, keys[: len(keys) // 2]])
+    extended = xp.concatenate([keys, keys[: len(keys) // 2]])
     return lax.dynamic_slice_in_dim(extended, first, len(keys) // 2), least(batch.n, batch.m)
 
 
@@ -147,9 +127,9 @@ def places_among(columns: Array, keys: Array) -> tuple[Array, Array]:
     """For each of the (d, rows) keys, count the `sorted_columns` that are below it, and those that are not above."""
 
     def of_column(column: Array, keys: Array) -> Array:
-        return count_leading(lambda i: at(column, i) < jnp.stack([keys, keys + 1]), len(column), (2, len(keys)))
+        return count_below(column, xp.stack([keys, keys + 1]), len(column))
 
-    places = jax.vmap(of_column)(columns, keys)
+    places = map_together(of_column, columns, keys)
     return places[:, 0], places[:, 1]
 
 
@@ -171,4 +151,4 @@ def normal_scores(midranks: Array) -> Array:
 def rank_cosines(midranks: Array, count: int) -> Array:
     """Return cos(pi j u) for j from 1 to `count` and (d, rows) midranks u, as (d, count, rows)."""
     # These are orthogonal on (0, 1), and play the part of the polynomials in Neyman's (1937) smooth test.
-    return sin_cos(math.pi * jnp.arange(1, count + 1, dtype=jnp.float32)[None, :, None] * midranks[:, None])[1]
+    return sin_cos(math.pi * xp.arange(1, count + 1, dtype=xp.float32)[None, :, None] * midranks[:, None])[1]

@@ -1,26 +1,23 @@
 """Centring, scaling and whitening of rows, none of which looks at their labels.
 
-There is one `Scaler`, for JAX arrays in float32 and for NumPy arrays in float64. On data without wild values, its
+There is one `Scaler`, for a test's rows in float32 and for the host's rows in float64. On data without wild values, its
 resistant fit is the ordinary mean and standard deviation. A fitted scaler is a constant to `jax.grad`, since the scale
 of a constant feature has no derivative.
 """
 
-from types import ModuleType
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch
-from c2st_jax.core.loops import at, matmul
+from c2st_jax.core.primitives import add_at, at, matmul
 from c2st_jax.core.random import random_words
+from c2st_jax.core.runners import lax, running_on_numpy, xp
 from c2st_jax.core.sizes import Count, as_float, indices, mean_of, remainder, zero_padding
 from c2st_jax.numerics.linear import principal_axes
 from c2st_jax.numerics.permutations import EPS
 from c2st_jax.numerics.ranks import from_sort_keys, sort_keys
-
-Rows = TypeVar("Rows", Array, np.ndarray)
 
 PROBE_ROWS = 27
 # A value is wild when it is this many typical deviations from the middle: 17 standard deviations for a Gaussian.
@@ -43,23 +40,26 @@ class Scaler(NamedTuple):
         """Return the scaler that changes nothing. It has a limit, so that it shares the programs of a resistant one."""
         return cls(np.zeros(d, np.float32), np.ones(d, np.float32), np.full(d, 3e38, np.float32))
 
-    def __call__(self, rows: Rows) -> Rows:
-        xp = _namespace(rows, self.gain)
+    def __call__(self, rows: Array) -> Array:
         # The clip keeps squares finite. It also stops XLA from fusing this product with a later
         # subtraction, whose unrounded result would put equal rows a little apart.
         farthest = 1e15 if self.limit is None else 1e38
-        with np.errstate(over="ignore"):
-            scaled = xp.clip((rows - self.centre[None]) * self.gain[None], -farthest, farthest)
+        scaled = xp.clip((rows - self.centre[None]) * self.gain[None], -farthest, farthest)
         if self.limit is None:
             return scaled
         excess = xp.abs(scaled) - self.limit[None]
         return xp.where(excess > 0, xp.copysign(self.limit[None] + xp.log(1 + xp.abs(excess)), scaled), scaled)
 
+    def on_host(self, rows: np.ndarray) -> np.ndarray:
+        """Scale a NumPy array outside any test, in its own precision."""
+        with running_on_numpy():
+            return np.asarray(self(xp.asarray(rows)))
+
     def inverse(self, scaled: Array) -> Array:
         if self.limit is not None:
-            excess = jnp.abs(scaled) - self.limit[None]
-            scaled = jnp.where(excess > 0, jnp.copysign(self.limit[None] + jnp.expm1(excess), scaled), scaled)
-        return self.centre[None] + scaled * jnp.where(self.gain > 0, 1 / self.gain, 0)[None]
+            excess = xp.abs(scaled) - self.limit[None]
+            scaled = xp.where(excess > 0, xp.copysign(self.limit[None] + xp.expm1(excess), scaled), scaled)
+        return self.centre[None] + scaled * xp.where(self.gain > 0, 1 / self.gain, 0)[None]
 
 
 def fit_scaler(rows: Array, count: Count) -> Scaler:
@@ -68,14 +68,14 @@ def fit_scaler(rows: Array, count: Count) -> Scaler:
     offsets = zero_padding(rows - rows[:1], count)  # A constant feature becomes exactly zero.
     mean = offsets.sum(0) / as_float(count)
     # Dividing by the extent first keeps the squares within float32's range.
-    extent = _or_one(jnp.abs(offsets).max(0))
+    extent = _or_one(xp.abs(offsets).max(0))
     variance = mean_of(((offsets - mean[None]) / extent[None]) ** 2, count)
-    return Scaler(rows[0] + mean, jnp.where(variance > 0, lax.rsqrt(variance) / extent, 0))
+    return Scaler(rows[0] + mean, xp.where(variance > 0, lax.rsqrt(variance) / extent, 0))
 
 
 def probed_scaler(key: Array, rows: Array, count: Count, *, per_feature: bool) -> Scaler:
     """Do as `fit_resistant_scaler`, with a probe that is drawn without regard to the rows' samples."""
-    probe = at(rows, remainder((random_words(key, PROBE_ROWS) >> 1).astype(jnp.int32), jnp.int32(count)))
+    probe = at(rows, remainder((random_words(key, PROBE_ROWS) >> 1).astype(xp.int32), xp.int32(count)))
     return fit_resistant_scaler(rows, count, probe, per_feature=per_feature)
 
 
@@ -87,14 +87,14 @@ def fit_resistant_scaler(rows: Array, count: Count, probe: Array, *, per_feature
 
 def fit_on_host(rows: np.ndarray) -> Scaler:
     """Return the resistant scaler of each feature, in float64 and from the median of all the rows."""
-    rows = np.asarray(rows, np.float64)
-    middle = np.partition(rows, len(rows) // 2, axis=0)[len(rows) // 2]
-    with np.errstate(all="ignore"):  # Both branches of each `where` are worked out.
-        return _fit_around(middle, rows, np.ones(len(rows), bool), len(rows), per_feature=True)
+    with running_on_numpy():
+        values = xp.asarray(rows, np.float64)
+        middle = xp.partition(values, len(rows) // 2, axis=0)[len(rows) // 2]
+        return _fit_around(middle, values, xp.ones(len(rows), bool), len(rows), per_feature=True)
 
 
-def _fit_around(middle: Rows, rows: Rows, real: Rows, count: Count, per_feature: bool) -> Scaler:
-    xp, dtype = _namespace(rows), rows.dtype
+def _fit_around(middle: Array, rows: Array, real: Array, count: Count, per_feature: bool) -> Scaler:
+    dtype = rows.dtype
     offsets = xp.where(real[:, None], rows - middle[None], 0)
     sizes = xp.abs(offsets)
 
@@ -122,20 +122,16 @@ def _fit_around(middle: Rows, rows: Rows, real: Rows, count: Count, per_feature:
     return Scaler(middle + mean * typical, gain, 2 * extent * gain)
 
 
-def _namespace(*arrays: Array | np.ndarray) -> ModuleType:
-    return np if all(isinstance(array, np.ndarray | np.generic) for array in arrays) else jnp
-
-
 def _remedian(values: Array) -> Array:
     """Return the median of medians of three, of 3^k rows. It needs no sort (Rousseeuw and Bassett, 1990)."""
     while len(values) > 1:
-        a, b, c = jnp.split(values, 3)
-        values = jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+        a, b, c = xp.split(values, 3)
+        values = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
     return values[0]
 
 
-def _or_one(size: Rows) -> Rows:
-    return _namespace(size).where(size > 0, size, 1)
+def _or_one(size: Array) -> Array:
+    return xp.where(size > 0, size, 1)
 
 
 class Whitening(NamedTuple):
@@ -156,10 +152,10 @@ def whiten(rows: Array, count: Count) -> Whitening:
     fixed = lax.stop_gradient(rows)
     # The first pass magnifies narrow directions, which a float32 scatter matrix cannot tell from none.
     variances, axes = principal_axes(fixed)
-    rough = axes * jnp.maximum(variances, 16 * EPS * variances[-1] + 1e-30)[None] ** -0.5
+    rough = axes * xp.maximum(variances, 16 * EPS * variances[-1] + 1e-30)[None] ** -0.5
     variances, axes = principal_axes(matmul(fixed, rough))
     kept = variances > 5e-4
-    matrix = matmul(rough, axes * jnp.where(kept, variances**-0.5, 0)[None])
+    matrix = matmul(rough, axes * xp.where(kept, variances**-0.5, 0)[None])
     return Whitening(matmul(rows, matrix), scaler, matrix, kept)
 
 
@@ -170,23 +166,23 @@ def aligned(batch: Batch) -> Batch:
         return batch
     strata = batch.strata()
     real, room = indices(batch.capacity) < batch.total, strata.room
-    strata_of_rows = jnp.repeat(strata.numbers, batch.group)
-    numbers = jnp.where(real, strata_of_rows, room)
-    sizes = jnp.zeros(room + 1, jnp.int32).at[numbers].add(1)[:room]
+    strata_of_rows = xp.repeat(strata.numbers, batch.group)
+    numbers = xp.where(real, strata_of_rows, room)
+    sizes = add_at(xp.zeros(room + 1, xp.int32), numbers, 1)[:room]
     centres = _centres(batch.rows, numbers, sizes)
     offsets = at(centres - at(centres, sizes.argmax())[None], strata_of_rows)
-    values = jnp.where(real[:, None], batch.rows, batch.rows[:1])
+    values = xp.where(real[:, None], batch.rows, batch.rows[:1])
     # Columns of two values keep their meaning as indicators.
     measured = ((values > values.min(0, keepdims=True)) & (values < values.max(0, keepdims=True))).any(0)
     large = mean_of(strata.sizes, batch.total // batch.group) >= _FEWEST_UNITS
-    return batch.with_rows(jnp.where((measured & large)[None], batch.rows - offsets, batch.rows))
+    return batch.with_rows(xp.where((measured & large)[None], batch.rows - offsets, batch.rows))
 
 
 def _centres(rows: Array, numbers: Array, sizes: Array) -> Array:
     """Return (strata, d) centres: a mean of four quantiles, which wild rows do not move. Padding has the top number."""
     keys = sort_keys(rows.T)
-    ordered = lax.sort((jnp.broadcast_to(numbers[None], keys.shape), keys), num_keys=2, is_stable=False)[1].T
-    starts = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
-    lower = jnp.stack([sizes // 5, (sizes - 1) // 2])
-    places = jnp.clip(starts[None] + jnp.concatenate([lower, sizes[None] - 1 - lower]), 0, len(rows) - 1)
+    ordered = lax.sort((xp.broadcast_to(numbers[None], keys.shape), keys), num_keys=2, is_stable=False)[1].T
+    starts = xp.cumsum(sizes, dtype=xp.int32) - sizes
+    lower = xp.stack([sizes // 5, (sizes - 1) // 2])
+    places = xp.clip(starts[None] + xp.concatenate([lower, sizes[None] - 1 - lower]), 0, len(rows) - 1)
     return (from_sort_keys(at(ordered, places)) / 4).sum(0)

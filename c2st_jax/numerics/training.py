@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -19,6 +18,7 @@ from jax.typing import ArrayLike
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.loops import repeat_small_steps
 from c2st_jax.core.random import random_normal, subkeys
+from c2st_jax.core.runners import nn, xp
 from c2st_jax.core.sizes import Count, as_float
 
 Params = TypeVar("Params")
@@ -45,8 +45,8 @@ def minimise(
         params, moments = state
         direction, moments = adam.update(jax.grad(loss)(params, step), moments)
         if weight_decay is not None:  # The decay is decoupled (Loshchilov and Hutter, 2019).
-            direction = jax.tree.map(lambda d, p: d + jnp.float32(weight_decay) * p, direction, params)
-        rate = jnp.float32(learning_rate) * jnp.clip(3 * as_float(steps - step) / as_float(steps), 0, 1)
+            direction = jax.tree.map(lambda d, p: d + xp.float32(weight_decay) * p, direction, params)
+        rate = xp.float32(learning_rate) * xp.clip(3 * as_float(steps - step) / as_float(steps), 0, 1)
         return jax.tree.map(lambda p, d: (p - rate * d).astype(p.dtype), params, direction), moments
 
     return repeat_small_steps(steps, update, (params, adam.init(params)))[0]
@@ -76,14 +76,14 @@ def relu_network(widths: tuple[int, ...]) -> Network[ReluWeights]:
         hidden, scale = columns, len(columns) ** -0.5
         for layer_key, width in zip(subkeys(key, len(widths)), widths, strict=True):
             layers.append(_initial_layer(layer_key, hidden, width, scale))
-            hidden, scale = jax.nn.relu(_affine(layers[-1], hidden, scale)), 1.0
-        return ReluWeights(layers, jnp.zeros(len(hidden) + 1, jnp.float32))
+            hidden, scale = nn.relu(_affine(layers[-1], hidden, scale)), 1.0
+        return ReluWeights(layers, xp.zeros(len(hidden) + 1, xp.float32))
 
     def logits(params: ReluWeights, columns: Array) -> Array:
         d = len(columns)
         hidden, scale = columns, d**-0.5
         for layer in params.hidden:
-            hidden, scale = jax.nn.relu(_affine(layer, hidden, scale)), 1.0
+            hidden, scale = nn.relu(_affine(layer, hidden, scale)), 1.0
         # This heuristic gives 20 units a gain of 16 for up to two features, which falls as d^-3 to 0.1.
         gain = max(16 * min(2 / d, 1) ** 3, 0.1) * 20 / len(hidden) if len(widths) == 1 else 1.0
         return (gain * params.output[:-1]) @ hidden + params.output[-1]
@@ -95,7 +95,7 @@ def _affine(layer: Layer, inputs: Array, scale: float) -> Array:
     if isinstance(layer, tuple):
         weights, biases = layer
         return scale * (weights @ inputs) + biases
-    return layer @ jnp.concatenate([scale * inputs, jnp.ones_like(inputs[:1])])
+    return layer @ xp.concatenate([scale * inputs, xp.ones_like(inputs[:1])])
 
 
 def _initial_layer(key: Array, inputs: Array, width: int, scale: float) -> Layer:
@@ -103,18 +103,18 @@ def _initial_layer(key: Array, inputs: Array, width: int, scale: float) -> Layer
     fan_in, rows = inputs.shape
     # Cubing leaves a few features in charge of each unit, which finds fine structure along one of them.
     weights = random_normal(key, width, fan_in) ** 3
-    weights *= min(fan_in, 2) ** 0.5 / (jnp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30)
+    weights = weights * (min(fan_in, 2) ** 0.5 / (xp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30))
     anchors = scale * inputs[:, np.arange(width, dtype=np.int32) * rows // width].T
     biases = -(weights * anchors).sum(1, keepdims=True)
-    return jnp.concatenate([weights, biases], axis=1) if fan_in <= _MOST_FOLDED_INPUTS else (weights, biases)
+    return xp.concatenate([weights, biases], axis=1) if fan_in <= _MOST_FOLDED_INPUTS else (weights, biases)
 
 
 def discriminative_feature(params: ReluWeights, batch: Batch) -> Array:
     """Return the first-layer weights of the unit most active on y rather than x, less those of its opposite."""
     layer, scale = params.hidden[0], batch.d**-0.5
-    on_x, on_y = batch.means(jax.nn.relu(_affine(layer, batch.rows.T, scale)).T)
+    on_x, on_y = batch.means(nn.relu(_affine(layer, batch.rows.T, scale)).T)
     weights = layer[0] if isinstance(layer, tuple) else layer[:, :-1]
-    return scale * (weights[jnp.argmax(on_y - on_x)] - weights[jnp.argmin(on_y - on_x)])
+    return scale * (weights[xp.argmax(on_y - on_x)] - weights[xp.argmin(on_y - on_x)])
 
 
 class ScikitWeights(NamedTuple):
@@ -130,13 +130,13 @@ def scikit_network(widths: tuple[int, ...]) -> Network[ScikitWeights]:
         for inputs, width in itertools.pairwise((len(columns), *widths, 1)):
             bound = (6 / (inputs + width)) ** 0.5
             for shape in (width, inputs), (width, 1):
-                drawn.append(jax.random.uniform(_numbered_key(key, len(drawn) + 1), shape, jnp.float32, -bound, bound))
+                drawn.append(jax.random.uniform(_numbered_key(key, len(drawn) + 1), shape, xp.float32, -bound, bound))
         return ScikitWeights(kernels=drawn[::2], biases=drawn[1::2])
 
     def logits(params: ScikitWeights, columns: Array) -> Array:
         hidden = columns
         for depth, (kernel, bias) in enumerate(zip(params.kernels, params.biases, strict=True)):
-            hidden = kernel @ (jax.nn.relu(hidden) if depth else hidden) + bias
+            hidden = kernel @ (nn.relu(hidden) if depth else hidden) + bias
         return hidden[0]
 
     return Network(init, logits)

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from c2st_jax.core.arguments import Data
 from c2st_jax.core.designs import pair_of
 from c2st_jax.core.fields import CALLABLE, PARAMS, is_built_in, pytree, static, traced
-from c2st_jax.core.loops import at, pad_rows
+from c2st_jax.core.loops import pad_rows
+from c2st_jax.core.primitives import at
 from c2st_jax.core.problem import AbstractProblem, HeldRows, HostProblem
 from c2st_jax.core.random import choose, choose_from_each
 from c2st_jax.core.rescaling import Invariance, Rescaling, in_order_of, to_float32

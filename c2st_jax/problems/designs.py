@@ -8,7 +8,7 @@ from jax import Array
 from c2st_jax.core.designs import INDEPENDENT, PAIRED, Design, Stratified, design_of_samples, pair_of
 from c2st_jax.core.fields import BOOLEAN, FINITE, POSITIVE, at_least, between, pytree, static, traced
 from c2st_jax.core.limits import FEATURE_COUNT, MOST_SAMPLES
-from c2st_jax.core.loops import at
+from c2st_jax.core.primitives import at
 from c2st_jax.core.problem import AbstractProblem
 from c2st_jax.core.sizes import C, Count, as_float, indices, train_rows
 from c2st_jax.problems.synthetic import Synthetic, first_feature_of_y, from_row, normal

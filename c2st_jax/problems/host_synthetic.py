@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.random import Generator
-from scipy.special import stdtr, stdtrit
 
 from c2st_jax.core.fields import FINITE, NON_NEGATIVE, NONE, POSITIVE, Rule, between, one_of, pytree, static, traced
 from c2st_jax.core.limits import FEATURE_COUNT
@@ -288,8 +288,8 @@ def _both_tails(rng: Generator, rows: int, a: float) -> np.ndarray:
 
 def _bounded_t(rng: Generator, rows: int, df: float) -> np.ndarray:
     """Draws Student's t, truncated to [-6, 6]."""
-    tail = stdtr(df, -6)
-    return stdtrit(df, rng.uniform(tail, 1 - tail, rows))
+    tail = scipy.special.stdtr(df, -6)
+    return scipy.special.stdtrit(df, rng.uniform(tail, 1 - tail, rows))
 
 
 class _YLaw(NamedTuple):

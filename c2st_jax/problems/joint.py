@@ -21,7 +21,8 @@ from c2st_jax.core.arguments import Data
 from c2st_jax.core.designs import Design, Joint
 from c2st_jax.core.fields import CALLABLE, PARAMS, between, one_of, pytree, static, traced
 from c2st_jax.core.limits import FEATURE_COUNT
-from c2st_jax.core.loops import at, pad_rows
+from c2st_jax.core.loops import pad_rows
+from c2st_jax.core.primitives import at
 from c2st_jax.core.problem import AbstractProblem, HostProblem, Rows, abstract_key
 from c2st_jax.core.random import choose
 from c2st_jax.core.rescaling import Invariance, Rescaling, to_float32

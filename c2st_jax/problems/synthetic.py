@@ -9,7 +9,7 @@ from jax import Array
 
 from c2st_jax.core.fields import BOOLEAN, FINITE, NON_NEGATIVE, POSITIVE, between, is_built_in, pytree, static, traced
 from c2st_jax.core.limits import FEATURE_COUNT
-from c2st_jax.core.loops import at
+from c2st_jax.core.primitives import at
 from c2st_jax.core.problem import AbstractProblem
 from c2st_jax.core.random import swap_or_not
 from c2st_jax.core.sizes import Count, indices, most

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import chndtrix, ndtri
+import scipy
 
 from c2st_jax.core.arguments import DaskClient, Data, MethodLike
 from c2st_jax.core.designs import Design
@@ -332,9 +332,9 @@ def _search(curve: PowerCurve, least: int, most: int) -> Answer:
 
 def _crossing(below: int, above: int, rejections: np.ndarray, trials: np.ndarray, target: float) -> np.ndarray:
     """Interpolate the probit of the power in sqrt(n), from (..., 2) counts. If it does not rise, n is infinite."""
-    probits = ndtri((rejections + 0.25) / (trials + 0.5))
+    probits = scipy.special.ndtri((rejections + 0.25) / (trials + 0.5))
     rise = probits[..., 1] - probits[..., 0]
-    share = (ndtri(target) - probits[..., 0]) / np.where(rise > 0, rise, 1)
+    share = (scipy.special.ndtri(target) - probits[..., 0]) / np.where(rise > 0, rise, 1)
     root = math.sqrt(below) + share * (math.sqrt(above) - math.sqrt(below))
     return np.where(rise > 0, np.maximum(root, 0) ** 2, np.inf)
 
@@ -364,12 +364,12 @@ def _plan_from_pilot(curve: PowerCurve, pilot: Pilot, max_n: int | None) -> Answ
         effect = "dependence" if isinstance(pilot, JointResample) else "difference"
         return _out_of_reach(f"this test finds no {effect} in the pilot, and without one no size is enough", least)
     # A two-sided z test has the target power when its statistic has this mean.
-    goal = ndtri(curve.target) - ndtri(curve.alpha / 2)
+    goal = scipy.special.ndtri(curve.target) - scipy.special.ndtri(curve.alpha / 2)
     answer = _scale_evidence(curve, least, size, max_n or _FURTHEST_MULTIPLE_OF_PILOT * size, goal)
     if answer.n is None:
         return answer
     # The interval also takes in the pilot's own error. Its signal is goal * sqrt(size / n), with variance 1.
-    error = ndtri(0.975) / (goal * math.sqrt(size / answer.n))
+    error = scipy.special.ndtri(0.975) / (goal * math.sqrt(size / answer.n))
     above, below = (math.hypot(math.sqrt(answer.n / end) - 1, error) for end in answer.interval)
     high = math.ceil(answer.n / (1 - below) ** 2) if below < 1 else math.inf
     return answer._replace(interval=(max(math.floor(answer.n / (1 + above) ** 2), least), high))
@@ -442,8 +442,10 @@ def _signal(median_pvalues: np.ndarray) -> np.ndarray:
     """Return the mean of a unit normal whose two-sided test has this median p-value. It grows like sqrt(n)."""
     deviates = _deviates(median_pvalues / 2)
     means = np.linspace(0, 4, 81)
-    return np.where(deviates > 4, deviates, np.interp(deviates, np.sqrt(chndtrix(0.5, 1, means**2)), means))
+    return np.where(
+        deviates > 4, deviates, np.interp(deviates, np.sqrt(scipy.special.chndtrix(0.5, 1, means**2)), means)
+    )
 
 
 def _deviates(pvalues: np.ndarray) -> np.ndarray:
-    return -ndtri(np.clip(pvalues, 1e-300, 0.999))
+    return -scipy.special.ndtri(np.clip(pvalues, 1e-300, 0.999))

@@ -86,7 +86,7 @@ class Experiment:
     def _run_trials(self, trials: int, seed: int, checkpoint: Checkpoint | None, executor: "Client | None") -> Trials:
         """Run the trials that the checkpoint lacks, on this machine or on the cluster of a Dask client."""
         settings, keep, execution = self.settings, self.keep, self.execution
-        machine = this_machine() if executor is None else machine_of(executor, execution.progress)
+        machine = this_machine() if executor is None else machine_of(executor, bool(execution.progress))
         cpu = machine.is_cpu
         groups = job_groups(settings, cpu)
         results = Trials(len(settings), trials)

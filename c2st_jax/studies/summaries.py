@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtr, bdtrc
+import scipy
 
 from c2st_jax.core.fields import suggest
 from c2st_jax.core.text import applies, as_texts, captions
@@ -81,7 +81,7 @@ def _paired_powers(a_pvalues: np.ndarray, b_pvalues: np.ndarray, alpha: float) -
     only_a, only_b = (by_a & ~by_b).sum(1), (by_b & ~by_a).sum(1)
     pairs = np.where(valid.any(1), valid.sum(1), np.nan)
     low, high = paired_difference_interval(only_a, only_b, pairs)
-    mcnemar = np.minimum(2 * bdtr(np.minimum(only_a, only_b), only_a + only_b, 0.5), 1)
+    mcnemar = np.minimum(2 * scipy.special.bdtr(np.minimum(only_a, only_b), only_a + only_b, 0.5), 1)
     powers = pd.DataFrame({"pairs": valid.sum(1), "power_a": by_a.sum(1) / pairs, "power_b": by_b.sum(1) / pairs})
     pvalue = np.where(valid.any(1), mcnemar, np.nan)
     return powers.assign(difference=(only_a - only_b) / pairs, ci_low=low, ci_high=high, pvalue=pvalue)
@@ -97,7 +97,7 @@ def with_levels(table: pd.DataFrame, nulls: np.ndarray, alpha: float, method_key
     if nulls.any():
         counted = (table.trials - table.failed).to_numpy(int)
         rejections = np.rint(table.rejections.to_numpy(float)).astype(int)  # published counts are not whole
-        rates, tails = table.power.to_numpy(float), bdtrc(rejections - 1, counted, alpha)
+        rates, tails = table.power.to_numpy(float), scipy.special.bdtrc(rejections - 1, counted, alpha)
         for rows in _grouped(table, ["method", *method_keys]).values():
             checked = [row for row in rows if nulls[row] and counted[row]]
             if checked:

@@ -14,6 +14,7 @@ from support import study
 import c2st_jax as cj
 from c2st_jax.core import designs
 from c2st_jax.core.designs import INDEPENDENT, PAIRED, Stratified, design_of_samples
+from c2st_jax.numerics.splits import split_rows
 from c2st_jax.studies.storage.identity import design_text
 
 # Each has 24 rows of x and 24 of y.
@@ -52,8 +53,15 @@ def test_an_array_goes_with_its_rows_through_a_shuffle_and_a_split(design):
 
 @pytest.mark.parametrize("design", EVERY_DESIGN, ids=named)
 def test_the_split_on_the_host_keeps_units_and_pairs_whole(design, rng):
-    training, held_out = design.split(24, 24, 0.5, rng)
-    assert sorted([*training, *held_out]) == list(range(48))
+    classes, sides = split_rows(cj.Shape(24, 24, 1, design=design), 0.5, rng)
+    held_out = np.concatenate(sides)
+    training = np.setdiff1d(range(48), held_out)
+    assert len(training) == len(held_out) == 24
+    assert len(classes) == design.contrasts
+    for of_x, of_y in classes:
+        assert {*of_x, *of_y} <= set(training)
+        if design.stratified:
+            np.testing.assert_array_equal(*(design.stratum_numbers(24, 24)[rows] for rows in (of_x, of_y)))
     assert not set(training // design.group) & set(held_out // design.group)
     if design.stratified:
         strata = design.stratum_numbers(24, 24)

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from c2st_jax.core.loops import sin_cos
+from c2st_jax.core.primitives import sin_cos
 
 
 def test_sin_cos_and_their_derivatives():

@@ -136,6 +136,7 @@ def test_a_cluster_gets_the_settings_but_not_the_device():
     assert "default_device" not in values
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("name", ["hotelling"])
 def test_disable_jit_changes_no_result(name, rng):
     x, y = rng.normal(size=(2, 30))

@@ -26,6 +26,8 @@ from c2st_jax.engine import programs as traces
 from c2st_jax.methods import Hotelling, NumpyMethod
 from c2st_jax.numerics import permutations
 
+pytestmark = pytest.mark.compiles
+
 # Past 256 floats, JAX 0.12 passes a constant as a hidden argument.
 LENGTH = 300
 ZEROS = cj.problems.JaxSampler(lambda key, n, m: (jnp.zeros(n), jnp.zeros(m)))
@@ -443,10 +445,10 @@ x, y = np.random.default_rng(0).normal([[[0]], [[1]]], size=(2, 20, 1))
 def own(key, x, y):
     return cj.Outcome(statistic=x.mean(), log_pvalue=-1.0, details={"first": x[0]})
 jax.set_mesh(mesh := jax.make_mesh((2,), ("rows",)))
-result = cj.two_sample_test(x, y, "hotelling", rng=0)
+result = cj.batch_test([x], [y], "hotelling", rng=0)
 options = dict(n=9, trials=70, rng=0, progress=False, checkpoint=sys.argv[1], keep="first")
 finished = [cj.power(cj.problems.MeanShift(), own, **options).finished.all() for _ in range(2)]
-print(result.statistic, result.pvalue, all(finished), jax.sharding.get_mesh() == mesh)
+print(*result.statistic, *result.pvalue, all(finished), jax.sharding.get_mesh() == mesh)
 """
 
 

@@ -135,6 +135,7 @@ def test_the_longest_unused_go_first_and_other_files_stay(folder, compiled, monk
     assert (folder / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.compiles
 def test_the_command_keeps_programs_unless_told_not_to(folder, tmp_path, rng):
     np.save(tmp_path / "x.npy", rng.normal(size=30))
     command, settings = ["test", *[str(tmp_path / "x.npy")] * 2, "--method", "hotelling"], dict(jax.config.values)
@@ -149,7 +150,8 @@ def test_the_command_keeps_programs_unless_told_not_to(folder, tmp_path, rng):
 FRESH = """
 import sys, numpy as np, c2st_jax as cj
 x, y = np.random.default_rng(0).normal(size=(2, 40, 2))
-print([cj.two_sample_test(x, y, name, rng=0).statistic for name in sys.argv[1:]], "flax" in sys.modules)
+calls = {"hotelling": lambda: cj.batch_test([x], [y], "hotelling", rng=0), "c2st_nn": lambda: cj.c2st(x, y, rng=0)}
+print([calls[name]().statistic for name in sys.argv[1:]], "flax" in sys.modules)
 """
 
 

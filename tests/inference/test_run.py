@@ -116,7 +116,7 @@ def test_features_and_pairs_get_permutations_by_one_policy(rng):
 def test_a_fitted_model_is_plain_data_in_the_users_units(classifier, rng):
     samples = Samples(*(1e9 + 1e3 * rng.normal([[[0]], [[5]]], size=(2, 60, 1))))
     test = set_up(cj.inference.choice.as_classifier_test(classifier), samples.shape)
-    fitted, ends = Fitted.of(test, run_quietly(test, samples, 0)), np.array([[1e9], [1e9 + 5e3]])
+    fitted, ends = Fitted.of(test, run_quietly(test, samples, 0), samples.shape), np.array([[1e9], [1e9 + 5e3]])
     like_x, like_y = fitted.score(ends)
     assert like_x < 0 < like_y
     assert not any(

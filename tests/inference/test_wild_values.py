@@ -88,7 +88,7 @@ def test_ordinary_columns_get_their_mean_and_deviation(rng):
     rows = np.c_[rng.normal(5, 3, 500), rng.random(500) < 0.01, rng.poisson(0.1, 500), rng.exponential(size=500)]
     expected = (rows - rows.mean(0)) / rows.std(0)
     narrow = rows.astype(np.float32)
-    np.testing.assert_allclose(fit_on_host(rows)(rows), expected, atol=1e-9)
+    np.testing.assert_allclose(fit_on_host(rows).on_host(rows), expected, atol=1e-9)
     scaler = fit_resistant_scaler(narrow, 500, narrow[:PROBE_ROWS], per_feature=True)
     np.testing.assert_allclose(scaler(narrow), expected, atol=1e-4)
     far = np.float32([[1e4, -50, 900, 3]])

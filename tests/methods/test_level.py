@@ -59,6 +59,19 @@ def test_level(name, size):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("runner", ["numpy"], indirect=True)
+@pytest.mark.parametrize("size", [pytest.param(SIZES[0], marks=pytest.mark.sampled), *SIZES[1:3]], ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_level_of_single_calls(name, size, runner):
+    """NumPy pads nothing, so the edges of the capacities mean nothing to it."""
+    laws = {"law": [0.0, 1.0, 2.0]}
+    options = {"n": size[0], "m": size[1], "trials": 500, "workers": 1, "rng": 2}
+    found = study(null_laws(features_for(name)), default(name), sweep=laws, **options).pvalues
+    print(f"level on NumPy {name} {size}", *(f"{rate:.4f}" for rate in (found <= 0.05).mean(1)))
+    assert all(holds_level(pvalues, CHECKS) for pvalues in [*found, found.ravel()])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES[:3], ids=str)
 @pytest.mark.parametrize("name", MULTIVARIATE)
 def test_level_with_one_feature(name, size):

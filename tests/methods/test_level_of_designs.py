@@ -75,6 +75,19 @@ def test_level(scheme, name, n, m):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("runner", ["numpy"], indirect=True)
+@pytest.mark.parametrize("n", [20, 100])
+@pytest.mark.parametrize("scheme", ["opposed pairs", "strata", "several"])
+@pytest.mark.parametrize("name", FOR_EVERY_DESIGN)
+def test_level_of_single_calls(name, scheme, n, runner):
+    found = study(
+        NULLS[scheme], default(name), n=n, sweep={"law": [0.0, 1.0, 2.0]}, trials=400, workers=1, rng=2
+    ).pvalues
+    print(f"level on NumPy {scheme} {name} {n}", *(f"{rate:.4f}" for rate in (found <= 0.05).mean(1)))
+    assert all(holds_level(pvalues, CHECKS) for pvalues in [*found, found.ravel()])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", LARGE)
 @pytest.mark.parametrize("scheme", ["pairs", "strata", "several"])
 @pytest.mark.parametrize("name", FOR_EVERY_DESIGN)

@@ -12,7 +12,8 @@ from scipy import stats
 from support import count_trials, fewest_rejections, holds_level, study
 
 import c2st_jax as cj
-from c2st_jax.core.random import as_key, trial_keys
+from c2st_jax.core.primitives import as_key
+from c2st_jax.core.random import trial_keys
 from c2st_jax.problems import Dependence, JointJaxSampler, JointNumpySampler, JointResample
 
 costly = pytest.mark.costly

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy.special import stdtrit
 
 from c2st_jax.apps.causal import scoring
 from c2st_jax.apps.causal.scoring import FIT_LEVEL, JUDGES, SHOWN_ROWS, PairScores, StandardisedPair, with_effects
@@ -24,10 +24,11 @@ from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import INDEPENDENT
 from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.core.fields import pytree, static
-from c2st_jax.core.loops import at, repeat, repeat_small_steps
+from c2st_jax.core.loops import repeat_small_steps
 from c2st_jax.core.method import Task
 from c2st_jax.core.platform import on_cpu
-from c2st_jax.core.random import Seed, Stream, as_key, as_seed, as_uniform, choose, random_normal, random_words, subkeys
+from c2st_jax.core.primitives import as_key, at, repeat
+from c2st_jax.core.random import Seed, Stream, as_seed, as_uniform, choose, random_normal, random_words, subkeys
 from c2st_jax.core.sizes import ceil_div, indices, remainder
 from c2st_jax.engine.execution import Execution
 from c2st_jax.engine.reports import Report
@@ -62,7 +63,10 @@ def score_pair(
     distances = np.abs(statistics) if judge == "mmd" else np.abs(statistics - 0.5).round(6)
     winners = distances[:, :ensemble].argsort(1, kind="stable")[:, 0]
     best = distances[[0, 1], winners]
-    margin = stdtrit(2 * _FINALISTS - 2, 0.975) * np.sort(distances)[:, :_FINALISTS].var(1, ddof=1).sum() ** 0.5
+    margin = (
+        scipy.special.stdtrit(2 * _FINALISTS - 2, 0.975)
+        * np.sort(distances)[:, :_FINALISTS].var(1, ddof=1).sum() ** 0.5
+    )
 
     # Both winners are checked, and a third trial, with each effect moved to the next row, tests for any dependence.
     of_winners = generated[2 * winners + [0, 1]]

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeGuard, Unpack, cast
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from tqdm import tqdm
 
 from c2st_jax.apps.causal import cgan, location_scale, scoring
 from c2st_jax.apps.causal.scoring import FEWEST_LEVELS, FIT_LEVEL, JUDGES, PairScores, StandardisedPair
@@ -25,6 +24,7 @@ from c2st_jax.core.values import Value
 from c2st_jax.data.samples import as_variables, from_origin
 from c2st_jax.data.tables import OMIT_THEM, is_table
 from c2st_jax.engine.execution import Execution
+from c2st_jax.engine.progress import progress_bar
 from c2st_jax.studies.storage.archive import as_path
 
 if TYPE_CHECKING:
@@ -286,7 +286,7 @@ def cause_effect(
 
     all_scores: list[PairScores] = []
     at_once = 1 if generator == "cgan" else _PAIRS_AT_ONCE
-    with tqdm(total=len(pairs), unit="pair", disable=not (many if progress is None else progress)) as bar:
+    with progress_bar(True if many and progress is None else progress, len(pairs), unit="pair") as bar:
         for first in range(0, len(pairs), at_once):
             tables = [pair.rows for pair in pairs[first : first + at_once]]
             if generator == "cgan":

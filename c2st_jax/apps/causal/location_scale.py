@@ -12,16 +12,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array, lax
-from scipy.special import ndtri, stdtrit
 
 from c2st_jax.apps.causal import scoring
 from c2st_jax.apps.causal.scoring import JUDGES, SHOWN_ROWS, PairScores, StandardisedPair, untied, with_effects
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import PAIRED
 from c2st_jax.core.fields import pytree
-from c2st_jax.core.loops import at, matmul
 from c2st_jax.core.method import Task
+from c2st_jax.core.primitives import at, matmul
 from c2st_jax.core.random import Stream
 from c2st_jax.core.sizes import Count, as_float, indices, mean_of, zero_padding
 from c2st_jax.engine.execution import Execution
@@ -110,7 +110,7 @@ class _PairModel:
     def by_likelihood(self) -> tuple[np.ndarray, float]:
         """Return each direction's distance from the data, and the 95% margin of their difference."""
         error = np.std(self.surprise[1] - self.surprise[0]) / (len(self.data.rows) - _SPENT_ROWS) ** 0.5
-        return self.surprise.mean(1), ndtri(0.975) * error
+        return self.surprise.mean(1), scipy.special.ndtri(0.975) * error
 
     def by_test(self, judge: str, ensemble: int, seed: int, execution: Execution) -> tuple[np.ndarray, float]:
         """Return the same from a two-sample statistic, averaged over shuffles of the noise."""
@@ -121,7 +121,7 @@ class _PairModel:
         (results,) = scoring.compare(_JUDGES[judge], [(real, generated)], PAIRED, seed, execution)
         statistics = results.statistic.reshape(2, draws)
         variance = statistics.var(1, ddof=1).sum() * (_REAL_SHARE + 1 / draws)
-        return statistics.mean(1), stdtrit(2 * draws - 2, 0.975) * variance**0.5
+        return statistics.mean(1), scipy.special.stdtrit(2 * draws - 2, 0.975) * variance**0.5
 
 
 @pytree

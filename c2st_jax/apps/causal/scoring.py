@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy
 
 from c2st_jax.core.designs import PAIRED, Design
 from c2st_jax.core.method import AbstractMethod
@@ -118,7 +118,7 @@ def subsample(rows: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarr
 def without_outliers(rows: np.ndarray) -> np.ndarray:
     """Drop the 5% of shuffled rows that are furthest from the first 20, as the code of Lopez-Paz and Oquab does."""
     standard = StandardisedPair.by_moments(rows).rows
-    nearest_first = np.argsort(cdist(standard, standard[:20]).min(1).round(9), kind="stable")
+    nearest_first = np.argsort(scipy.spatial.distance.cdist(standard, standard[:20]).min(1).round(9), kind="stable")
     return _unless_constant(rows[np.sort(nearest_first[: len(rows) - int(0.05 * len(rows))])], rows)
 
 

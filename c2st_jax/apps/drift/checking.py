@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from pandas.api.typing import DataFrameGroupBy
-from tqdm import tqdm
 
 from c2st_jax.apps.drift.report import DriftReport
 from c2st_jax.apps.drift.total_variation import FEWEST_ROWS, TOLERANCE, measure
@@ -24,6 +23,7 @@ from c2st_jax.data.encoder import Encoder, columns_of
 from c2st_jax.data.samples import Prepared, Samples, prepare
 from c2st_jax.data.tables import Columns, as_frames, chosen_labels, infinite, is_table, listing, repeated
 from c2st_jax.engine.execution import Execution
+from c2st_jax.engine.progress import counting
 from c2st_jax.explain.scan import find_changes
 from c2st_jax.explain.wording import tabulate
 from c2st_jax.inference.run import (
@@ -105,10 +105,11 @@ def drift_report(
     if small:
         warn(f"Batches of fewer than {FEWEST_ROWS} rows cannot be tested, so {listing(small)} got no p-value.")
     # One batch at a time is pooled with the reference, so the memory is linear in the rows.
-    findings = [
-        _check(prepared, batch, len(encoded), alpha, tolerance, Stream.BATCHES.generator(seed, number))
-        for number, batch in enumerate(tqdm(encoded, unit="batch", disable=not progress, delay=2, leave=False))
-    ]
+    with counting(encoded, progress, unit="batch") as counted:
+        findings = [
+            _check(prepared, batch, len(encoded), alpha, tolerance, Stream.BATCHES.generator(seed, number))
+            for number, batch in enumerate(counted)
+        ]
     table = _verdicts(encoded, findings, alpha)
     warn_of_failures("drift_report", int(table.pvalue.isna().sum()) - len(small), len(table), "batches")
     return DriftReport(

@@ -10,16 +10,16 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy.special import betainccinv, betaincinv, ndtri
 
 from c2st_jax.core.arguments import Data
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import FRACTION, NON_NEGATIVE, Rule, pytree
 from c2st_jax.core.method import AbstractMethod, Outcome
 from c2st_jax.core.random import Seed, Stream, as_seed, subkeys
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import as_float, train_rows
 from c2st_jax.core.text import as_html
 from c2st_jax.data.samples import Samples, as_samples
@@ -165,8 +165,8 @@ class Counts(NamedTuple):
         """Return y's lower limit less x's upper limit (Clopper and Pearson, 1934). Each takes half of the risk."""
         if self.in_y == 0 or self.in_x == self.n:
             return 0.0
-        least = betaincinv(self.in_y, self.m - self.in_y + 1, alpha / 2)
-        return max(0.0, float(least - betainccinv(self.in_x + 1, self.n - self.in_x, alpha / 2)))
+        least = scipy.special.betaincinv(self.in_y, self.m - self.in_y + 1, alpha / 2)
+        return max(0.0, float(least - scipy.special.betainccinv(self.in_x + 1, self.n - self.in_x, alpha / 2)))
 
     def pvalue(self, tolerance: float) -> float:
         """Return the least risk at which the bound is above the tolerance, by bisection of its logarithm."""
@@ -192,6 +192,11 @@ class Scorers(AbstractMethod):
     title = "total_variation"
     min_rows = FEWEST_ROWS
     invariance = "affine"
+    trains = True
+    compile_seconds = 3.0
+
+    def numpy_seconds(self, shape: Shape) -> float:
+        return sum(learner.numpy_seconds(shape) for learner in LEARNERS.values())
 
     def memory(self, shape: Shape) -> int:
         return sum(learner.memory(shape) for learner in LEARNERS.values())
@@ -205,8 +210,8 @@ class Scorers(AbstractMethod):
                 learner = dataclasses.replace(learner, weight_decay=100 / as_float(training.total))  # type: ignore[arg-type]
             model, ok, _ = learner.fit(learner_key, training)
             # A learner that failed tells nothing apart, which leaves the bound true.
-            scores.append(jnp.where(ok, jnp.nan_to_num(learner.score(model, batch.rows, batch.total)), 0))
-        return Outcome(statistic=jnp.float32(0), log_pvalue=jnp.float32(0), details={"scores": jnp.stack(scores, 1)})
+            scores.append(xp.where(ok, xp.nan_to_num(learner.score(model, batch.rows, batch.total)), 0))
+        return Outcome(statistic=xp.float32(0), log_pvalue=xp.float32(0), details={"scores": xp.stack(scores, 1)})
 
 
 def count_above(x: np.ndarray, y: np.ndarray, alpha: float) -> Counts:
@@ -227,7 +232,7 @@ def _best_cut(x: np.ndarray, y: np.ndarray, n: int, m: int, alpha: float) -> tup
     x_above = 1 - np.searchsorted(np.sort(x), cuts, "right") / len(x)
     y_above = 1 - np.searchsorted(np.sort(y), cuts, "right") / len(y)
     errors = np.sqrt(x_above * (1 - x_above) / n) + np.sqrt(y_above * (1 - y_above) / m)
-    expected = y_above - x_above + ndtri(alpha / 2) * errors
+    expected = y_above - x_above + scipy.special.ndtri(alpha / 2) * errors
     # The gap peaks at even odds, and a cut far from there is more often lucky than better. The penalty is a heuristic.
     even = np.abs(cuts).argmin()
     expected -= np.sqrt(np.abs(x_above - x_above[even]) / len(x) + np.abs(y_above - y_above[even]) / len(y))

@@ -12,7 +12,6 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from c2st_jax.apps.ranking.checks import CopyCheck, Copying, examine, shared_rows
 from c2st_jax.apps.ranking.extractors import Features, as_extractor
@@ -26,6 +25,7 @@ from c2st_jax.core.fields import BOOLEAN, FINITE, LEVEL, NONE, at_least, one_of
 from c2st_jax.core.limits import MOST_IMAGE_SIZE, MOST_RANKED_ROWS
 from c2st_jax.core.random import Seed, Stream, as_seed
 from c2st_jax.data.tables import Columns
+from c2st_jax.engine.progress import counting
 from c2st_jax.inference.choice import as_classifier_test
 from c2st_jax.inference.run import FitsOnHost
 from c2st_jax.kit.classifier import check_only_trained
@@ -154,15 +154,16 @@ def rank_models(
 
     scores: dict[Hashable, ModelScores] = {}
     copying: dict[Hashable, Copying] = {}
-    for name, model in tqdm(sound.items(), desc="scoring", unit="model", disable=not progress, delay=5):
-        scores[name] = scorer(model.rows[:n])
-        # The scan of the columns has no guaranteed level, so it waits for the test to reject.
-        if model.sources and scores[name].pvalue <= alpha:
-            scores[name] = scores[name]._replace(giveaways=scorer.giveaways(model))
-        _record_failures(model, scores[name], by)
-        if copy_check:
-            copying[name] = copy_check(model.rows)
-            _record_copying(model, copying[name], alpha)
+    with counting(sound.items(), progress, desc="scoring", unit="model") as counted:
+        for name, model in counted:
+            scores[name] = scorer(model.rows[:n])
+            # The scan of the columns has no guaranteed level, so it waits for the test to reject.
+            if model.sources and scores[name].pvalue <= alpha:
+                scores[name] = scores[name]._replace(giveaways=scorer.giveaways(model))
+            _record_failures(model, scores[name], by)
+            if copy_check:
+                copying[name] = copy_check(model.rows)
+                _record_copying(model, copying[name], alpha)
     comparisons = compare({name: scores[name] for name, model in sound.items() if not model.fault}, by, alpha)
     table = ranked_table(entered, scores, baseline, comparisons, by)
     if copy_check:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import scipy  # This loads scipy.stats, which is slow, only on first use.
+import scipy
 
 from c2st_jax.apps.ranking.reading import SampleSet
 from c2st_jax.core.batch import Shape
@@ -109,7 +109,7 @@ def fit_to_real(real: np.ndarray, per_feature: bool, binary: np.ndarray | bool =
 
 def scaled(scaler: Scaler, rows: np.ndarray) -> np.ndarray:
     """Return the rows as the statistics see them: in float32, with their wild values drawn in."""
-    return scaler(rows).astype(np.float32)
+    return scaler.on_host(rows).astype(np.float32)
 
 
 def distance_blocks(a: np.ndarray, b: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

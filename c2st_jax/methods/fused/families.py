@@ -9,11 +9,11 @@ kernel. The thresholds and the shares here are heuristics.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from c2st_jax.core.loops import at, matmul
+from c2st_jax.core.primitives import at, matmul
+from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import indices
 from c2st_jax.methods.fused.features import LEADING_AXES, Basis, Features
 from c2st_jax.methods.fused.gaps import NEIGHBOUR_WIDTHS, Deviates
@@ -54,27 +54,27 @@ def gather_evidence(data: Deviates, basis: Basis, rows: Rows, shares: Shares) ->
 
     z_scores = [at(data.z, np.concatenate([family.rows.ravel() for family in singles.values()]))]
     if totals:  # Their terms are correlated, so the relabellings standardise them.
-        added = jnp.concatenate([at(data.z, family.rows).sum(1) for family in totals.values()])
-        added -= lax.stop_gradient(added.mean(1, keepdims=True))
-        z_scores.append(added * lax.rsqrt(lax.stop_gradient((added**2).mean(1, keepdims=True)) + 1e-3))
+        added = xp.concatenate([at(data.z, family.rows).sum(1) for family in totals.values()])
+        added = added - lax.stop_gradient(added).mean(1, keepdims=True)
+        z_scores.append(added * lax.rsqrt((lax.stop_gradient(added) ** 2).mean(1, keepdims=True) + 1e-3))
 
     sums = [_sum_of_squares(family, data.z) for family in squares.values()]
-    sums += [form[None] for form in data.neighbours]
+    sums.extend(form[None] for form in data.neighbours)
     densities, density_terms = _densities(data, basis)
     # Only in a plain sum of squares does the number of terms bound the degrees of freedom.
     counts = [np.full(len(f.rows), np.inf if f.excess else f.rows.shape[1]) for f in squares.values()]
     counts.append(np.full(len(neighbours), np.inf))
-    terms = jnp.concatenate([np.concatenate(counts, dtype=np.float32), density_terms])[:, None]
+    terms = xp.concatenate([np.concatenate(counts, dtype=np.float32), density_terms])[:, None]
 
     # The barriers stop XLA from fusing the parts into one loop that branches on every element.
-    z_scores, summed = lax.optimization_barrier((z_scores, jnp.concatenate([*sums, densities])))
+    z_scores, summed = lax.optimization_barrier((z_scores, xp.concatenate([*sums, densities])))
     parts = [evidence_of_deviate(z) for z in z_scores] + [evidence_of_squares(summed, terms)]
-    evidence = jnp.concatenate(lax.optimization_barrier(parts))
+    evidence = xp.concatenate(lax.optimization_barrier(parts))
 
     places = {name: np.indices(family.rows.shape)[0].ravel() for name, family in singles.items()}
     places |= {name: np.arange(len(family.rows)) for name, family in (totals | squares | neighbours).items()}
     density_shares = np.log(list(_COMPONENT_SHARES.values()) * len(_KERNEL_WIDTHS), dtype=np.float32)
-    log_shares = jnp.concatenate([_log_shares(singles | totals | squares | neighbours, places, shares), density_shares])
+    log_shares = xp.concatenate([_log_shares(singles | totals | squares | neighbours, places, shares), density_shares])
     places |= {("density", width): np.full(len(_COMPONENT_SHARES), i) for i, width in enumerate(_KERNEL_WIDTHS)}
     numbers = np.arange(len(places), dtype=np.int32).repeat([len(place) for place in places.values()])
     place = np.concatenate(list(places.values()))
@@ -144,7 +144,7 @@ def _sums_of_squares(rows: Rows) -> dict[Name, _Family]:
         families["all spreads", "tails"] = _Family(rows.scores[3:].ravel()[None])
         families["all correlations", "scores"] = _Family(rows.products[None])
     if d > 4:  # Thresholds suit a change in some of many columns.
-        families["all locations", "some"] = _Family(rows.scores[0][None], excess=lambda z: jnp.abs(z) - 1)
+        families["all locations", "some"] = _Family(rows.scores[0][None], excess=lambda z: xp.abs(z) - 1)
         families["all spreads", "some wider"] = _Family(rows.squares[1][None], excess=lambda z: z - 0.5)
         families["all spreads", "some narrower"] = _Family(rows.squares[1][None], excess=lambda z: -z - 0.5)
     return families
@@ -153,7 +153,7 @@ def _sums_of_squares(rows: Rows) -> dict[Name, _Family]:
 def _sum_of_squares(family: _Family, z: Array) -> Array:
     terms = at(z, family.rows)
     if family.excess:
-        terms = jnp.maximum(family.excess(terms), 0)
+        terms = xp.maximum(family.excess(terms), 0)
     return (terms**2).sum(1)
 
 
@@ -163,16 +163,16 @@ def _densities(data: Deviates, basis: Basis) -> tuple[Array, Array]:
     components = len(basis.landmarks)
     # The weights fall smoothly around each member's number of components.
     falling = 1 / (1 + (np.arange(0.5, components, dtype=np.float32)[None] / cutoffs[:, None]) ** 4)
-    weights = jnp.where((indices(components) < basis.landmark_count)[None], falling, 0)
+    weights = xp.where((indices(components) < basis.landmark_count)[None], falling, 0)
     sums = matmul(weights, data.spectra**2).reshape(-1, data.z.shape[1])
     # The degrees of freedom are those of the chi-square law with the same skewness (Pearson, 1959).
-    return sums, jnp.tile((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2, len(_KERNEL_WIDTHS))
+    return sums, xp.tile((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2, len(_KERNEL_WIDTHS))
 
 
 def _log_shares(families: dict[Name, _Family], places: dict[Name, np.ndarray], shares: Shares) -> Array:
     """Return each member's log share of its family's weight. The members at one place divide that place's evenly."""
     # One table holds a 1, which families without `shares` divide among all their members, and then every field.
-    table = jnp.concatenate([np.ones(1, np.float32), *shares])
+    table = xp.concatenate([np.ones(1, np.float32), *shares])
     starts = dict(zip(Shares._fields, np.cumsum([1] + [len(field) for field in shares[:-1]]), strict=True))
     positions, divisors = [], []
     for name, family in families.items():
@@ -180,4 +180,4 @@ def _log_shares(families: dict[Name, _Family], places: dict[Name, np.ndarray], s
         positions.append(starts[family.shares] + places[name] if family.shares else np.zeros(members, int))
         divisors.append(np.full(members, members // len(family.rows) if family.shares else members, np.float32))
     share = at(table, np.concatenate(positions, dtype=np.int32)) / np.concatenate(divisors)
-    return jnp.where(share > 0, jnp.log(share), UNUSED)
+    return xp.where(share > 0, xp.log(share), UNUSED)

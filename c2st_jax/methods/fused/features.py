@@ -11,13 +11,12 @@ import itertools
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch
-from c2st_jax.core.loops import at, matmul
+from c2st_jax.core.primitives import at, matmul, shapes_of
+from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, indices, least, mean_of, quotient, remainder, zero_padding
 from c2st_jax.numerics import ranks
 from c2st_jax.numerics.distances import distance_quantiles, squared_distances
@@ -107,13 +106,13 @@ def fit_basis(batch: Batch, reference: Array, count: Count, landmarks: int) -> B
     # A probe of twice as many rows as the landmarks gives the usual values of the kernels and the remoteness.
     centres, probe = points[:landmarks], points[: 2 * landmarks]
     landmark_count, probed = least(count, len(centres)), least(count, len(probe))
-    centres = jnp.where((indices(len(centres)) < landmark_count)[:, None], centres, centres[:1])
+    centres = xp.where((indices(len(centres)) < landmark_count)[:, None], centres, centres[:1])
     bandwidths = _BANDWIDTH_FACTOR * distance_quantiles(centres, landmark_count, PAIR_SHARES)
     squared = squared_distances(centres, probe)
     is_probed = indices(len(probe)) < probed
     lengths = _remoteness(axes, _softened(matmul(probe, axes).T), squared, count)
     usual = mean_of(lengths, probed)
-    spread = jnp.sqrt(mean_of((lengths - usual[None]) ** 2, probed))
+    spread = xp.sqrt(mean_of((lengths - usual[None]) ** 2, probed))
     # The floor keeps a length that is constant but for rounding from being magnified.
     remoteness_scaler = Scaler(usual, 1 / (spread + 0.01 * usual + 1e-3))
 
@@ -123,7 +122,7 @@ def fit_basis(batch: Batch, reference: Array, count: Count, landmarks: int) -> B
         reference_count=count,
         scaler=scaler,
         rescaler=rescaler,
-        moments=jnp.stack([points**3, points**4]).sum(1) / as_float(count),
+        moments=xp.stack([points**2 * points, (points**2) ** 2]).sum(1) / as_float(count),
         spikes=spikes,
         has_ties=has_ties,
         gap_middles=gap_middles,
@@ -136,54 +135,54 @@ def fit_basis(batch: Batch, reference: Array, count: Count, landmarks: int) -> B
         landmarks=centres,
         landmark_count=landmark_count,
         bandwidths=bandwidths,
-        kernel_means=jnp.where(is_probed[None, None], _kernels(squared, bandwidths), 0).sum(2) / as_float(probed),
+        kernel_means=xp.where(is_probed[None, None], _kernels(squared, bandwidths), 0).sum(2) / as_float(probed),
         remoteness_scaler=remoteness_scaler,
-        usual_radii=jnp.where(is_probed, remoteness_scaler(lengths)[:, 0], jnp.inf),
+        usual_radii=xp.where(is_probed, remoteness_scaler(lengths)[:, 0], xp.inf),
     )
 
 
 def _central_scaler(reference: Array, count: Count, keys: Array) -> Scaler:
     """Scale by the central 98% of each column, so that a few far rows do not squeeze the rest."""
     low, high = (ranks.from_sort_keys(keys[:, i])[None] for i in (count // 100, count - 1 - count // 100))
-    central = jnp.where(high > low, jnp.clip(reference, low, high), reference)
-    probe = at(central, remainder(indices(PROBE_ROWS), jnp.int32(count)))
+    central = xp.where(high > low, xp.clip(reference, low, high), reference)
+    probe = at(central, remainder(indices(PROBE_ROWS), xp.int32(count)))
     return fit_resistant_scaler(central, count, probe, per_feature=True)
 
 
 def _outer_values(batch: Batch, keys: Array, count: Count) -> Array:
     """Return each column's lowest and highest values from the outside in, as (2, 1 + _OUTER_ROWS, d)."""
-    rows = jnp.where((indices(batch.capacity) < batch.total)[:, None], batch.rows, batch.rows[:1])
-    inward = jnp.minimum(indices(_OUTER_ROWS), quotient(count, 4))
-    outer = ranks.from_sort_keys(at(keys.T, jnp.stack([inward, count - 1 - inward])))
+    rows = xp.where((indices(batch.capacity) < batch.total)[:, None], batch.rows, batch.rows[:1])
+    inward = xp.minimum(indices(_OUTER_ROWS), quotient(count, 4))
+    outer = ranks.from_sort_keys(at(keys.T, xp.stack([inward, count - 1 - inward])))
     # The first is the extreme of the whole batch, whose few stray rows may all be missing from the reference.
-    return jnp.concatenate([jnp.stack([rows.min(0), rows.max(0)])[:, None], outer], axis=1)
+    return xp.concatenate([xp.stack([rows.min(0), rows.max(0)])[:, None], outer], axis=1)
 
 
 def _widest_gaps(outer: Array) -> tuple[Array, Array]:
     """Return the middle and the size of the largest gap among the `_outer_values` on each side."""
     # A gap's size is its width times the rows beyond it. In an exponential tail these have one law (Renyi, 1953).
     beyond = np.maximum(np.arange(_OUTER_ROWS, dtype=np.float32), 1)[None, :, None]
-    sizes = jnp.abs(outer[:, 1:] - outer[:, :-1]) * beyond
+    sizes = xp.abs(outer[:, 1:] - outer[:, :-1]) * beyond
     widest = indices(_OUTER_ROWS)[None, :, None] == sizes.argmax(1, keepdims=True)
-    return jnp.where(widest, outer[:, 1:] + outer[:, :-1], 0).sum(1) / 2, sizes.max(1)
+    return xp.where(widest, outer[:, 1:] + outer[:, :-1], 0).sum(1) / 2, sizes.max(1)
 
 
 def _find_spikes(keys: Array, count: Count) -> tuple[Array, Array]:
     """Return the sorted (d, rows) keys whose ties most exceed their neighbours', and which columns have ties."""
-    candidates = keys[:, quotient((2 * indices(_SPIKE_CANDIDATES) + 1) * count, jnp.int32(2 * _SPIKE_CANDIDATES))]
+    candidates = keys[:, quotient((2 * indices(_SPIKE_CANDIDATES) + 1) * count, xp.int32(2 * _SPIKE_CANDIDATES))]
     start, end = ranks.places_among(keys, candidates)
-    beside = jnp.concatenate([jnp.maximum(start - 1, 0), jnp.minimum(end, count - 1)], axis=1)
-    first, last = ranks.places_among(keys, jnp.take_along_axis(keys, beside, 1, mode="promise_in_bounds"))
-    size_below, size_above = jnp.split(last - first, 2, axis=1)
+    beside = xp.concatenate([xp.maximum(start - 1, 0), xp.minimum(end, count - 1)], axis=1)
+    first, last = ranks.places_among(keys, xp.take_along_axis(keys, beside, 1, mode="promise_in_bounds"))
+    size_below, size_above = xp.split(last - first, 2, axis=1)
     size = as_float(end - start)
-    usual = as_float(jnp.maximum(size_below * (start > 0), size_above * (end < count))) + 1
+    usual = as_float(xp.maximum(size_below * (start > 0), size_above * (end < count))) + 1
     # This is the z-score of a difference of Poisson counts. Untied values come after all others, and taken ones last.
-    surprise = jnp.where(size >= FEWEST_TIED, (size - usual) / jnp.sqrt(size + usual), -1e3)
+    surprise = xp.where(size >= FEWEST_TIED, (size - usual) / xp.sqrt(size + usual), -1e3)
     spikes = []
     for _ in range(_SPIKES):
-        spikes.append(jnp.take_along_axis(candidates, surprise.argmax(1)[:, None], 1, mode="promise_in_bounds"))
-        surprise = jnp.where(candidates == spikes[-1], -1e4, surprise)
-    return jnp.stack(spikes)[..., 0], (size >= FEWEST_TIED).any(1)
+        spikes.append(xp.take_along_axis(candidates, surprise.argmax(1)[:, None], 1, mode="promise_in_bounds"))
+        surprise = xp.where(candidates == spikes[-1], -1e4, surprise)
+    return xp.stack(spikes)[..., 0], (size >= FEWEST_TIED).any(1)
 
 
 def category_numbers(reference: Array, count: Count, low: Array, high: Array) -> tuple[Array, Array]:
@@ -193,7 +192,7 @@ def category_numbers(reference: Array, count: Count, low: Array, high: Array) ->
     is_flag = two_valued & (high > low)
     # The indicators of one category are neighbours that are never set together.
     joined = is_flag[1:] & is_flag[:-1] & ~(is_set[:, 1:] & is_set[:, :-1]).any(0)
-    return two_valued, jnp.cumsum(jnp.pad(~joined, (1, 0)), dtype=jnp.int32)
+    return two_valued, xp.cumsum(xp.pad(~joined, (1, 0)), dtype=xp.int32)
 
 
 def _whitening_axes(points: Array, count: Count) -> Array:
@@ -201,11 +200,11 @@ def _whitening_axes(points: Array, count: Count) -> Array:
     if points.shape[1] > _MOST_WHITENED:
         # One power iteration, from the first rows, gives a nearly orthonormal span close to the leading axes.
         span = matmul(points.T, matmul(points, points[:LEADING_AXES].T))
-        span /= jnp.linalg.norm(span, axis=0, keepdims=True) + 1e-30
-        span = matmul(span, whitener(matmul(span.T, span) + 1e-4 * jnp.eye(span.shape[1], dtype=jnp.float32)).T)
+        span = span / (xp.linalg.norm(span, axis=0, keepdims=True) + 1e-30)
+        span = matmul(span, whitener(matmul(span.T, span) + 1e-4 * xp.eye(span.shape[1], dtype=xp.float32)).T)
         return matmul(span, _whitening_axes(matmul(points, span), count))
     variances, axes = principal_axes(points * lax.rsqrt(as_float(count)))
-    return (axes * jnp.where(variances > 1e-5 * variances[-1], lax.rsqrt(variances), 0)[None])[:, ::-1]
+    return (axes * xp.where(variances > 1e-5 * variances[-1], lax.rsqrt(variances), 0)[None])[:, ::-1]
 
 
 def _combinations(d: int, size: int) -> np.ndarray:
@@ -216,39 +215,39 @@ def _choose_pairs(points: Array, category: Array) -> Array:
     """Return (2, pairs) columns. A correlation that only one sample has still shows, halved, in the pooled rows."""
     d = points.shape[1]
     if not _MOST_FULLY_PAIRED < d <= _MOST_PAIRED:
-        return jnp.asarray(_combinations(d if d <= _MOST_FULLY_PAIRED else 0, 2))
+        return xp.asarray(_combinations(d if d <= _MOST_FULLY_PAIRED else 0, 2))
     products = matmul(points.T, points)
     # Two levels of one category always exclude each other, so they make a useless pair.
-    strength = jnp.where(category[:, None] == category[None], products, jnp.abs(products))
-    return jnp.stack([indices(d), jnp.where(np.eye(d, dtype=bool), -jnp.inf, strength).argmax(1).astype(jnp.int32)])
+    strength = xp.where(category[:, None] == category[None], products, xp.abs(products))
+    return xp.stack([indices(d), xp.where(np.eye(d, dtype=bool), -xp.inf, strength).argmax(1).astype(xp.int32)])
 
 
 def _choose_triples(points: Array, count: Count, category: Array) -> Array:
     """Return (3, triples) columns. Each column is joined to the pair whose product of signs best predicts its own."""
     d = points.shape[1]
     if not _MOST_FULLY_TRIPLED < d <= _MOST_TRIPLED:
-        return jnp.asarray(_combinations(d if d <= _MOST_FULLY_TRIPLED else 0, 3))
-    signs = jnp.clip(2 * points[:_SCREENED_ROWS], -1, 1)
+        return xp.asarray(_combinations(d if d <= _MOST_FULLY_TRIPLED else 0, 3))
+    signs = xp.clip(2 * points[:_SCREENED_ROWS], -1, 1)
     count = least(count, _SCREENED_ROWS)
     signs = zero_padding(signs - mean_of(signs, count)[None], count).T
-    signs /= jnp.sqrt((signs**2).sum(1, keepdims=True) / as_float(count) + 1e-2)
+    signs = signs / xp.sqrt((signs**2).sum(1, keepdims=True) / as_float(count) + 1e-2)
     pairs = _combinations(d, 2)
     a, b, c = category[:, None], category[pairs[0]][None], category[pairs[1]][None]
-    strength = jnp.abs(matmul(signs, (signs[pairs[0]] * signs[pairs[1]]).T))
-    best = jnp.where((a == b) | (a == c) | (b == c), -1, strength).argmax(1)
-    return jnp.concatenate([indices(d)[None], jnp.asarray(pairs)[:, best]])
+    strength = xp.abs(matmul(signs, (signs[pairs[0]] * signs[pairs[1]]).T))
+    best = xp.where((a == b) | (a == c) | (b == c), -1, strength).argmax(1)
+    return xp.concatenate([indices(d)[None], xp.asarray(pairs)[:, best]])
 
 
 def featurise(basis: Basis, rows: Array) -> Array:
     """Return the (features, rows) matrix. Each feature is of order one, unless the data make it constant."""
     # The barriers stop XLA from fusing the blocks into one loop that branches on every element.
     blocks = lax.optimization_barrier([block.reshape(-1, len(rows)) for block in _blocks(basis, rows)])
-    return lax.optimization_barrier(jnp.concatenate(blocks))
+    return lax.optimization_barrier(xp.concatenate(blocks))
 
 
 def feature_rows(basis: Basis) -> Features[np.ndarray]:
     """Return where each feature is in the matrix."""
-    shapes = [block.shape[:-1] for block in jax.eval_shape(_blocks, basis, basis.landmarks)]
+    shapes = [block.shape[:-1] for block in shapes_of(_blocks, basis, basis.landmarks[:1])]
     ends = np.cumsum([math.prod(shape) for shape in shapes])
     rows = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
     return Features(*(block.reshape(shape) for block, shape in zip(rows, shapes, strict=True)))
@@ -308,61 +307,61 @@ def _blocks(basis: Basis, rows: Array) -> Features[Array]:
     # A wave has variance 1/2, so a product of k waves is multiplied by 2^(k/2).
     return Features(
         marks=_marks(basis, keys, end - start, central.T),
-        squares=jnp.stack([normal, points.T]) ** 2,
+        squares=xp.stack([normal, points.T]) ** 2,
         axis_spreads=along[:LEADING_AXES] ** 2,
         scores=_profile(normal),
-        values=jnp.stack(values),
-        ties=jnp.log(as_float(jnp.maximum(end - start, 2)) / 2),
+        values=xp.stack(values),
+        ties=xp.log(as_float(xp.maximum(end - start, 2)) / 2),
         waves=waves,
         products=normal[first] * normal[second],
         interactions=2 * slow_waves[first][:, :, None] * slow_waves[second][:, None],
-        triples=8**0.5 * functools.reduce(jnp.multiply, (at(waves[:, 0], columns) for columns in basis.triples)),
+        triples=8**0.5 * functools.reduce(xp.multiply, (at(waves[:, 0], columns) for columns in basis.triples)),
         axes=along,
-        remoteness=jnp.stack([soft, *_tails(soft), soft**2 - 1]),
+        remoteness=xp.stack([soft, *_tails(soft), soft**2 - 1]),
         radius_rank=ranks.rank_cosines(_blurred_ranks(basis, lengths[:1]) if d > 1 else lengths, 1)[:, 0],
-        kernels=jnp.where(is_landmark, _kernels(squared, basis.bandwidths) - basis.kernel_means[..., None], 0),
+        kernels=xp.where(is_landmark, _kernels(squared, basis.bandwidths) - basis.kernel_means[..., None], 0),
     )
 
 
 def _softened(values: Array) -> Array:
-    size = jnp.abs(values) / _FAR
-    return jnp.where(size > 1, jnp.sign(values) * _FAR * (1 + jnp.log(jnp.maximum(size, 1))), values)
+    size = xp.abs(values) / _FAR
+    return xp.where(size > 1, xp.sign(values) * _FAR * (1 + xp.log(xp.maximum(size, 1))), values)
 
 
 def _marks(basis: Basis, keys: Array, ties: Array, values: Array) -> Array:
     marks = [ties >= FEWEST_TIED]
     marks += [(keys == spike[:, None]) & (ties >= FEWEST_TIED) for spike in basis.spikes]
-    marks += [values < basis.gap_middles[0, :, None], values > basis.gap_middles[1, :, None], jnp.abs(values) > _FAR]
-    return as_float(jnp.stack(marks))
+    marks += [values < basis.gap_middles[0, :, None], values > basis.gap_middles[1, :, None], xp.abs(values) > _FAR]
+    return as_float(xp.stack(marks))
 
 
 def _tails(values: Array) -> list[Array]:
     """Return the excesses over 1.5 and under -1.5. The constants roughly standardise those of normal values."""
-    return [jnp.maximum(side * values - 1.5, 0) * 7 - 0.2 for side in (1, -1)]
+    return [xp.maximum(side * values - 1.5, 0) * 7 - 0.2 for side in (1, -1)]
 
 
 def _profile(values: Array) -> Array:
     """Return the location, two tails, skewness and kurtosis of roughly standard normal values."""
     squares = values**2
     # The last two are the third and fourth Hermite polynomials, over about the roots of 3! and 4!.
-    return jnp.stack([values, *_tails(values), 0.4 * values * (squares - 3), 0.2 * ((squares - 3) ** 2 - 6)])
+    return xp.stack([values, *_tails(values), 0.4 * values * (squares - 3), 0.2 * ((squares - 3) ** 2 - 6)])
 
 
 def _kernels(squared: Array, bandwidths: Array) -> Array:
-    return jnp.exp(-0.5 * squared[None] / bandwidths[:, None, None] ** 2)
+    return xp.exp(-0.5 * squared[None] / bandwidths[:, None, None] ** 2)
 
 
 def _remoteness(axes: Array, along: Array, squared: Array, count: Count) -> Array:
     """Return (rows, 3) lengths: the radius, partly and wholly whitened, and the distance to the nearest landmark."""
-    nearest = jnp.where(squared > 0, squared, squared.max(0, keepdims=True)).min(0)  # No landmark is its own nearest.
+    nearest = xp.where(squared > 0, squared, squared.max(0, keepdims=True)).min(0)  # No landmark is its own nearest.
     # With few rows for the columns, the small variances are mostly noise, so partial whitening adds 2 d / count.
     shrinkage = 1 / (1 + 2 * len(axes) / as_float(count) * (axes**2).sum(0))
     lengths = [(shrinkage[:, None] * along**2).sum(0), (along**2).sum(0), nearest]
     # The cube root makes a squared length nearly normal (Wilson and Hilferty, 1931).
-    return jnp.exp(jnp.log(jnp.stack(lengths, axis=1) + 1e-6) / 3)
+    return xp.exp(xp.log(xp.stack(lengths, axis=1) + 1e-6) / 3)
 
 
 def _blurred_ranks(basis: Basis, lengths: Array) -> Array:
     """Rank with a blur of 0.1 standard deviations, or rounding would order the many equal lengths of discrete data."""
-    below = jnp.clip((lengths[:, None] - basis.usual_radii[None, :, None]) / 0.1 + 0.5, 0, 1)
+    below = xp.clip((lengths[:, None] - basis.usual_radii[None, :, None]) / 0.1 + 0.5, 0, 1)
     return below.sum(1) / as_float(least(basis.reference_count, below.shape[1]))

@@ -10,18 +10,17 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.special import logsumexp
+from jax import Array
 
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.designs import Strata
-from c2st_jax.core.loops import at, at_width, in_blocks, matmul, pad_rows, widths_up_to
+from c2st_jax.core.loops import at_width, in_blocks, pad_rows, widths_up_to
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import at, map_together, matmul
 from c2st_jax.core.random import choose, subkeys
-from c2st_jax.core.sizes import Count, as_float, indices, round_up
+from c2st_jax.core.runners import lax, nn, on_numpy, special, xp
+from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, round_up
 from c2st_jax.methods.fused.features import Basis, Features, coordinates, featurise
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.permutations import Relabelled, fold_relabellings
@@ -78,13 +77,13 @@ class Gaps(NamedTuple):
     def deviates(self, layout: Features[np.ndarray]) -> Deviates:
         gaps, spectra = self.gaps, matmul(self.whiteners, _of_kernels(self.gaps, self.whiteners.shape[:2]))
         if self.stratified:
-            gaps = _at_unit_variance(gaps) * jnp.sqrt(self.pooled.variance)
+            gaps = _at_unit_variance(gaps) * xp.sqrt(self.pooled.variance)
             spectra = _at_unit_variance(spectra) * self.clarities[..., None]
         # The feature matrix holds the marks, then the squares, and then all the others.
         squares, others = layout.squares.min(), layout.scores.min()
         parts = {_mark_deviates: np.s_[:squares], _square_deviates: np.s_[squares:others], _deviates: np.s_[others:]}
         z = [form(gaps[i], Moments(*(a[i] for a in self.pooled)), *self.units) for form, i in parts.items()]
-        joined = jnp.concatenate(lax.optimization_barrier(z))
+        joined = xp.concatenate(lax.optimization_barrier(z))
         return Deviates(lax.optimization_barrier(joined), spectra, self.neighbours)
 
 
@@ -102,17 +101,17 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
     n, total = as_float(units.design.x_count(units.counts)), as_float(batch.total // batch.group)
     sums = _add_up(key, basis, layout, batch, strata, permutations + 1)
     means, squares, cubes = sums.powers[..., None] / total
-    variances = jnp.maximum(squares - means**2, 0) + 1e-5
+    variances = xp.maximum(squares - means**2, 0) + 1e-5
     pooled = Moments(means, variances, (cubes - 3 * means * variances - means**3) * variances**-1.5)
     kernel_means = _of_kernels(means, basis.kernel_means.shape)
     axes = _whiteners(sums.products / total - kernel_means * kernel_means.swapaxes(1, 2), basis.landmark_count)
-    sizes = jnp.stack([n, total - n])
+    sizes = xp.stack([n, total - n])
     # Strata whose shares differ are worth fewer units, and their sums are of the contrast.
     x_units, y_units = sizes * (strata.information * total / sizes.prod() if stratified else 1)
     gaps = gap_scale(x_units, y_units) * (-sums.in_x if stratified else n * means - sums.in_x)
     in_x = sums.in_x[:, 0] + n * means[:, 0] * stratified
-    sample_means = jnp.stack([in_x, sums.powers[0] - in_x], axis=1) / sizes[None]
-    within = jnp.maximum(sums.squares / sizes[None] - sample_means**2, 0).mean(1) + 1e-5
+    sample_means = xp.stack([in_x, sums.powers[0] - in_x], axis=1) / sizes[None]
+    within = xp.maximum(sums.squares / sizes[None] - sample_means**2, 0).mean(1) + 1e-5
     neighbours, by_stratum = sums.neighbours / strata.information, sums.by_stratum
     if by_stratum is not None:
         by_stratum = _at_unit_variance(by_stratum * lax.rsqrt(strata.information + 1))
@@ -128,28 +127,33 @@ def _add_up(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch
     if group == 1:
         order = at(order, _spatial_order(basis, at(batch.rows, order), count))
 
+    def of_units(of_rows: Array, real: Array) -> Array:
+        return (of_rows if group == 1 else of_rows.reshape(-1, len(real), group).mean(-1)) * real[None]
+
     def add(block: Relabelled, sums: _Sums) -> _Sums:
         labels, real = as_float(block.is_x), as_float(block.real)
         rows = at(groups, block.units).reshape(-1, batch.d)
-        of_rows = featurise(basis, rows).reshape(-1, len(real), group)
-        features, sides = of_rows.mean(-1) * real[None], jnp.stack([labels[:, 0], 1 - labels[:, 0]], axis=1)
+        of_rows = featurise(basis, rows)
+        features = of_units(of_rows, real)
+        squared = features**2
+        sides = xp.stack([labels[:, 0], 1 - labels[:, 0]], axis=1)
         kernels, block_strata = _of_kernels(features, kernel_shape), strata.at(block.units, block.real)
         contrast = block_strata.contrast(block.is_x)
         neighbours, by_stratum = sums.neighbours, sums.by_stratum
         if by_stratum is not None:
-            by_stratum += _sums_by_stratum(features, layout, block_strata.numbers, contrast)
+            by_stratum = by_stratum + _sums_by_stratum(features, layout, block_strata.numbers, contrast)
         if group == 1:
-            neighbours += _neighbour_forms(coordinates(basis, rows), contrast, real)
+            neighbours = neighbours + _neighbour_forms(coordinates(basis, rows), contrast, real)
         return _Sums(
             in_x=sums.in_x + matmul(features, contrast if batch.design.stratified else labels),
-            powers=sums.powers + jnp.stack([(features**power).sum(1) for power in (1, 2, 3)]),
+            powers=sums.powers + xp.stack([power.sum(1) for power in (features, squared, squared * features)]),
             products=sums.products + matmul(kernels, kernels.swapaxes(1, 2)),
             neighbours=neighbours,
-            squares=sums.squares + matmul((of_rows**2).mean(-1) * real[None], sides),
+            squares=sums.squares + matmul(squared if group == 1 else of_units(of_rows**2, real), sides),
             by_stratum=by_stratum,
         )
 
-    zeros = functools.partial(jnp.zeros, dtype=jnp.float32)
+    zeros = functools.partial(xp.zeros, dtype=xp.float32)
     features = layout.kernels.max() + 1
     start = _Sums(
         in_x=zeros((features, draws)),
@@ -159,9 +163,15 @@ def _add_up(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch
         squares=zeros((features, 2)),
         by_stratum=zeros((2, min(batch.d, MOST_COLUMNS), BINS, draws)) if batch.design.large_strata else None,
     )
-    rows = min(max(batch.capacity // 2 // _TILE_ROWS, 1) * _TILE_ROWS, _CPU_BLOCK_ROWS if on_cpu() else BLOCK_ROWS)
-    size = max(min(rows, batch.capacity) // group, 1)
+    size = max(min(_rows_a_block(batch.capacity), batch.capacity) // group, 1)
     return fold_relabellings(null_key, batch, add, start, draws - 1, size, order)
+
+
+def _rows_a_block(capacity: int) -> int:
+    """Choose a number of whole tiles. A program's batch may be mostly padding, and NumPy's is full."""
+    if on_numpy():
+        return round_up(ceil_div(capacity, ceil_div(capacity, _CPU_BLOCK_ROWS)), _TILE_ROWS)
+    return min(max(capacity // 2 // _TILE_ROWS, 1) * _TILE_ROWS, _CPU_BLOCK_ROWS if on_cpu() else BLOCK_ROWS)
 
 
 def _of_kernels(values: Array, shape: tuple[int, ...]) -> Array:
@@ -176,14 +186,14 @@ def _whiteners(covariances: Array, count: Count) -> tuple[Array, Array]:
     def of_width(width: int) -> tuple[Array, Array]:
         matrices = covariances[:, :width, :width]
         if on_cpu():  # A CPU takes one matrix at a time, for the reason that numerics.linear gives.
-            eigenvalues, vectors = lax.map(lambda matrix: tuple(jnp.linalg.eigh(matrix)), matrices)
+            eigenvalues, vectors = lax.map(lambda matrix: tuple(xp.linalg.eigh(matrix)), matrices)
         else:
-            eigenvalues, vectors = jnp.linalg.eigh(matrices)
+            eigenvalues, vectors = xp.linalg.eigh(matrices)
         floor = 1e-6 * eigenvalues[:, -1:] + 1e-8
-        axes = (vectors * lax.rsqrt(jnp.maximum(eigenvalues, 0) + floor)[:, None]).swapaxes(1, 2)[:, ::-1]
-        clarities = (jnp.maximum(eigenvalues - floor, 0) / (jnp.abs(eigenvalues) + floor))[:, ::-1]
+        axes = (vectors * lax.rsqrt(xp.maximum(eigenvalues, 0) + floor)[:, None]).swapaxes(1, 2)[:, ::-1]
+        clarities = (xp.maximum(eigenvalues - floor, 0) / (xp.abs(eigenvalues) + floor))[:, ::-1]
         rest = 0, size - width
-        return jnp.pad(axes, [(0, 0), rest, rest]), jnp.pad(clarities, [(0, 0), rest])
+        return xp.pad(axes, [(0, 0), rest, rest]), xp.pad(clarities, [(0, 0), rest])
 
     return at_width(count, widths_up_to(size, 64, 128), of_width)
 
@@ -192,14 +202,14 @@ def _spatial_order(basis: Basis, rows: Array, count: Count) -> Array:
     """Return Morton's (1966) order along the leading axes. Rows in one cell keep their order, so shuffle them first."""
     axes = basis.axes[:, :_MOST_AXES]
     # Rounding decides an eigenvector's sign, and must not decide the order.
-    signs = jnp.sign(matmul(np.cos(np.arange(len(axes), dtype=np.float32))[None], axes))
+    signs = xp.sign(matmul(np.cos(np.arange(len(axes), dtype=np.float32))[None], axes))
     along = matmul(coordinates(basis, rows), axes * signs)
     # sigmoid(1.7 z) is close to the normal distribution function, so the cells are about equally full.
-    cells = jnp.minimum(jax.nn.sigmoid(1.7 * along) * 2**_BITS, 2**_BITS - 1).astype(jnp.int32)
+    cells = xp.minimum(nn.sigmoid(1.7 * along) * 2**_BITS, 2**_BITS - 1).astype(xp.int32)
     bits, axes_used = np.arange(_BITS, dtype=np.int32), along.shape[1]
     places = bits[None] * axes_used + np.arange(axes_used, dtype=np.int32)[::-1, None]
-    codes = (((cells[..., None] >> bits[None, None]) & 1) << places[None]).sum((1, 2), dtype=jnp.int32)
-    return jnp.argsort(jnp.where(indices(len(rows)) < count, codes, 2**30), stable=True)
+    codes = (((cells[..., None] >> bits[None, None]) & 1) << places[None]).sum((1, 2), dtype=xp.int32)
+    return xp.argsort(xp.where(indices(len(rows)) < count, codes, 2**30), stable=True)
 
 
 def _neighbour_forms(points: Array, contrast: Array, real: Array) -> Array:
@@ -208,11 +218,11 @@ def _neighbour_forms(points: Array, contrast: Array, real: Array) -> Array:
 
     def of_tile(points: Array, contrast: Array, real: Array) -> Array:
         squared = squared_distances(points, points)
-        nearest = jnp.where((squared > 0) & (real[None] > 0), squared, 1e6).min(1)
-        typical = jnp.exp((jnp.log(nearest) * real).sum() / jnp.maximum(real.sum(), 1))
-        return (matmul(jnp.exp(-squared[None] / (widths * typical)), contrast) * contrast[None]).sum(1)
+        nearest = xp.where((squared > 0) & (real[None] > 0), squared, 1e6).min(1)
+        typical = xp.exp((xp.log(nearest) * real).sum() / xp.maximum(real.sum(), 1))
+        return (matmul(xp.exp(-squared[None] / (widths * typical)), contrast) * contrast[None]).sum(1)
 
-    return jax.vmap(of_tile)(*(in_blocks(values, _TILE_ROWS) for values in (points, contrast, real))).sum(0)
+    return map_together(of_tile, *(in_blocks(values, _TILE_ROWS) for values in (points, contrast, real))).sum(0)
 
 
 def _sums_by_stratum(features: Array, layout: Features[np.ndarray], strata: Array, contrast: Array) -> Array:
@@ -221,52 +231,52 @@ def _sums_by_stratum(features: Array, layout: Features[np.ndarray], strata: Arra
     columns, values = min(d, MOST_COLUMNS), features[np.stack([layout.scores[0], layout.squares[0]], axis=1)]
     values = pad_rows(values, round_up(d, columns)).reshape(-1, columns, 2, len(strata)).sum(0)
     in_bin = indices(BINS)[:, None] == strata[None] % BINS
-    binned = jnp.where(in_bin, values.swapaxes(0, 1)[:, :, None], 0)
+    binned = xp.where(in_bin, values.swapaxes(0, 1)[:, :, None], 0)
     return matmul(binned.reshape(-1, len(strata)), contrast).reshape(2, columns, BINS, -1)
 
 
 def uneven_evidence(z: Array) -> Array:
     """Return each column's weighted evidence, from `Gaps.by_stratum`, that many strata moved a little or one a lot."""
     of_many = evidence_of_squares((z**2).sum(2), BINS)
-    of_one = logsumexp(evidence_of_deviate(z), axis=2) - math.log(BINS)
-    return logsumexp(jnp.logaddexp(of_many, of_one), axis=0) + math.log(_UNEVEN_SHARE / (4 * z.shape[1]))
+    of_one = special.logsumexp(evidence_of_deviate(z), axis=2) - math.log(BINS)
+    return special.logsumexp(xp.logaddexp(of_many, of_one), axis=0) + math.log(_UNEVEN_SHARE / (4 * z.shape[1]))
 
 
 def _at_unit_variance(gaps: Array) -> Array:
     """Scale each relabelling by all the others. That treats them alike, so the test stays exact."""
     squares = lax.stop_gradient(gaps) ** 2
     total = squares.sum(-1, keepdims=True)
-    others = jnp.maximum(total - squares, 1e-6 * total) / (gaps.shape[-1] - 1)
+    others = xp.maximum(total - squares, 1e-6 * total) / (gaps.shape[-1] - 1)
     return gaps * lax.rsqrt(others + _LEAST_VARIANCE)
 
 
 def gap_scale(n: Array, m: Array) -> Array:
     """Return the factor that gives a sample's sum of centred features the null variance of one unit."""
-    return jnp.sqrt((n + m - 1) / (n * m))
+    return xp.sqrt((n + m - 1) / (n * m))
 
 
 def _deviates(gaps: Array, moments: Moments, n: Array, m: Array) -> Array:
     """Use the form of Bernstein's bound, which shortens the long tail that unequal sizes give to a skewed feature."""
     z = gaps * lax.rsqrt(moments.variance)
-    return z * lax.rsqrt(1 + jnp.maximum(_skewness_of_gap(moments, n, m) * z, 0) / 3)
+    return z * lax.rsqrt(1 + xp.maximum(_skewness_of_gap(moments, n, m) * z, 0) / 3)
 
 
 def _mark_deviates(gaps: Array, moments: Moments, n: Array, m: Array) -> Array:
     """Use the likelihood ratio of the 2 x 2 table, for features that are 0 or 1."""
-    excess, share = gaps / gap_scale(n, m), jnp.clip(moments.mean, 1e-7, 1 - 1e-7)
+    excess, share = gaps / gap_scale(n, m), xp.clip(moments.mean, 1e-7, 1 - 1e-7)
     cells = (m * share, excess), (n * share, -excess), (m * (1 - share), -excess), (n * (1 - share), excess)
-    deviance = sum((expected + more) * jnp.log1p(jnp.maximum(more / expected, -0.9999)) for expected, more in cells)
+    deviance = sum((expected + more) * xp.log1p(xp.maximum(more / expected, -0.9999)) for expected, more in cells)
     # Means of groups vary less than single rows do.
     return _signed_root(gaps * lax.rsqrt(moments.variance), 2 * deviance * share * (1 - share) / moments.variance)
 
 
 def _square_deviates(gaps: Array, moments: Moments, n: Array, m: Array) -> Array:
     """Use Bartlett's (1937) likelihood ratio, for a gamma law with the feature's skewness. A fall in spread gains."""
-    spread = jnp.sqrt(moments.variance)
-    gamma_mean = jnp.maximum(2 * spread / jnp.maximum(moments.skewness, 0.5), 1.05 * moments.mean)
+    spread = xp.sqrt(moments.variance)
+    gamma_mean = xp.maximum(2 * spread / xp.maximum(moments.skewness, 0.5), 1.05 * moments.mean)
     excess = gaps / (gap_scale(n, m) * gamma_mean)
-    deviance = -sum(size * jnp.log1p(jnp.maximum(more / size, -0.96)) for size, more in ((m, excess), (n, -excess)))
-    bias = jnp.clip(_skewness_of_gap(moments, n, m), -1.5, 1.5) / 6  # A signed root has a mean of about -skewness / 6.
+    deviance = -sum(size * xp.log1p(xp.maximum(more / size, -0.96)) for size, more in ((m, excess), (n, -excess)))
+    bias = xp.clip(_skewness_of_gap(moments, n, m), -1.5, 1.5) / 6  # A signed root has a mean of about -skewness / 6.
     return _signed_root(gaps / spread, 2 * deviance * (gamma_mean / spread) ** 2) + bias
 
 
@@ -276,4 +286,4 @@ def _skewness_of_gap(moments: Moments, n: Array, m: Array) -> Array:
 
 def _signed_root(z: Array, deviance: Array) -> Array:
     """Return the root of the deviance with the sign of z. Near zero it is z itself, whose gradient is finite."""
-    return z * jnp.sqrt((jnp.maximum(deviance, 0) + 0.01) / (z**2 + 0.01))
+    return z * xp.sqrt((xp.maximum(deviance, 0) + 0.01) / (z**2 + 0.01))

@@ -8,26 +8,34 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import logsumexp
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ALL_SCHEMES
 from c2st_jax.core.fields import BOOLEAN, at_least, pytree, static
 from c2st_jax.core.limits import MOST_LANDMARKS
-from c2st_jax.core.loops import at, map_blocks, matmul
+from c2st_jax.core.loops import map_blocks
 from c2st_jax.core.method import Details, Outcome
+from c2st_jax.core.primitives import at, gradient, matmul
 from c2st_jax.core.protocols import Finding
 from c2st_jax.core.random import subkeys
 from c2st_jax.core.rescaling import Rescaling
+from c2st_jax.core.runners import special, xp
 from c2st_jax.core.sizes import Count, as_float, indices
 from c2st_jax.kit.base import ResamplingMethod, report, row_counts, without_gradient
 from c2st_jax.methods.fused.families import UNUSED, Members, Rows, gather_evidence
 from c2st_jax.methods.fused.features import Basis, coordinates, feature_count, feature_rows, featurise, fit_basis
-from c2st_jax.methods.fused.gaps import BINS, BLOCK_ROWS, MOST_COLUMNS, Gaps, gap_scale, measure_gaps, uneven_evidence
+from c2st_jax.methods.fused.gaps import (
+    BINS,
+    BLOCK_ROWS,
+    MOST_COLUMNS,
+    Deviates,
+    Gaps,
+    gap_scale,
+    measure_gaps,
+    uneven_evidence,
+)
 from c2st_jax.methods.fused.weights import KINDS, Shares, Traits, favouring_means, log_weights, traits_and_shares
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.permutations import contrasting, draw_rows, over_samples, resampled_pvalue
@@ -62,12 +70,18 @@ class Survey(NamedTuple):
     basis: Basis
     layout: Rows
     gaps: Gaps
+    deviates: Deviates
     traits: Traits
     shares: Shares
     favours_means: bool
 
+    def with_observed(self, observed: Array) -> Self:
+        """Return the survey that these gaps would give, beside the same relabellings."""
+        gaps = self.gaps._replace(gaps=xp.concatenate([observed[:, None], self.gaps.gaps[:, 1:]], axis=1))
+        return self._replace(gaps=gaps, deviates=gaps.deviates(self.layout))
+
     def unweighted(self) -> Members:
-        return gather_evidence(self.gaps.deviates(self.layout), self.basis, self.layout, self.shares)
+        return gather_evidence(self.deviates, self.basis, self.layout, self.shares)
 
     def weighted(self) -> Members:
         members = self.unweighted()
@@ -106,6 +120,7 @@ class Fused(ResamplingMethod):
 
     title = "the fused test"
     revision = 3
+    compile_seconds = 5.0
     schemes = ALL_SCHEMES
 
     landmarks: int = static(default=192, rule=at_least(8, MOST_LANDMARKS))
@@ -116,6 +131,12 @@ class Fused(ResamplingMethod):
         features = feature_count(shape.d, self.landmarks) + by_stratum
         cells = features * (self.permutations + max(BLOCK_ROWS, shape.group))
         return super().memory(shape) + 20 * cells + 80 * min(self.landmarks, REFERENCE_ROWS, shape.n + shape.m) ** 2
+
+    def numpy_seconds(self, shape: Shape) -> float:
+        rows, landmarks = shape.n + shape.m, min(self.landmarks, shape.n + shape.m)
+        a_feature = rows * (5e-9 + 2e-11 * (self.permutations / shape.group + shape.d / 20)) + 1e-8 * self.permutations
+        a_survey = feature_count(shape.d, landmarks) * a_feature + 1e-9 * landmarks**2 * (landmarks + rows / 20)
+        return super().numpy_seconds(shape) + a_survey * int(shape.design.contrasts)
 
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(self, explains=True, permutations=199)  # The draws also scale the families.
@@ -132,9 +153,9 @@ class Fused(ResamplingMethod):
 
         def of_block(rows: Array) -> Array:
             near = -0.25 * squared_distances(model.anchors, coordinates(basis, rows)) / basis.bandwidths[-1] ** 2
-            in_y, in_x = (logsumexp(near, 0, b=(side / side.sum())[:, None]) for side in as_float(model.sides))
-            ratio = jnp.where(model.sides.any(1).all(), in_y - in_x, 0)
-            return matmul(model.slopes, featurise(basis, rows) - model.means) + jnp.arcsinh(ratio / 4) * 4
+            in_y, in_x = (special.logsumexp(near, 0, b=(side / side.sum())[:, None]) for side in as_float(model.sides))
+            ratio = xp.where(model.sides.any(1).all(), in_y - in_x, 0)
+            return matmul(model.slopes, featurise(basis, rows) - model.means) + xp.arcsinh(ratio / 4) * 4
 
         return map_blocks(of_block, rows, _SCORING_ROWS, count)
 
@@ -173,7 +194,9 @@ class Fused(ResamplingMethod):
         def survey(labelled: Batch) -> Survey:
             gaps = measure_gaps(null_key, basis, layout, labelled, self.permutations)
             traits, shares = traits_and_shares(basis, layout, gaps.pooled, *gaps.units)
-            return Survey(chosen, basis, layout, gaps, traits, shares, not batch.design.exchangeable)
+            return Survey(
+                chosen, basis, layout, gaps, gaps.deviates(layout), traits, shares, not batch.design.exchangeable
+            )
 
         return survey
 
@@ -186,15 +209,15 @@ class Fused(ResamplingMethod):
         batch = aligned(batch)
         survey = self._surveyor(key, batch)(batch)
         # This is minus the logarithm of the weighted harmonic mean of the p-values (Wilson, 2019).
-        fused = logsumexp(survey.weighted().evidence, axis=0)
-        details["effect_size"] = _effect_size(batch, survey.gaps, survey.layout)
+        fused = special.logsumexp(survey.weighted().evidence, axis=0)
+        details["effect_size"] = _effect_size(batch, survey)
         if self.explains:
             details |= _explanation(batch, survey, fused[0], details["effect_size"])
         if survey.gaps.by_stratum is not None:
             uneven = uneven_evidence(survey.gaps.by_stratum)
-            fused = jnp.logaddexp(fused, logsumexp(uneven, axis=0))
+            fused = xp.logaddexp(fused, special.logsumexp(uneven, axis=0))
             if self.explains:
-                details["uneven_shares"] = jnp.exp(uneven[:, 0] - fused[0])
+                details["uneven_shares"] = xp.exp(uneven[:, 0] - fused[0])
         return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE), details)
 
 
@@ -205,32 +228,31 @@ def _among_several(survey: Callable[[Batch], Survey], batch: Batch) -> Array:
     def of_sample(sample: Array) -> tuple[Array, Array, Array]:
         members = survey(contrasting(batch, sample)).weighted()
         log_shares = members.log_shares
-        unweighted = jnp.where(log_shares[:, None] > UNUSED / 2, members.evidence - log_shares[:, None], 0)
-        return logsumexp(members.evidence, axis=0), unweighted, log_shares
+        unweighted = xp.where(log_shares[:, None] > UNUSED / 2, members.evidence - log_shares[:, None], 0)
+        return special.logsumexp(members.evidence, axis=0), unweighted, log_shares
 
     def combine(a: tuple[Array, Array, Array], b: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        return jnp.logaddexp(a[0], b[0]), a[1] + b[1], a[2] + b[2]
+        return xp.logaddexp(a[0], b[0]), a[1] + b[1], a[2] + b[2]
 
     of_one, summed, log_shares = over_samples(batch, of_sample, combine)
     # A sum of -log p is Fisher's combination, which has two degrees of freedom for each sample.
-    of_many = logsumexp(evidence_of_squares(summed, 2 * samples) + log_shares[:, None] / samples, axis=0)
-    return jnp.logaddexp(of_one - jnp.log(samples), of_many) - np.float32(np.log(2))
+    of_many = special.logsumexp(evidence_of_squares(summed, 2 * samples) + log_shares[:, None] / samples, axis=0)
+    return xp.logaddexp(of_one - xp.log(samples), of_many) - np.float32(np.log(2))
 
 
 def _explanation(batch: Batch, survey: Survey, evidence: Array, effect: Array) -> Details:
     """Return the witness, whose slopes are the gradient of the evidence in the gaps, and what `findings` reads."""
     basis, gaps, anchors = survey.basis, survey.gaps, survey.chosen[:BLOCK_ROWS]
 
-    def members_at(observed: Array) -> Members:
-        return survey._replace(gaps=gaps._replace(gaps=gaps.gaps.at[:, 0].set(observed))).weighted()
-
-    shrunk = jnp.sqrt(_EXPLAINED_EVIDENCE / jnp.maximum(evidence, _EXPLAINED_EVIDENCE)) * gaps.gaps[:, 0]
-    slopes = jax.grad(lambda observed: logsumexp(members_at(observed).evidence[:, 0]))(shrunk)
-    shares, places = _by_kind(members_at(shrunk))
+    shrunk = xp.sqrt(_EXPLAINED_EVIDENCE / xp.maximum(evidence, _EXPLAINED_EVIDENCE)) * gaps.gaps[:, 0]
+    slopes = gradient(
+        lambda observed: special.logsumexp(survey.with_observed(observed).weighted().evidence[:, 0]), shrunk
+    )
+    shares, places = _by_kind(survey.with_observed(shrunk).weighted())
     # A log density ratio's means in the two samples differ by about the squared effect size.
-    gain = jnp.clip(effect**2, 0.1, 4) / (gap_scale(*gaps.units) * matmul(slopes, gaps.gaps[:, 0]) + 1e-12)
+    gain = xp.clip(effect**2, 0.1, 4) / (gap_scale(*gaps.units) * matmul(slopes, gaps.gaps[:, 0]) + 1e-12)
     is_y = anchors >= batch.n
-    sides = jnp.stack([is_y, ~is_y]) & (indices(len(is_y)) < batch.total)[None]
+    sides = xp.stack([is_y, ~is_y]) & (indices(len(is_y)) < batch.total)[None]
     points = coordinates(basis, at(batch.rows, anchors))
     return {
         "model": FusedWitness(basis, gain * slopes, gaps.pooled.mean, points, sides),
@@ -252,39 +274,40 @@ def _largest(values: np.ndarray) -> list[int]:
 def _by_kind(members: Members) -> tuple[Array, Array]:
     """Return each kind's share of the observed evidence, and its strongest place, or -1 where it is not in use."""
     kinds = np.array([KINDS.index(kind) for kind, _ in members.names])[members.statistic]
-    evidence = jnp.where(np.arange(len(KINDS))[:, None] == kinds[None], members.evidence[None, :, 0], -jnp.inf)
-    places = jnp.where(evidence.max(1) > UNUSED / 2, jnp.asarray(members.place, jnp.int32)[evidence.argmax(1)], -1)
-    return jnp.exp(evidence - logsumexp(evidence)).sum(1), places
+    evidence = xp.where(np.arange(len(KINDS))[:, None] == kinds[None], members.evidence[None, :, 0], -xp.inf)
+    places = xp.where(evidence.max(1) > UNUSED / 2, xp.asarray(members.place, xp.int32)[evidence.argmax(1)], -1)
+    return xp.exp(evidence - special.logsumexp(evidence)).sum(1), places
 
 
-def _effect_size(batch: Batch, gaps: Gaps, layout: Rows) -> Array:
+def _effect_size(batch: Batch, survey: Survey) -> Array:
     """Return how far apart the samples are, in standard deviations within a sample. Both samples count equally."""
     # It is the largest of three distances, each less what chance gives: one column's shift, the Mahalanobis distance,
     # and the shift of a normal law for which the label would explain as much of some feature's variance.
-    squares, squared_gaps = gaps.deviates(layout).z ** 2, (gaps.gaps[:, 0] * gap_scale(*gaps.units)) ** 2
+    gaps, layout = survey.gaps, survey.layout
+    squares, squared_gaps = survey.deviates.z**2, (gaps.gaps[:, 0] * gap_scale(*gaps.units)) ** 2
     beyond_chance = _share_beyond_chance(squares[:, 0], squares.max(0))
     of_columns = (_squared_column_shifts(batch) * at(beyond_chance, layout.values[0])).max()
     explained = beyond_chance * squared_gaps / (squared_gaps + 4 * gaps.within)
     of_axes = at(squares, layout.axes).sum(0)
     jointly = at(squared_gaps / gaps.within, layout.axes).sum() * _share_beyond_chance(of_axes[0], of_axes)
-    of_means = jnp.sqrt(jnp.maximum(of_columns, jnp.minimum(jointly, _MOST_INFERRED**2)))
-    return jnp.maximum(of_means, jnp.interp(explained.max(), *_normal_shifts()))
+    of_means = xp.sqrt(xp.maximum(of_columns, xp.minimum(jointly, _MOST_INFERRED**2)))
+    return xp.maximum(of_means, xp.interp(explained.max(), *_normal_shifts()))
 
 
 def _share_beyond_chance(observed: Array, relabelled: Array) -> Array:
-    return jnp.maximum(1 - (relabelled[1:].mean() + 2 * relabelled[1:].std()) / (observed + 1e-12), 0)
+    return xp.maximum(1 - (relabelled[1:].mean() + 2 * relabelled[1:].std()) / (observed + 1e-12), 0)
 
 
 def _squared_column_shifts(batch: Batch) -> Array:
     """Return Cohen's d, squared. It is 0 for a column with no spread to measure by."""
     x_mean, y_mean = batch.means(batch.rows)
-    within = batch.means((batch.rows - jnp.where(batch.is_x[:, None], x_mean[None], y_mean[None])) ** 2).mean(0)
+    within = batch.means((batch.rows - xp.where(batch.is_x[:, None], x_mean[None], y_mean[None])) ** 2).mean(0)
     gaps = y_mean - x_mean
     if batch.design.stratified:
         units, strata = batch.units(), batch.strata()
         gaps = matmul(strata.contrast(units.is_x[:, None])[:, 0], strata.centred(units.rows)) / strata.information
     shifts = gaps**2 / within
-    return jnp.where(shifts < 1e10, shifts, 0)  # Past this, the spread is only rounding.
+    return xp.where(shifts < 1e10, shifts, 0)  # Past this, the spread is only rounding.
 
 
 def _normal_shifts() -> tuple[np.ndarray, np.ndarray]:

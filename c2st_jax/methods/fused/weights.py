@@ -10,14 +10,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.special import logsumexp
-from scipy.special import eval_hermitenorm, gammaincinv, ndtri
+import scipy
+from jax import Array
 
-from c2st_jax.core.loops import at, matmul
+from c2st_jax.core.primitives import add_at, at, matmul
+from c2st_jax.core.runners import lax, nn, special, xp
 from c2st_jax.core.sizes import as_float, indices
 from c2st_jax.methods.fused.features import PAIR_SHARES, Basis, Features
 from c2st_jax.methods.fused.gaps import Moments
@@ -71,20 +69,20 @@ def traits_and_shares(
     d = len(category)
     first, second = basis.pairs
     # A category counts once, however many indicators it has. Their products with each other count for nothing.
-    columns = 1 / as_float(jnp.zeros(d, jnp.int32).at[category].add(1)[category])
+    columns = 1 / as_float(add_at(xp.zeros(d, xp.int32), category, 1)[category])
     correlations, curved, three_way = _dependence(basis, rows, pooled, n + m)
     exclusive = (at(category, first) == at(category, second)) & (correlations < 0)
-    pairs = jnp.where(exclusive, 0, at(columns, first) * at(columns, second))
+    pairs = xp.where(exclusive, 0, at(columns, first) * at(columns, second))
     a, b, c = at(category, basis.triples)
-    triples = jnp.where((a == b) | (a == c) | (b == c), 0, at(columns, basis.triples).prod(0))
+    triples = xp.where((a == b) | (a == c) | (b == c), 0, at(columns, basis.triples).prod(0))
     measured = as_float(~basis.two_valued)
     skewness, kurtosis = basis.moments
     # Tails are fully heavy at twice the normal kurtosis, as the Laplace law's are, and fully light at the uniform's.
-    tails = jnp.log(kurtosis / 3 + 1e-6)
-    shapes = (jnp.clip(jnp.stack([tails / 0.7, tails / -0.5, jnp.abs(skewness)]), 0, 1) * _normalised(measured)).sum(1)
-    strays = jnp.minimum(basis.gap_sizes, 8) * measured[None]
+    tails = xp.log(kurtosis / 3 + 1e-6)
+    shapes = (xp.clip(xp.stack([tails / 0.7, tails / -0.5, xp.abs(skewness)]), 0, 1) * _normalised(measured)).sum(1)
+    strays = xp.minimum(basis.gap_sizes, 8) * measured[None]
     traits = Traits(
-        few_rows=jnp.log(250 * (n + m) / (n * m)) / math.log(25),  # This is 0 at 500 rows a sample, and 1 at 20.
+        few_rows=xp.log(250 * (n + m) / (n * m)) / math.log(25),  # This is 0 at 500 rows a sample, and 1 at 20.
         many_features=d / (n + m),
         heavy_tails=shapes[0],
         light_tails=shapes[1],
@@ -98,35 +96,35 @@ def traits_and_shares(
     shares = Shares(
         columns=_normalised(columns),
         tied_columns=_normalised(measured * basis.has_ties),
-        strays=_favouring(jnp.tile(columns, 2), strays.ravel() - 3),
+        strays=_favouring(xp.tile(columns, 2), strays.ravel() - 3),
         correlations=_favouring(pairs, _salience(correlations)),
         interactions=_favouring(pairs[: len(curved)], curved),
         triples=_favouring(triples, three_way),
         landmarks=_normalised(as_float(indices(len(basis.landmarks)) < basis.landmark_count)),
     )
-    return Traits(*jnp.clip(jnp.stack(traits), 0, 1)), shares
+    return Traits(*xp.clip(xp.stack(traits), 0, 1)), shares
 
 
 def _dependence(basis: Basis, rows: Features[np.ndarray], pooled: Moments, units: Array) -> tuple[Array, Array, Array]:
     """Return the z-scores of the pairs' correlations, the salience of their other dependence, and that of triples."""
     means = pooled.mean[:, 0]
     first, second = basis.pairs
-    scale = jnp.sqrt(units / (pooled.variance[:, 0] + 1e-3))
+    scale = xp.sqrt(units / (pooled.variance[:, 0] + 1e-3))
     scores = means[rows.scores[0]]
     # These variances are of rows, whereas the pooled ones are of groups.
-    variances = jnp.maximum(means[rows.squares[0]] - scores**2, 0) + 1e-5
+    variances = xp.maximum(means[rows.squares[0]] - scores**2, 0) + 1e-5
     covariance = means[rows.products] - at(scores, first) * at(scores, second)
-    curved = jnp.zeros(0, jnp.float32)
+    curved = xp.zeros(0, xp.float32)
     if rows.interactions.size:
         # The waves' covariances are compared with those of a Gaussian copula of the same correlation.
         order = rows.interactions.shape[1]
-        correlation = jnp.clip(covariance * lax.rsqrt(at(variances, first) * at(variances, second)), -1, 1)
-        powers = jnp.stack([correlation ** (term + 1) for term in range(_COPULA_TERMS)], axis=1)
+        correlation = xp.clip(covariance * lax.rsqrt(at(variances, first) * at(variances, second)), -1, 1)
+        powers = xp.stack([correlation ** (term + 1) for term in range(_COPULA_TERMS)], axis=1)
         waves = means[rows.waves[:, :order]]
         terms = rows.interactions.reshape(len(first), -1)
         if_independent = (2 * at(waves, first)[:, :, None] * at(waves, second)[:, None]).reshape(terms.shape)
         z = (means[terms] - if_independent - matmul(powers, _copula_series(order))) * scale[terms]
-        curved = logsumexp(_salience(z), axis=1) - 2 * math.log(order)
+        curved = special.logsumexp(_salience(z), axis=1) - 2 * math.log(order)
     return covariance * scale[rows.products], curved, _salience(means[rows.triples] * scale[rows.triples])
 
 
@@ -134,7 +132,9 @@ def _copula_series(order: int) -> np.ndarray:
     """Return a Gaussian copula's covariances of rank cosines, as a (terms, order^2) power series in its correlation."""
     ranks = (np.arange(4096) + 0.5) / 4096
     terms = np.arange(1, _COPULA_TERMS + 1)
-    hermite = eval_hermitenorm(terms[:, None], ndtri(ranks)) / np.sqrt(np.cumprod(terms))[:, None]
+    hermite = (
+        scipy.special.eval_hermitenorm(terms[:, None], scipy.special.ndtri(ranks)) / np.sqrt(np.cumprod(terms))[:, None]
+    )
     loadings = hermite @ (2**0.5 * np.cos(np.pi * np.outer(ranks, np.arange(1, order + 1)))) / len(ranks)
     # By Mehler's formula, term t is the product of the two cosines' coefficients of the t-th Hermite polynomial.
     return np.einsum("ta,tb->tab", loadings, loadings).reshape(len(terms), -1).astype(np.float32)
@@ -142,8 +142,8 @@ def _copula_series(order: int) -> np.ndarray:
 
 def _clustering(basis: Basis, d: int) -> Array:
     """Measure how much more the distances vary than those between normal rows, whose squares follow a gamma law."""
-    near, far = gammaincinv(d / 2, PAIR_SHARES[[0, -1]].astype(float))
-    return 2 * (jnp.log(basis.bandwidths[-1] / basis.bandwidths[0]) - math.log(far / near) / 2)
+    near, far = scipy.special.gammaincinv(d / 2, PAIR_SHARES[[0, -1]].astype(float))
+    return 2 * (xp.log(basis.bandwidths[-1] / basis.bandwidths[0]) - math.log(far / near) / 2)
 
 
 def _salience(z: Array) -> Array:
@@ -154,13 +154,13 @@ def _salience(z: Array) -> Array:
 def _standing_out(salience: Array, prior: Array, candidates: int) -> Array:
     """Return the log of the mean Bayes factor over all the candidates, scaled so that a factor of e^5 gives 1."""
     if not salience.size:
-        return jnp.float32(0)
-    return (logsumexp(jnp.where(prior > 0, salience, -1e4)) - math.log(candidates)) / 5
+        return xp.float32(0)
+    return (special.logsumexp(xp.where(prior > 0, salience, -1e4)) - math.log(candidates)) / 5
 
 
 def _favouring(prior: Array, salience: Array) -> Array:
     """Mix the prior shares with the posterior ones. The cap leaves something for other places when many stand out."""
-    boost = jnp.exp(jnp.minimum(salience, 1 + math.log(max(len(prior), 1))))
+    boost = xp.exp(xp.minimum(salience, 1 + math.log(max(len(prior), 1))))
     return _EVEN_SHARE * _normalised(prior) + (1 - _EVEN_SHARE) * _normalised(prior * boost)
 
 
@@ -175,14 +175,14 @@ def mix_of_counts(d: int) -> np.ndarray:
 
 def floored(logits: Array, present: Array | bool = True) -> Array:
     """Turn the logits of the statistics that are present into log weights, with a floor."""
-    return jnp.log(jax.nn.softmax(jnp.where(present, logits, -1e4)) + _LEAST_WEIGHT)
+    return xp.log(nn.softmax(xp.where(present, logits, -1e4)) + _LEAST_WEIGHT)
 
 
 def log_weights(names: Sequence[tuple[str, str]], d: int, traits: Traits) -> Array:
     levels, slopes = np.split(np.array([TABLE[name] for name in names], np.float32), [len(FEATURE_COUNTS)], axis=1)
-    return floored((levels @ mix_of_counts(d)).astype(np.float32) + matmul(slopes, jnp.stack(traits)))
+    return floored((levels @ mix_of_counts(d)).astype(np.float32) + matmul(slopes, xp.stack(traits)))
 
 
 def favouring_means(weights: Array, names: Sequence[tuple[str, str]]) -> Array:
     """Pairs, strata and several samples mostly come from experiments, where a treatment moves a mean."""
-    return jnp.log(jnp.exp(weights) + np.array([_MEAN_WEIGHTS.get(name, 0) for name in names], np.float32))
+    return xp.log(xp.exp(weights) + np.array([_MEAN_WEIGHTS.get(name, 0) for name in names], np.float32))

@@ -4,17 +4,18 @@ import abc
 import dataclasses
 from typing import ClassVar, Generic, Self, TypeVar
 
-import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core import sizes
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import check_fields, field_values, pytree, static, traced
-from c2st_jax.core.loops import at, pad_rows, repeat
+from c2st_jax.core.loops import pad_rows
 from c2st_jax.core.method import AbstractLearner, AbstractMethod, Details, Outcome, check_groups
+from c2st_jax.core.primitives import at, repeat
 from c2st_jax.core.protocols import Classifies, HasLengths, RestoresDetails
 from c2st_jax.core.random import choose, subkeys
 from c2st_jax.core.rescaling import Invariance, Rescaling
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, mean_of, quotient, train_rows, zero_padding
 from c2st_jax.kit.base import report
 from c2st_jax.kit.classifier import ClassifierTest
@@ -61,6 +62,10 @@ class Independence(AbstractMethod, Generic[M]):
     def invariance(self) -> Invariance:
         return self.method.invariance
 
+    @property
+    def trains(self) -> bool:
+        return self.method.trains
+
     def in_units(self, units: Rescaling) -> Self:
         method = self.method
         return dataclasses.replace(self, method=method.in_units(units)) if isinstance(method, HasLengths) else self
@@ -78,7 +83,7 @@ class Independence(AbstractMethod, Generic[M]):
 
 
 def _pairs(x: Array, x_rows: Array, y: Array, y_rows: Array) -> Array:
-    return jnp.concatenate([at(x, x_rows), at(y, y_rows)], axis=1)
+    return xp.concatenate([at(x, x_rows), at(y, y_rows)], axis=1)
 
 
 @pytree
@@ -105,14 +110,18 @@ class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
             )
         self.method.validate(Shape(shape.n, shape.n, shape.d))
 
+    def numpy_seconds(self, shape: Shape) -> float:
+        # The witness scores about 16 pairings of each row, and a kernel's may sum over all the training rows.
+        return self.method.numpy_seconds(Shape(4 * shape.n, 4 * shape.n, shape.d)) + 5e-8 * shape.n**2
+
     def _training(self, key: Array, x: Array, y: Array, rows: Count) -> Batch:
         """Return two samples: the first `rows` with y shuffled, and the same rows as they are."""
         # Leftover rows also train, and there are fewer of those than blocks.
         units = len(x) // self.group
         room = min(train_rows(units, self.method.train_fraction) + ceil_div(units, _BLOCK_ROWS), units) * self.group
         place = indices(2 * room)
-        x_rows = jnp.where(place < rows, place, jnp.minimum(place - rows, room - 1))
-        y_rows = jnp.where(place < rows, pad_rows(choose(key, rows, room), 2 * room), x_rows)
+        x_rows = xp.where(place < rows, place, xp.minimum(place - rows, room - 1))
+        y_rows = xp.where(place < rows, pad_rows(choose(key, rows, room), 2 * room), x_rows)
         return Batch(zero_padding(_pairs(x, x_rows, y, y_rows), 2 * rows), (rows, rows))
 
     def test_pairs(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
@@ -133,14 +142,14 @@ class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
         def add_table(table: Count, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             score_sums, call_counts, largest = sums
             block: Count = quotient(table, group)
-            first = jnp.minimum(training + block * size, units - size) * group + sizes.remainder(table, group)
-            pairs = _pairs(x, first + jnp.minimum(cell // size, size - 1) * group, y, first + cell % size * group)
-            values = zero_padding(learner.score(model, pairs, cells), jnp.where(block < blocks, cells, 0))
-            scores = jnp.tanh(values / 2) if is_classifier else values
-            return score_sums + scores, call_counts + (values > 0), jnp.maximum(largest, jnp.abs(scores).max())
+            first = xp.minimum(training + block * size, units - size) * group + sizes.remainder(table, group)
+            pairs = _pairs(x, first + xp.minimum(cell // size, size - 1) * group, y, first + cell % size * group)
+            values = zero_padding(learner.score(model, pairs, cells), xp.where(block < blocks, cells, 0))
+            scores = xp.tanh(values / 2) if is_classifier else values
+            return score_sums + scores, call_counts + (values > 0), xp.maximum(largest, xp.abs(scores).max())
 
-        zeros = jnp.zeros(len(cell), jnp.float32)
-        scores, calls, largest = repeat(blocks * group, add_table, (zeros, zeros, jnp.float32(0)))
+        zeros = xp.zeros(len(cell), xp.float32)
+        scores, calls, largest = repeat(blocks * group, add_table, (zeros, zeros, xp.float32(0)))
         pairings = draw_pairings(null_key, size, _BLOCK_ROWS, self.method.permutations)
         row = indices(_BLOCK_ROWS)
         partners = pairings.partners(pairings.order[None], pairings.shift[None], row[:, None])
@@ -148,16 +157,16 @@ class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
         def advantages(sums: Array) -> Array:
             """Return for each pairing the mean over its pairs less the mean over all other pairs."""
             table = (sums - mean_of(sums, cells)) / as_float(blocks * group)
-            paired = at(table, jnp.minimum(row, size - 1)[:, None] * size + partners)
+            paired = at(table, xp.minimum(row, size - 1)[:, None] * size + partners)
             return mean_of(paired, size) * as_float(size) / as_float(size - 1)
 
-        details |= {"model": model, "rows_tested": jnp.int32(blocks * size * group)}
+        details |= {"model": model, "rows_tested": xp.int32(blocks * size * group)}
         statistics = advantages(calls if by_accuracy else scores)
         statistic = statistics[0] / 2 if is_classifier else statistics[0]
         if is_classifier:
             details |= {"accuracy": (1 + advantages(calls)[0]) / 2}
         pvalue = resampled_pvalue(statistics, 32 * EPS * (1 if by_accuracy else largest))
-        ok = fitted & jnp.isfinite(scores).all()
+        ok = fitted & xp.isfinite(scores).all()
         return report(details["accuracy"] if by_accuracy else statistic, pvalue, details, ok)
 
 
@@ -185,6 +194,6 @@ class HalvedRows(Independence[AbstractMethod]):
         shuffle_key, test_key = subkeys(key, 2)
         half = train_rows(count, 0.5, self.group)
         place = indices(len(x))
-        shuffled = half + at(self._shuffle(shuffle_key, count - half, len(x)), jnp.maximum(place - half, 0))
-        rows = zero_padding(_pairs(x, place, y, jnp.where(place < half, place, shuffled)), count)
+        shuffled = half + at(self._shuffle(shuffle_key, count - half, len(x)), xp.maximum(place - half, 0))
+        rows = zero_padding(_pairs(x, place, y, xp.where(place < half, place, shuffled)), count)
         return self.method.run(test_key, Batch(rows, (half, count - half), self.group))

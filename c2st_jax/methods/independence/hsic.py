@@ -5,15 +5,16 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax.numpy as jnp
 from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import pytree
 from c2st_jax.core.limits import MOST_HSIC_PERMUTATIONS, check_limit
-from c2st_jax.core.loops import at, at_width, half_and_full_width, map_blocks, repeat
+from c2st_jax.core.loops import at_width, half_and_full_width, map_blocks
 from c2st_jax.core.method import Details, Outcome
+from c2st_jax.core.primitives import at, repeat
 from c2st_jax.core.random import subkeys
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, mean_of, zero_padding
 from c2st_jax.kit.base import check_quadratic_size, report
 from c2st_jax.methods.independence.base import Independence
@@ -51,6 +52,9 @@ class KernelIndependence(Independence[K]):
     def memory(self, shape: Shape) -> int:
         return 12 * (max(_BLOCK_CELLS, (shape.n + shape.m) * shape.d) * 8 + 4 * self.method.permutations * self.group)
 
+    def numpy_seconds(self, shape: Shape) -> float:
+        return 1e-3 + shape.n * max(shape.n, self.method.permutations * self.group) * (3e-8 + 1e-9 * shape.d)
+
     def test_pairs(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         x_key, y_key, null_key = subkeys(key, 3)
         pairings = draw_pairings(null_key, count, len(x), self.method.permutations, self.group)
@@ -60,9 +64,9 @@ class KernelIndependence(Independence[K]):
         traces, x_size = at_width(count, half_and_full_width(len(x)), at_given_width)
         n = as_float(count)
         statistics = traces / n**2
-        y_size = zero_padding(jnp.abs(y_entries(indices(len(x)), indices(len(x)))), count).max()
-        tolerance = 16 * EPS * (jnp.abs(statistics).max() + x_size * y_size / n**2.5) + EPS**1.5
-        details = {name: jnp.stack([x_details[name], y_details[name]]) for name in x_details}
+        y_size = zero_padding(xp.abs(y_entries(indices(len(x)), indices(len(x)))), count).max()
+        tolerance = 16 * EPS * (xp.abs(statistics).max() + x_size * y_size / n**2.5) + EPS**1.5
+        details = {name: xp.stack([x_details[name], y_details[name]]) for name in x_details}
         return report(statistics[0], resampled_pvalue(statistics, tolerance), details)
 
 
@@ -90,9 +94,9 @@ class DistanceCovariance(KernelIndependence[Energy]):
 
     def _centred_kernel(self, key: Array, rows: Array, count: Count) -> tuple[Entries, Details]:
         rows = zero_padding(self.method.scaler(key, rows, count)(rows), count)
-        means = _row_means(lambda a, b: jnp.sqrt(squared_distances(a, b)), rows, count)
-        scale = jnp.maximum(mean_of(means, count), 1e-30)
-        return _double_centred(lambda a, b: -jnp.linalg.norm(a - b, axis=1) / scale, rows, -means / scale, count), {}
+        means = _row_means(lambda a, b: xp.sqrt(squared_distances(a, b)), rows, count)
+        scale = xp.maximum(mean_of(means, count), 1e-30)
+        return _double_centred(lambda a, b: -xp.linalg.norm(a - b, axis=1) / scale, rows, -means / scale, count), {}
 
 
 def _row_means(between_all: Callable[[Array, Array], Array], rows: Array, count: Count) -> Array:
@@ -113,23 +117,23 @@ def _double_centred(row_by_row: Callable[[Array, Array], Array], rows: Array, me
 def _traces(of_x: Entries, of_y: Entries, pairings: Pairings, features: int, width: int) -> tuple[Array, Array]:
     """Return the sum of the entries' products under each pairing, and that of the absolute entries of x."""
     n, size = pairings.rows, max(min(_BLOCK_CELLS // (width * features), _MOST_BLOCK_ROWS), 1)
-    i = jnp.broadcast_to(jnp.minimum(indices(width), n - 1)[None], (size, width))
+    i = xp.broadcast_to(xp.minimum(indices(width), n - 1)[None], (size, width))
 
     def of_order(order: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
         def add_diagonals(block: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             lags = (block * size + indices(size))[:, None]
             j, real = (i + lags) % n, (indices(width) < n)[None] & (2 * lags <= n)
             # The matrices are symmetric, so diagonal t stands for n - t too.
-            x_part = jnp.where(real, of_x(i, j) * jnp.where((lags == 0) | (2 * lags == n), 1, 2), 0)
-            y_part = jnp.where(real, of_y(pairings.partners(order, 0, i), pairings.partners(order, 0, j)), 0)
-            spectra = jnp.conj(jnp.fft.rfft(x_part, 2 * width)) * jnp.fft.rfft(y_part, 2 * width)
-            return sums[0] + spectra.sum(0), sums[1] + jnp.abs(x_part).sum()
+            x_part = xp.where(real, of_x(i, j) * xp.where((lags == 0) | (2 * lags == n), 1.0, 2.0), 0)
+            y_part = xp.where(real, of_y(pairings.partners(order, 0, i), pairings.partners(order, 0, j)), 0)
+            spectra = xp.conj(xp.fft.rfft(x_part, 2 * width)) * xp.fft.rfft(y_part, 2 * width)
+            return sums[0] + spectra.sum(0), sums[1] + xp.abs(x_part).sum()
 
-        start = jnp.zeros(width + 1, jnp.complex64), jnp.float32(0)
+        start = xp.zeros(width + 1, xp.complex64), xp.float32(0)
         spectrum, x_size = repeat(ceil_div(n // 2 + 1, size), add_diagonals, start)
         # The transform is padded, so a cyclic shift by s is the plain ones by s and by s - n.
-        plain = jnp.fft.irfft(spectrum, 2 * width)
+        plain = xp.fft.irfft(spectrum, 2 * width)
         cyclic = at(plain, pairings.shift) + at(plain, pairings.shift - n + 2 * width)
-        return jnp.where(pairings.order == order, cyclic, so_far[0]), x_size
+        return xp.where(pairings.order == order, cyclic, so_far[0]), x_size
 
-    return repeat(pairings.order_count, of_order, (jnp.zeros(len(pairings.order), jnp.float32), jnp.float32(0)))
+    return repeat(pairings.order_count, of_order, (xp.zeros(len(pairings.order), xp.float32), xp.float32(0)))

@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.special import logsumexp
+from jax import Array
 
 from c2st_jax.core.batch import Shape
 from c2st_jax.core.fields import pytree
-from c2st_jax.core.loops import at, block_rows, fold_blocks, in_blocks, map_blocks, matmul, pad_rows
+from c2st_jax.core.loops import block_rows, fold_blocks, in_blocks, map_blocks, pad_rows
 from c2st_jax.core.method import Outcome
 from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.primitives import at, map_in_batches, matmul
 from c2st_jax.core.random import subkeys
+from c2st_jax.core.runners import lax, special, xp
 from c2st_jax.core.sizes import Count, as_float, indices, least, mean_of, zero_padding
 from c2st_jax.kit.base import BYTES_A_PERMUTATION, report
 from c2st_jax.methods.fused.method import EVIDENCE_TOLERANCE, REFERENCE_ROWS, Fused
@@ -38,6 +38,7 @@ _ORDER_SHARES = np.array([0.15, 0.25, 0.25, 0.17, 0.11, 0.07], np.float32)
 # These weights and those shares are heuristics, which change the power and never the level.
 _WEIGHTS = {"linear": 3.0, "one pair": 2.0, "all linear": 1.5, "all pairs": 0.5, "spreads": 0.5, "smooth": 5.0}
 _MOST_FEATURES = 100  # A variable has at most this many single features.
+_MATRIX = (-2, -1)  # These are the axes of one pairing's sums.
 
 
 @pytree
@@ -54,20 +55,31 @@ class CanonicalCorrelations(Independence[Hotelling]):
                 f"{shape.n}. Use fewer features, or 'auto'."
             )
 
+    def numpy_seconds(self, shape: Shape) -> float:
+        of_pairings = _seconds_of_pairings(shape.n, self.x_width, shape.d - self.x_width, self.method.permutations)
+        return of_pairings + 3e-10 * shape.d**2 * (shape.d + shape.n)
+
     def test_pairs(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         of_x, of_y = (whiten(rows, count).rows for rows in (x, y))
         pairings = draw_pairings(key, count, len(x), self.method.permutations, self.group)
-        traces = _over_pairings(pairings, of_x, of_y, lambda sums: (sums**2).sum())
-        return report(traces[0], resampled_pvalue(jnp.sqrt(traces), 64 * EPS * (1 + jnp.sqrt(traces[0]))), {})
+        traces = _over_pairings(pairings, of_x, of_y, lambda sums: (sums**2).sum(_MATRIX))
+        return report(traces[0], resampled_pvalue(xp.sqrt(traces), 64 * EPS * (1 + xp.sqrt(traces[0]))), {})
 
 
 @pytree
 class FusedIndependence(Independence[Fused]):
     """`auto` fuses, as `Fused` does, the correlations of single features and of smooth functions of each variable."""
 
+    compile_seconds = 2.5
+
     def memory(self, shape: Shape) -> int:
         of_rows = 4 * (shape.n + shape.m) * (12 * shape.d + 8 * int(_ORDERS[-1]))
         return of_rows + 2**26 + (BYTES_A_PERMUTATION + 4 * self.group) * self.method.permutations
+
+    def numpy_seconds(self, shape: Shape) -> float:
+        p, q = (min(6 * d, _MOST_FEATURES) + _ORDERS[-1] for d in (self.x_width, shape.d - self.x_width))
+        of_features = 2e-7 * shape.n * shape.d + 1e-9 * min(self.method.landmarks, shape.n) ** 3
+        return of_features + _seconds_of_pairings(shape.n, p, q, self.method.permutations)
 
     def test_pairs(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         x_key, y_key, null_key = subkeys(key, 3)
@@ -76,7 +88,7 @@ class FusedIndependence(Independence[Fused]):
         families = _single_evidence(pairings, of_x, of_y)
         families["smooth"] = _smooth_evidence(pairings, of_x.smooth, of_y.smooth)
         total = sum(_WEIGHTS[kind] for kind in families)
-        fused = logsumexp(jnp.stack([families[kind] + math.log(_WEIGHTS[kind] / total) for kind in families]), 0)
+        fused = special.logsumexp(xp.stack([families[kind] + math.log(_WEIGHTS[kind] / total) for kind in families]), 0)
         return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE), {})
 
 
@@ -96,7 +108,7 @@ def _expand(key: Array, rows: Array, count: Count, landmarks: int) -> _Expansion
     if len(ranks) == 1:
         waves = _standardised(rank_cosines(ranks, _ORDERS[-1])[0].T, count)
         # Ties make the cosines collinear. The ridge then silences the later ones.
-        ridge = 1e-3 * jnp.eye(waves.shape[1], dtype=jnp.float32)
+        ridge = 1e-3 * xp.eye(waves.shape[1], dtype=xp.float32)
         smooth = matmul(waves, whitener(matmul(waves.T, waves) / as_float(count) + ridge).T)
     else:
         smooth = _kernel_components(scores, count, chosen, landmarks)
@@ -108,7 +120,7 @@ def _expand(key: Array, rows: Array, count: Count, landmarks: int) -> _Expansion
     single = [scores, scores**2] if 2 * d <= _MOST_FEATURES else [scores]
     if 1 < len(ranks) <= 8:  # The scores and their squares already stand for the first two cosines.
         single.append(rank_cosines(ranks, 6)[:, 2:].reshape(-1, len(rows)).T)
-    return _Expansion(_standardised(jnp.concatenate(single, axis=1), count), smooth, d, len(single) > 1)
+    return _Expansion(_standardised(xp.concatenate(single, axis=1), count), smooth, d, len(single) > 1)
 
 
 def _standardised(columns: Array, count: Count) -> Array:
@@ -122,8 +134,8 @@ def _kernel_components(points: Array, count: Count, chosen: Array, landmarks: in
     bandwidth = 0.7 * distance_quantiles(centres, count, 0.25)  # This is a heuristic.
 
     def kernels(rows: Array) -> Array:
-        values = jnp.exp(-0.5 * squared_distances(rows, centres) / bandwidth**2)
-        return jnp.where((indices(len(centres)) < count)[None], values, 0)
+        values = xp.exp(-0.5 * squared_distances(rows, centres) / bandwidth**2)
+        return xp.where((indices(len(centres)) < count)[None], values, 0)
 
     reference = kernels(at(points, chosen))
     means = mean_of(reference, references)[None]
@@ -139,12 +151,12 @@ def _single_evidence(pairings: Pairings, of_x: _Expansion, of_y: _Expansion) -> 
 
     def summarise(sums: Array) -> dict[str, Array]:
         z = scale * sums
-        linear = z[:p, :q]
+        linear = z[..., :p, :q]
         families = {"linear": _mean_evidence(linear), "one pair": _mean_evidence(z)}
-        if linear.size > 1:
-            families |= {"all linear": (linear**2).sum(), "all pairs": (z**2).sum()}
+        if p * q > 1:
+            families |= {"all linear": (linear**2).sum(_MATRIX), "all pairs": (z**2).sum(_MATRIX)}
             if of_x.has_squares and of_y.has_squares:
-                families["spreads"] = z[p : 2 * p, q : 2 * q].sum()
+                families["spreads"] = z[..., p : 2 * p, q : 2 * q].sum(_MATRIX)
         return families
 
     families = _over_pairings(pairings, of_x.single, of_y.single, summarise)
@@ -158,7 +170,7 @@ def _single_evidence(pairings: Pairings, of_x: _Expansion, of_y: _Expansion) -> 
 
 
 def _mean_evidence(z: Array) -> Array:
-    return logsumexp(evidence_of_deviate(z)) - math.log(z.size)
+    return special.logsumexp(evidence_of_deviate(z), _MATRIX) - math.log(math.prod(z.shape[-2:]))
 
 
 def _smooth_evidence(pairings: Pairings, of_x: Array, of_y: Array) -> Array:
@@ -167,23 +179,23 @@ def _smooth_evidence(pairings: Pairings, of_x: Array, of_y: Array) -> Array:
     in_x, in_y = ((np.arange(features.shape[1]) < _ORDERS[:, None]).astype(np.float32) for features in (of_x, of_y))
     squares = _over_pairings(pairings, of_x, of_y, lambda sums: matmul(matmul(in_x, (scale * sums) ** 2), in_y.T))
     terms = np.outer(_ORDERS, _ORDERS).astype(np.float32)[..., None]
-    evidence = evidence_of_squares(jnp.moveaxis(squares, 0, -1), terms)
-    return logsumexp(evidence + np.log(np.outer(_ORDER_SHARES, _ORDER_SHARES))[..., None], (0, 1))
+    evidence = evidence_of_squares(xp.moveaxis(squares, 0, -1), terms)
+    return special.logsumexp(evidence + np.log(np.outer(_ORDER_SHARES, _ORDER_SHARES))[..., None], (0, 1))
 
 
 def _deviate_scale(pairings: Pairings, of_x: Array, of_y: Array) -> Array:
     """Return the factors that give the sums of products a variance of 1."""
     count, group = pairings.rows, pairings.group
-    scale = jnp.sqrt(as_float(count - 1)) / as_float(count)
+    scale = xp.sqrt(as_float(count - 1)) / as_float(count)
     if group == 1:
         return scale
 
     def intraclass_correlations(features: Array) -> Array:
         between = mean_of(group_means(features, group) ** 2, count // group)
-        return jnp.clip((group * between - 1) / (group - 1), 0, 1)
+        return xp.clip((group * between - 1) / (group - 1), 0, 1)
 
     # Groups inflate the variance by this design effect (Moulton, 1986).
-    return scale * lax.rsqrt(1 + (group - 1) * jnp.outer(intraclass_correlations(of_x), intraclass_correlations(of_y)))
+    return scale * lax.rsqrt(1 + (group - 1) * xp.outer(intraclass_correlations(of_x), intraclass_correlations(of_y)))
 
 
 def _over_pairings(pairings: Pairings, of_x: Array, of_y: Array, summarise: Callable[[Array], T]) -> T:
@@ -193,10 +205,16 @@ def _over_pairings(pairings: Pairings, of_x: Array, of_y: Array, summarise: Call
 
     def of_pairing(pairing: tuple[Array, Array]) -> T:
         def add(block: Array, sums: Array) -> Array:
-            return sums + matmul(blocks[block].T, at(of_y, pairings.partners(*pairing, block * size + indices(size))))
+            partners = pairings.partners(pairing[0][..., None], pairing[1][..., None], block * size + indices(size))
+            return sums + matmul(blocks[block].T, at(of_y, partners))
 
-        start = jnp.zeros((of_x.shape[1], of_y.shape[1]), jnp.float32)
+        start = xp.zeros((of_x.shape[1], of_y.shape[1]), xp.float32)
         return summarise(fold_blocks(add, start, pairings.rows, size, len(of_x)))
 
     batch = (_CPU_CELLS if on_cpu() else _ACCELERATOR_CELLS) // (max(size, of_x.shape[1]) * of_y.shape[1])
-    return lax.map(of_pairing, (pairings.order, pairings.shift), batch_size=batch if batch > 1 else None)
+    return map_in_batches(of_pairing, (pairings.order, pairings.shift), batch)
+
+
+def _seconds_of_pairings(rows: int, p: int, q: int, permutations: int) -> float:
+    """Estimate the time of `_over_pairings` on NumPy."""
+    return permutations * (rows * (1e-8 + 2e-10 * q + 2e-11 * p * q) + 3e-9 * p * q)

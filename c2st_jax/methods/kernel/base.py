@@ -4,15 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import BOOLEAN, FRACTION, NONE, POSITIVE, one_of, pytree, static, traced
-from c2st_jax.core.loops import at, in_blocks, map_blocks, matmul
+from c2st_jax.core.loops import in_blocks, map_blocks
 from c2st_jax.core.method import Details
+from c2st_jax.core.primitives import at, matmul
 from c2st_jax.core.rescaling import Invariance, Rescaling
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float
 from c2st_jax.kit.base import ResamplingMethod, check_quadratic_size
 from c2st_jax.numerics.distances import KERNEL, Kernel, gram, has_bandwidth, median_distance, tile_rows, tiled_memory
@@ -78,19 +79,19 @@ class KernelMethod(ResamplingMethod):
     def coordinates(self, key: Array, batch: Batch) -> Coordinates:
         scaler = probed_scaler(key, batch.rows, batch.total, per_feature=bool(self.standardize))
         assert scaler.limit is not None
-        bounds = jnp.stack([-scaler.limit, scaler.limit])
+        bounds = xp.stack([-scaler.limit, scaler.limit])
         if self.standardize:
-            return Coordinates(scaler, jnp.float32(1), bounds)
+            return Coordinates(scaler, xp.float32(1), bounds)
         if self.invariance is None:  # A user's kernel gets the rows as they are.
-            zero = jnp.zeros(batch.d, jnp.float32)
-            return Coordinates(Scaler(zero, zero + 1), jnp.float32(1), scaler.inverse(bounds))
+            zero = xp.zeros(batch.d, xp.float32)
+            return Coordinates(Scaler(zero, zero + 1), xp.float32(1), scaler.inverse(bounds))
         # Distances must stay in proportion to those in the data's units, so wild values are not drawn in.
         return Coordinates(scaler._replace(limit=None), scaler.gain[0], bounds)
 
     def untuned_bandwidth(self, batch: Batch, coordinates: Coordinates, key: Array | None = None) -> Array:
         """Return the fixed bandwidth, or else the median distance between some rows of a scaled batch."""
         if not isinstance(self.bandwidth, str):
-            return jnp.float32(self.bandwidth) * coordinates.gain
+            return xp.float32(self.bandwidth) * coordinates.gain
         if key is None:
             return leading_median(batch, MEDIAN_ROWS)
         chosen, count = draw_rows(key, batch.total, batch.capacity, MEDIAN_ROWS)  # These ignore the labels.
@@ -114,10 +115,10 @@ class MeanKernels(NamedTuple):
         weights = as_float(kept.is_y) / as_float(kept.m) - as_float(kept.is_x) / as_float(kept.n)
         return cls(scaler, bandwidth, kept.with_rows(scaler(kept.rows)).rows, weights)
 
-    def score(self, kernel: Kernel, rows: Array, count: Count | None) -> Array:
+    def score(self, between: Callable[[Array, Array], Array], rows: Array, count: Count | None) -> Array:
         def difference(block: Array) -> Array:
-            values = gram(kernel, block, self.rows, self.bandwidth)
-            return matmul(jnp.where(self.weights[None] == 0, 0, values), self.weights)
+            values = between(block, self.rows)
+            return matmul(xp.where(self.weights[None] == 0, 0, values), self.weights)
 
         return map_blocks(difference, self.scaler(rows), _SCORING_ROWS, count)
 
@@ -128,7 +129,7 @@ class MMD(KernelMethod):
 
     def score(self, model: MeanKernels, rows: Array, count: Count | None = None) -> Array:
         """Return the mean kernel value between each row and y, less that with x."""
-        return model.score(self.kernel, rows, count)
+        return model.score(lambda a, b: gram(self.kernel, a, b, model.bandwidth), rows, count)
 
 
 def leading_median(shuffled: Batch, rows: int = ROUGH_MEDIAN_ROWS) -> Array:
@@ -148,6 +149,10 @@ class TiledMethod(ResamplingMethod):
 
     def memory(self, shape: Shape) -> int:
         return super().memory(shape) + tiled_memory(shape, self.permutations)
+
+    def numpy_seconds(self, shape: Shape) -> float:
+        a_pair = 3e-9 + 1e-11 * shape.d + 1.6e-11 * self.permutations / shape.group**2
+        return super().numpy_seconds(shape) + (shape.n + shape.m) ** 2 * a_pair * int(shape.design.contrasts)
 
     def _relabellings(self, key: Array, batch: Batch, order: Array | None = None) -> Array:
         """Return the `relabellings`, in blocks that are as long as the side of a tile."""

@@ -3,17 +3,18 @@
 import dataclasses
 from typing import Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.designs import ALL_SCHEMES, Strata
 from c2st_jax.core.fields import BOOLEAN, NONE, pytree, static
-from c2st_jax.core.loops import at, in_blocks, matmul
+from c2st_jax.core.loops import in_blocks
 from c2st_jax.core.method import Outcome
+from c2st_jax.core.primitives import at, matmul
 from c2st_jax.core.random import choose, subkeys
 from c2st_jax.core.rescaling import Invariance, Rescaling
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, indices
 from c2st_jax.kit.base import MAX_QUADRATIC_ROWS, MAX_ROWS, report
 from c2st_jax.methods.kernel.base import MeanKernels, TiledMethod, unit_tiles
@@ -81,17 +82,17 @@ class Energy(TiledMethod):
             return _energy_distances(batch.with_rows(mixed), labels, chosen.strata(), order)
 
         distances, tolerance = between_samples(batch, of_two)
-        statistic = jnp.maximum(distances[0], 0) / (1 if self.standardize else scaler.gain[0])
-        model = MeanKernels.of(batch.shuffled(shuffle_key), scaler, jnp.float32(1))
+        statistic = xp.maximum(distances[0], 0) / (1 if self.standardize else scaler.gain[0])
+        model = MeanKernels.of(batch.shuffled(shuffle_key), scaler, xp.float32(1))
         return report(statistic, resampled_pvalue(distances, tolerance), {"model": model})
 
     def score(self, model: MeanKernels, rows: Array, count: Count | None = None) -> Array:
         """Return the mean distance from each row to x, less that to y."""
-        return model.score(lambda a, b: -jnp.sqrt(squared_distances(a, b)), rows, count)
+        return model.score(lambda a, b: -xp.sqrt(squared_distances(a, b)), rows, count)
 
 
 def _root(squares: Array) -> Array:
-    return jnp.sqrt(squares + 1e-30)  # The offset keeps the gradient finite at zero.
+    return xp.sqrt(squares + 1e-30)  # The offset keeps the gradient finite at zero.
 
 
 def _kernel(a: Array, b: Array) -> Array:
@@ -118,11 +119,11 @@ def _energy_distances(batch: Batch, labels: Array, strata: Strata, order: Array)
         distances, squares = sums
         k = tile(i, j)
         if batch.design.large_strata:
-            k *= strata.at(units[i], is_real(i)).emphasis(strata.at(units[j], is_real(j))) / mean_emphasis
+            k = k * (strata.at(units[i], is_real(i)).emphasis(strata.at(units[j], is_real(j))) / mean_emphasis)
         # A tile above the diagonal stands for its mirror image too.
-        k = jnp.where(is_real(i)[:, None] & is_real(j)[None], k * jnp.where(i == j, jnp.float32(1), 2), 0)
+        k = xp.where(is_real(i)[:, None] & is_real(j)[None], k * xp.where(i == j, xp.float32(1), 2), 0)
         return distances + (weights(i) * matmul(k, weights(j))).sum(0), squares + (k**2).sum()
 
-    start = jnp.zeros(draws, jnp.float32), jnp.float32(0)
+    start = xp.zeros(draws, xp.float32), xp.float32(0)
     distances, squares = fold_upper_tiles(add_tile, start, count, size, batch.capacity // batch.group)
-    return distances, 16 * EPS * jnp.sqrt(squares / as_float(count)) / information
+    return distances, 16 * EPS * xp.sqrt(squares / as_float(count)) / information

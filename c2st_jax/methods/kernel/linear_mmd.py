@@ -1,15 +1,16 @@
 """The linear-time maximum mean discrepancy test."""
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ROWS_OR_GROUPS
 from c2st_jax.core.fields import FRACTION, one_of, pytree, static
-from c2st_jax.core.loops import at, block_rows, fold_blocks
+from c2st_jax.core.loops import block_rows, fold_blocks
 from c2st_jax.core.method import AbstractLearner, Fit, Outcome
+from c2st_jax.core.primitives import at
 from c2st_jax.core.random import subkeys
+from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, indices, least, most, quotient, remainder, zero_padding
 from c2st_jax.kit.base import check_split, held_fixed, report, row_counts
 from c2st_jax.methods.kernel.base import MMD, MeanKernels, leading_median
@@ -99,7 +100,7 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
         rows, starts = model.scaler(held_out.rows), (0, half, held_out.n, held_out.n + half)
         xa, xb, ya, yb = (lax.dynamic_slice_in_dim(rows, start, room) for start in starts)
         xa, ya, signs = swap_at_random(swap_key, xa, ya, group)
-        left, right = jnp.concatenate([xa, ya, xa, xb]), jnp.concatenate([xb, yb, yb, ya])
+        left, right = xp.concatenate([xa, ya, xa, xb]), xp.concatenate([xb, yb, yb, ya])
         h = group_means(zero_padding(signs * _h(paired_kernel(self.kernel, left, right, model.bandwidth)), half), group)
         used = training.n + 2 * half
         details |= {"model": model, "rows_used": row_counts(used, used), "rows_tested": row_counts(2 * half, 2 * half)}
@@ -108,10 +109,10 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
     def _pvalue(self, key: Array, h: Array, terms: Count) -> PValue:
         if self.null == "asymptotic":
             mean = h.sum() / as_float(terms)
-            error = jnp.linalg.norm(zero_padding(h - mean, terms)) * lax.rsqrt(as_float(terms - 1) * as_float(terms))
-            return PValue.from_formula(jnp.where(error == 0, 0, log_normal_tail(mean / error)))
+            error = xp.linalg.norm(zero_padding(h - mean, terms)) * lax.rsqrt(as_float(terms - 1) * as_float(terms))
+            return PValue.from_formula(xp.where(error == 0, 0, log_normal_tail(mean / error)))
         sums = flipped_sums(key, h[:, None], terms, self.permutations)[0]
-        log_bound = _LOG_TAIL_FACTOR + log_normal_tail(h.sum() / jnp.linalg.norm(h))
+        log_bound = _LOG_TAIL_FACTOR + log_normal_tail(h.sum() / xp.linalg.norm(h))
         return sign_flip_pvalue(sums, h[:, None], log_bound if self.null == "auto" else None)
 
     def _most_powerful(self, batch: Batch) -> Array:
@@ -128,8 +129,8 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
             term = block * size + indices(size)
             a = remainder(term, n)
             b = remainder(a + batch.group * (quotient(term, n) + 1), n)
-            left = at(batch.rows, jnp.concatenate([a, a + n, a, b]))
-            right = at(batch.rows, jnp.concatenate([b, b + n, b + n, a + n]))
+            left = at(batch.rows, xp.concatenate([a, a + n, a, b]))
+            right = at(batch.rows, xp.concatenate([b, b + n, b + n, a + n]))
             squared = ((left - right) ** 2).sum(1)
 
             def moments(bandwidth: Array) -> Array:
@@ -137,17 +138,17 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
                     h = _h(radial_kernel(self.kernel, squared * bandwidth**-2))
                 else:
                     h = _h(paired_kernel(self.kernel, left, right, bandwidth))
-                h = jnp.where(term < terms, h, 0)
-                return jnp.stack([h.sum(), (h**2).sum()])
+                h = xp.where(term < terms, h, 0)
+                return xp.stack([h.sum(), (h**2).sum()])
 
             return sums + lax.map(moments, grid)
 
-        means = fold_blocks(add, jnp.zeros((len(grid), 2), jnp.float32), terms, size, capacity) / as_float(terms)
-        return grid[jnp.argmax(means[:, 0] * lax.rsqrt(means[:, 1] + 1e-8))]  # This rises with mean(h) / sd(h).
+        means = fold_blocks(add, xp.zeros((len(grid), 2), xp.float32), terms, size, capacity) / as_float(terms)
+        return grid[xp.argmax(means[:, 0] * lax.rsqrt(means[:, 1] + 1e-8))]  # This rises with mean(h) / sd(h).
 
 
 def _h(kernel_values: Array) -> Array:
     xx, yy, xy, yx = kernel_values.reshape(4, -1)
     within, between = xx + yy, xy + yx
     # Terms that cancel must give exactly zero, so that equal samples get p = 1.
-    return jnp.where(jnp.abs(within - between) <= 4 * EPS * jnp.abs(within), 0, within - between)
+    return xp.where(xp.abs(within - between) <= 4 * EPS * xp.abs(within), 0, within - between)

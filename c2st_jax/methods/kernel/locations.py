@@ -8,19 +8,20 @@ import abc
 import dataclasses
 from typing import ClassVar, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ROWS_OR_GROUPS
 from c2st_jax.core.fields import BOOLEAN, NON_NEGATIVE, NONE, POSITIVE, Rule, at_least, one_of, pytree, static, traced
 from c2st_jax.core.limits import MOST_LOCATIONS, MOST_MATRIX_FEATURES, MOST_STEPS, check_limit
-from c2st_jax.core.loops import at_width, half_and_full_width, matmul
+from c2st_jax.core.loops import at_width, half_and_full_width
 from c2st_jax.core.method import AbstractLearner, Details, Fit, Outcome
+from c2st_jax.core.primitives import matmul
 from c2st_jax.core.random import subkeys
 from c2st_jax.core.rescaling import Rescaling
+from c2st_jax.core.runners import lax, training_loop, xp
 from c2st_jax.core.sizes import Count, as_float, indices, mean_of
 from c2st_jax.kit.base import check_split, held_fixed, report, row_counts, witness_fraction
 from c2st_jax.methods.kernel.base import Coordinates, KernelMethod, leading_median
@@ -135,6 +136,17 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         learned = features + (shape.d if self.full_matrix else 0)
         return super().memory(shape) + 24 * (shape.n + shape.m + shape.d + features) * learned
 
+    def numpy_seconds(self, shape: Shape) -> float:
+        features = self._location_count * self.features_per_location
+        a_bandwidth = features * (
+            3e-5 + (shape.n + shape.m) * (2e-9 + 2e-11 * (shape.d + features)) + 1e-9 * features**2
+        )
+        return super().numpy_seconds(shape) + len(self.grid) * a_bandwidth + self.full_matrix * 3e-9 * shape.d**3
+
+    @property
+    def trains(self) -> bool:
+        return self.steps > 0
+
     def cpu_width(self, shape: Shape) -> int:
         floats_a_step = 2 * min(shape.n, shape.m) * (self._location_count * self.features_per_location + shape.d)
         return max(2**14 // floats_a_step, 1)
@@ -150,7 +162,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         coordinates = self.coordinates(key, batch)
         batch = coordinates(batch)
         parameters, converged = self._tune(key, batch, coordinates)
-        training = self._features(parameters, self._lift(jnp.concatenate(paired_rows(batch))))
+        training = self._features(parameters, self._lift(xp.concatenate(paired_rows(batch))))
         direction, _ = self._discriminant(differences(training), batch.n)
         middle = mean_of(matmul(direction, training).reshape(2, -1).mean(0), batch.n)
         details = self._kernel_details(parameters, coordinates)
@@ -158,12 +170,12 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         return Fit(Discriminant(coordinates.scaler, parameters, direction, middle), converged, details)
 
     def _kernel_details(self, parameters: Parameters, coordinates: Coordinates) -> dict[str, Array]:
-        bandwidth = jnp.exp(parameters.log_bandwidth if self.per_feature else parameters.log_bandwidth[0])
+        bandwidth = xp.exp(parameters.log_bandwidth if self.per_feature else parameters.log_bandwidth[0])
         if parameters.transform is None:
             return self.bandwidth_details(bandwidth, coordinates)
         root = parameters.transform * (coordinates.gain / bandwidth)
         metric = matmul(root.T, root) / 2
-        return {"metric": metric, "bandwidth": lax.rsqrt(2 * jnp.diagonal(metric))}
+        return {"metric": metric, "bandwidth": lax.rsqrt(2 * xp.diagonal(metric))}
 
     def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, start_key, swap_key, null_key = subkeys(key, 4)
@@ -171,9 +183,9 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         model, converged, details = self.fit(start_key, held_fixed(training))
         x, y = paired_rows(held_out)
         first, second, signs = swap_at_random(swap_key, model.scaler(x), model.scaler(y), batch.group)
-        z = differences(self._features(model.parameters, self._lift(jnp.concatenate([first, second]))))
+        z = differences(self._features(model.parameters, self._lift(xp.concatenate([first, second]))))
         # Equal rows must differ by exactly zero, however their features were rounded.
-        z = group_means(z.T * jnp.where((first == second).all(1), 0, signs)[:, None], batch.group).T
+        z = group_means(z.T * xp.where((first == second).all(1), 0, signs)[:, None], batch.group).T
         pairs, used = held_out.n // batch.group, training.n + held_out.n
         statistic = self._statistic(z, pairs)
         details |= {"model": model, "rows_used": row_counts(used, used), "rows_tested": row_counts(*held_out.counts)}
@@ -185,34 +197,34 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         # Flipping signs leaves z z' alone, and the statistic grows with the length of the whitened sum.
         squares = matmul(z, z.T)
         white = matmul(whitener(self._regularised(squares, squares, pairs)), z).T * lax.rsqrt(as_float(pairs - 1))
-        lengths = jnp.linalg.norm(flipped_sums(key, white, pairs, self.permutations), axis=0)
+        lengths = xp.linalg.norm(flipped_sums(key, white, pairs, self.permutations), axis=0)
         log_bound = _LOG_TAIL_FACTOR + log_chi2_tail(lengths[0] ** 2, len(z))
         return sign_flip_pvalue(lengths, white, log_bound if self.null == "auto" else None)
 
     def _lift(self, rows: Array) -> Array:
         """Return each row u as a column (u, its squares or their sum, 1). A CPU vectorises over the last axis."""
-        rows = jnp.clip(rows, -_FARTHEST, _FARTHEST) if isinstance(self.kernel, str) else rows
+        rows = xp.clip(rows, -_FARTHEST, _FARTHEST) if isinstance(self.kernel, str) else rows
         squares = rows**2 if self.per_feature else (rows**2).sum(1, keepdims=True)
-        return jnp.concatenate([rows, squares, jnp.ones_like(rows[:, :1])], axis=1).T
+        return xp.concatenate([rows, squares, xp.ones_like(rows[:, :1])], axis=1).T
 
     def _transformed(self, parameters: Parameters, lifted: Array) -> tuple[Array, Array]:
         """Return the locations and the lifted rows after the map of a full matrix, where the kernel is round."""
         if parameters.transform is None:
             return parameters.locations, lifted
-        columns = jnp.clip(matmul(parameters.transform, lifted[:-2]), -_FARTHEST, _FARTHEST)
-        lifted = jnp.concatenate([columns, (columns**2).sum(0, keepdims=True), lifted[-1:]])
+        columns = xp.clip(matmul(parameters.transform, lifted[:-2]), -_FARTHEST, _FARTHEST)
+        lifted = xp.concatenate([columns, (columns**2).sum(0, keepdims=True), lifted[-1:]])
         return self._mapped(parameters.locations, parameters.transform), lifted
 
     def _regularised(self, scatter: Array, rounded: Array, pairs: Count) -> Array:
         """Return scatter / (pairs - 1) + ridge, for a scatter matrix that has the rounding errors of `rounded`."""
         # The floor lets float32 factorise a singular matrix, as when there are fewer pairs than features.
         floor = 2e-6 * rounded / as_float(pairs - 1) + 1e-20
-        ridge = jnp.where(diagonal_mask(len(scatter)), jnp.float32(self.ridge) + floor, 0)
+        ridge = xp.where(diagonal_mask(len(scatter)), xp.float32(self.ridge) + floor, 0)
         return scatter / as_float(pairs - 1) + ridge
 
     def _statistic(self, z: Array, pairs: Count) -> Array:
         mean = z.sum(1) / as_float(pairs)
-        centred = jnp.where((indices(z.shape[1]) < pairs)[None], z - mean[:, None], 0)
+        centred = xp.where((indices(z.shape[1]) < pairs)[None], z - mean[:, None], 0)
         scatter = matmul(centred, centred.T)
         return as_float(pairs) * (mean * solve(self._regularised(scatter, scatter, pairs), mean)).sum()
 
@@ -232,7 +244,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         # The derivative of the log objective in each pair's z is the direction times this slope.
         slope = 1 / as_float(pairs) - (combine_rows(direction[None], z) - objective) / as_float(pairs - 1)
         slope = 2 * slope / (objective + 1e-12)
-        slopes = lax.optimization_barrier(jnp.concatenate([-slope, slope], axis=1))
+        slopes = lax.optimization_barrier(xp.concatenate([-slope, slope], axis=1))
         return (features * (direction[:, None] * slopes)).sum()
 
     def _tune(self, key: Array, batch: Batch, coordinates: Coordinates) -> tuple[Parameters, Array | bool]:
@@ -241,7 +253,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
             return self._tune_from(locations, batch, coordinates)
         # Gradient steps find a thin direction slowly, so they start from the Mahalanobis distance.
         white, inverse = _shrunk_whitener(batch, coordinates.bounds)
-        rows = jnp.clip(matmul(batch.rows, white.T), -_FARTHEST, _FARTHEST)
+        rows = xp.clip(matmul(batch.rows, white.T), -_FARTHEST, _FARTHEST)
         tuned, converged = self._tune_from(self._mapped(locations, white), batch.with_rows(rows), coordinates)
         assert tuned.transform is not None
         transform = matmul(tuned.transform, white)
@@ -249,18 +261,18 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
 
     def _search(self, locations: Array, batch: Batch) -> Parameters:
         """Return the parameters with the best bandwidth of the grid."""
-        lifted = self._lift(jnp.concatenate(paired_rows(batch)))
+        lifted = self._lift(xp.concatenate(paired_rows(batch)))
         median = leading_median(batch)
 
         def candidate(log_bandwidth: Array) -> Parameters:
-            log_bandwidths = jnp.full(batch.d if self.per_feature else 1, log_bandwidth)
+            log_bandwidths = xp.full(batch.d if self.per_feature else 1, log_bandwidth)
             return self._with_heights(Parameters(locations, log_bandwidths), lifted)
 
         def objective(log_bandwidth: Array) -> Array:
             return self._discriminant(differences(self._features(candidate(log_bandwidth), lifted)), batch.n)[1]
 
-        grid = jnp.log(median * self.grid)
-        return candidate(grid[jnp.argmax(jnp.nan_to_num(lax.map(objective, grid)) - self._handicaps(batch, median))])
+        grid = xp.log(median * self.grid)
+        return candidate(grid[xp.argmax(xp.nan_to_num(lax.map(objective, grid)) - self._handicaps(batch, median))])
 
     def _with_heights(self, parameters: Parameters, lifted: Array) -> Parameters:
         return parameters  # Only ME rescales its features.
@@ -274,39 +286,41 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         if self._tunes_bandwidth:
             start = self._search(locations, batch)
         else:
-            start = Parameters(locations, jnp.log(self.untuned_bandwidth(batch, coordinates))[None])
+            start = Parameters(locations, xp.log(self.untuned_bandwidth(batch, coordinates))[None])
         if not self.steps:
             return start, True
         if self.full_matrix:
-            start = start._replace(transform=jnp.zeros((batch.d, batch.d), jnp.float32))
+            start = start._replace(transform=xp.zeros((batch.d, batch.d), xp.float32))
 
         def climb(width: int) -> Parameters:
-            lifted = self._lift(jnp.concatenate([x[:width], y[:width]]))
-
-            def loss(parameters: Parameters, step: Array) -> Array:
-                if not self._tunes_bandwidth:
-                    parameters = parameters._replace(log_bandwidth=start.log_bandwidth)
-                surrogate = self._surrogate_loss(_from_identity(parameters), lifted, batch.n)
-                if parameters.transform is None:
-                    return surrogate
-                return surrogate + _PENALTY * (parameters.transform**2).sum() / as_float(batch.n)
-
-            return minimise(loss, start, self.steps, self.learning_rate)
+            return self._climb(start, self._lift(xp.concatenate([x[:width], y[:width]])), batch.n)
 
         # A step needs all its rows twice, so blocks would double its work.
         tuned = at_width(batch.n, half_and_full_width(len(x)), climb)
-        return _from_identity(tuned), jnp.abs(tuned.locations - start.locations).max() < _DIVERGED
+        return _from_identity(tuned), xp.abs(tuned.locations - start.locations).max() < _DIVERGED
+
+    @training_loop("permutations", "null", "train_fraction", "standardize")
+    def _climb(self, start: Parameters, lifted: Array, pairs: Count) -> Parameters:
+        def loss(parameters: Parameters, step: Array) -> Array:
+            if not self._tunes_bandwidth:
+                parameters = parameters._replace(log_bandwidth=start.log_bandwidth)
+            surrogate = self._surrogate_loss(_from_identity(parameters), lifted, pairs)
+            if parameters.transform is None:
+                return surrogate
+            return surrogate + _PENALTY * (parameters.transform**2).sum() / as_float(pairs)
+
+        return minimise(loss, start, self.steps, self.learning_rate)
 
     def _given_locations(self) -> Array:
-        return jnp.asarray(self.init_locations, jnp.float32).reshape(self._location_count, -1)
+        return xp.asarray(self.init_locations, xp.float32).reshape(self._location_count, -1)
 
 
 def _shrunk_whitener(centred: Batch, bounds: Array) -> tuple[Array, Array]:
     """Return a whitening map and its inverse. With few rows for the features, it does little but standardise them."""
-    rows, total = jnp.clip(centred.rows, *bounds[:, None]), as_float(centred.total)
+    rows, total = xp.clip(centred.rows, *bounds[:, None]), as_float(centred.total)
     covariance = matmul(rows.T, rows) / total
-    inflated = covariance * (1 + jnp.maximum(centred.d / total, _LEAST_SHRINKAGE * centred.d))
-    covariance = jnp.where(diagonal_mask(centred.d), jnp.where(covariance > _LEAST_VARIANCE, inflated, 1), covariance)
+    inflated = covariance * (1 + xp.maximum(centred.d / total, _LEAST_SHRINKAGE * centred.d))
+    covariance = xp.where(diagonal_mask(centred.d), xp.where(covariance > _LEAST_VARIANCE, inflated, 1), covariance)
     white = whitener(covariance)
     return white, matmul(covariance, white.T)
 
@@ -322,7 +336,7 @@ def _from_identity(stepped: Parameters) -> Parameters:
 def paired_rows(batch: Batch) -> tuple[Array, Array]:
     """Return two samples of one size. The padding pairs a real row with itself, so its differences are zero."""
     real = (indices(batch.capacity // 2) < batch.n)[:, None]
-    x, y = (jnp.where(real, rows, batch.rows[:1]) for rows in batch.side_by_side())
+    x, y = (xp.where(real, rows, batch.rows[:1]) for rows in batch.side_by_side())
     return x, y
 
 

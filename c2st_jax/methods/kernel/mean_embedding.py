@@ -3,18 +3,17 @@
 import dataclasses
 from typing import Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.fields import pytree
-from c2st_jax.core.loops import matmul
 from c2st_jax.core.method import Details
+from c2st_jax.core.primitives import matmul, set_at
 from c2st_jax.core.protocols import HasLocations
 from c2st_jax.core.random import coin, random_normal
 from c2st_jax.core.rescaling import Rescaling
+from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import as_float, least, mean_of, zero_padding
 from c2st_jax.methods.kernel.base import Coordinates
 from c2st_jax.methods.kernel.locations import Discriminant, LocationTest, Parameters, differences, paired_rows
@@ -94,46 +93,46 @@ class MeanEmbedding(LocationTest, HasLocations[Discriminant]):
     def objective(self, model: Discriminant, batch: Batch, moved: Array, places: Array) -> Array:
         """Return the statistic of samples of one size, with one fitted location moved to each of `places`."""
         fitted = model.parameters
-        lifted = self._lift(model.scaler(jnp.concatenate(paired_rows(batch))))
+        lifted = self._lift(model.scaler(xp.concatenate(paired_rows(batch))))
 
         def statistic(place: Array) -> Array:
-            features = self._features(fitted._replace(locations=fitted.locations.at[moved].set(place)), lifted)
+            features = self._features(fitted._replace(locations=set_at(fitted.locations.copy(), moved, place)), lifted)
             return self._statistic(differences(features), batch.n)
 
-        return jax.lax.map(statistic, model.scaler(places))
+        return lax.map(statistic, model.scaler(places))
 
     def _first_locations(self, key: Array, batch: Batch, coordinates: Coordinates) -> Array:
         if self.init_locations is not None:
             return coordinates.scaler(self._given_locations())
         # A random combination of centred rows has the sample's covariance, with no matrix to factorise.
-        samples = jnp.stack([rows[:_STARTING_ROWS] for rows in batch.side_by_side()], axis=1)
-        samples = jnp.clip(samples, *coordinates.bounds[:, None, None])
+        samples = xp.stack([rows[:_STARTING_ROWS] for rows in batch.side_by_side()], axis=1)
+        samples = xp.clip(samples, *coordinates.bounds[:, None, None])
         count = least(batch.n, _STARTING_ROWS)
         means = mean_of(samples, count)
         mix = zero_padding(random_normal(key, len(samples), 2, (self.n_locations + 1) // 2), count)
         spread = matmul(mix.transpose(1, 2, 0), (samples - means[None]).swapaxes(0, 1))
-        drawn = means[:, None] + spread * jax.lax.rsqrt(as_float(count))
+        drawn = means[:, None] + spread * lax.rsqrt(as_float(count))
         # With an odd count, a coin decides which sample gives the extra location.
-        drawn = jnp.where(coin(key), drawn, drawn[::-1])
+        drawn = xp.where(coin(key), drawn, drawn[::-1])
         return drawn.swapaxes(0, 1).reshape(-1, batch.d)[: self.n_locations]
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
         locations, lifted = self._transformed(parameters, lifted)
         if not isinstance(self.kernel, str):
-            return gram(self.kernel, locations, lifted[: locations.shape[1]].T, jnp.exp(parameters.log_bandwidth[0]))
+            return gram(self.kernel, locations, lifted[: locations.shape[1]].T, xp.exp(parameters.log_bandwidth[0]))
         # In bandwidths, |u - v|^2 is -2 v.u + u.u + v.v, which is linear in the lifted row.
-        precision = jnp.exp(-2 * parameters.log_bandwidth)[None]
+        precision = xp.exp(-2 * parameters.log_bandwidth)[None]
         weighted = locations * precision
-        terms = -2 * weighted, jnp.tile(precision, (len(locations), 1)), (weighted * locations).sum(1, keepdims=True)
-        squared = combine_rows(jnp.concatenate(terms, axis=1), lifted)
-        values = radial_kernel(self.kernel, squared if self.kernel == "gaussian" else jnp.maximum(squared, 1e-12))
+        terms = -2 * weighted, xp.tile(precision, (len(locations), 1)), (weighted * locations).sum(1, keepdims=True)
+        squared = combine_rows(xp.concatenate(terms, axis=1), lifted)
+        values = radial_kernel(self.kernel, squared if self.kernel == "gaussian" else xp.maximum(squared, 1e-12))
         return values if parameters.heights is None else values * parameters.heights[:, None]
 
     def _with_heights(self, parameters: Parameters, lifted: Array) -> Parameters:
         if not self._scales_peaks:
             return parameters
         # With many features no row is near a random location, and the ridge would drown a narrow kernel's values.
-        return parameters._replace(heights=1 / jnp.maximum(self._features(parameters, lifted).max(1), _LEAST_PEAK))
+        return parameters._replace(heights=1 / xp.maximum(self._features(parameters, lifted).max(1), _LEAST_PEAK))
 
     def _mapped(self, locations: Array, matrix: Array) -> Array:
         return matmul(locations, matrix.T)

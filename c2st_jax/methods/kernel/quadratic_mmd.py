@@ -1,15 +1,16 @@
 """The quadratic-time MMD test: its estimates under every relabelling at once, and its choice of bandwidth."""
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ALL_SCHEMES, Strata
 from c2st_jax.core.fields import pytree, static
-from c2st_jax.core.loops import at, at_width, fold_blocks, in_blocks, matmul, widths_up_to
+from c2st_jax.core.loops import at_width, fold_blocks, in_blocks, widths_up_to
 from c2st_jax.core.method import Details, Outcome
+from c2st_jax.core.primitives import add_at, at, matmul
 from c2st_jax.core.random import subkeys
+from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import as_float, indices, mean_of, zero_padding
 from c2st_jax.kit.base import MAX_QUADRATIC_ROWS, MAX_ROWS, check_split, held_fixed, report, row_counts
 from c2st_jax.methods.kernel.base import MMD, Coordinates, MeanKernels, TiledMethod, Tiles, leading_median, unit_tiles
@@ -99,22 +100,24 @@ def unbiased_mmd(kernel: Kernel, bandwidth: Array, batch: Batch, labels: Array) 
     tile, offset = _upper_tiles(kernel, bandwidth, batch, size)
 
     def centred(i: Array) -> Array:
-        return jnp.where(labels[i], m / total, -n / total)
+        return xp.where(labels[i], m / total, -n / total)
 
     def add_tile(i: Array, j: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         forms, row_sums, squares = sums
         k = tile(i, j)
-        forms += (centred(i) * matmul(k, centred(j))).sum(0)
-        return forms, row_sums.at[i].add(k.sum(1)).at[j].add(k.sum(0)), squares + (k**2).sum()
+        forms = forms + (centred(i) * matmul(k, centred(j))).sum(0)
+        return forms, add_at(add_at(row_sums, i, k.sum(1)), j, k.sum(0)), squares + (k**2).sum()
 
-    zeros = jnp.zeros(draws, jnp.float32)
-    start = zeros, jnp.zeros((tiles, size), jnp.float32), jnp.float32(0)
+    zeros = xp.zeros(draws, xp.float32)
+    start = zeros, xp.zeros((tiles, size), xp.float32), xp.float32(0)
     forms, row_sums, squares = fold_upper_tiles(add_tile, start, count, size, capacity)
     effects = (row_sums - row_sums.sum() / (2 * (total - 1))) / (total - 2)
     effects = zero_padding(effects.ravel(), count).reshape(tiles, size)
-    forms += fold_blocks(lambda i, sums: sums + matmul(effects[i], centred(i) ** 2), zeros, count, size, capacity)
+    forms = forms + fold_blocks(
+        lambda i, sums: sums + matmul(effects[i], centred(i) ** 2), zeros, count, size, capacity
+    )
     factor = 2 * (1 / (n * (n - 1)) + 1 / (m * (m - 1)) + 2 / (n * m))
-    rounding = 16 * EPS * n * m / total**2 * (jnp.sqrt(squares * total) + total * jnp.abs(offset))
+    rounding = 16 * EPS * n * m / total**2 * (xp.sqrt(squares * total) + total * xp.abs(offset))
     return factor * forms, factor * rounding
 
 
@@ -127,37 +130,37 @@ def _mmd_within_strata(kernel: Kernel, bandwidth: Array, batch: Batch, labels: A
 
     def of_block(i: Array) -> Strata:
         places = i * size + indices(size)
-        return strata.at(jnp.minimum(places, capacity - 1), places < count)
+        return strata.at(xp.minimum(places, capacity - 1), places < count)
 
     def covariances(units: Strata) -> Array:
         """Return the null covariance of each unit's label with another's in its stratum."""
-        return -units.x_shares * units.y_shares / jnp.maximum(units.sizes - 1, 1)
+        return -units.x_shares * units.y_shares / xp.maximum(units.sizes - 1, 1)
 
     def add_tile(i: Array, j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         k, rows, columns = tile(i, j), of_block(i), of_block(j)
         k = k * rows.emphasis(columns) if emphasises else k
-        null_mean = jnp.where(rows.numbers[:, None] == columns.numbers[None], k * covariances(rows)[:, None], 0).sum()
+        null_mean = xp.where(rows.numbers[:, None] == columns.numbers[None], k * covariances(rows)[:, None], 0).sum()
         forms = (rows.contrast(labels[i]) * matmul(k, columns.contrast(labels[j]))).sum(0)
         return sums[0] + (forms - null_mean), sums[1] + (k**2).sum()
 
-    forms, squares = fold_upper_tiles(add_tile, (jnp.zeros(draws, jnp.float32), jnp.float32(0)), count, size, capacity)
+    forms, squares = fold_upper_tiles(add_tile, (xp.zeros(draws, xp.float32), xp.float32(0)), count, size, capacity)
     information, total = strata.information, as_float(count)
     diagonal = (covariances(strata) * strata.x_shares * strata.y_shares * strata.sizes).sum()
     total_weight = information**2 + diagonal + (strata.emphasised + diagonal if emphasises else 0)
-    factor = 2 / jnp.maximum(total_weight, 0.1)
-    rounding = 16 * EPS * information / total * (jnp.sqrt(squares * total) + total * jnp.abs(offset))
+    factor = 2 / xp.maximum(total_weight, 0.1)
+    rounding = 16 * EPS * information / total * (xp.sqrt(squares * total) + total * xp.abs(offset))
     return factor * forms, factor * rounding
 
 
 def _upper_tiles(kernel: Kernel, bandwidth: Array, batch: Batch, size: int) -> tuple[Tiles, Array]:
     """Return the `unit_tiles` above the diagonal, less a typical value, and that offset. It only spares digits."""
-    probe = at(batch.rows, indices(_PROBE_ROWS) * jnp.maximum(batch.total // _PROBE_ROWS, 1) % batch.total)
+    probe = at(batch.rows, indices(_PROBE_ROWS) * xp.maximum(batch.total // _PROBE_ROWS, 1) % batch.total)
     offset = gram(kernel, probe[::2], probe[1::2], bandwidth).mean()
     whole_tile = unit_tiles(lambda a, b: gram(kernel, a, b, bandwidth) - offset, batch, size)
 
     def tile(i: Array, j: Array) -> Array:
         row, column = (i * size + indices(size))[:, None], (j * size + indices(size))[None]
-        return jnp.where((row < column) & (column < batch.total // batch.group), whole_tile(i, j), 0)
+        return xp.where((row < column) & (column < batch.total // batch.group), whole_tile(i, j), 0)
 
     return tile, offset
 
@@ -178,7 +181,7 @@ def _most_powerful(kernel: Kernel, coordinates: Coordinates, training: Batch) ->
 
     grid = leading_median(tuning_rows(training)) * _BANDWIDTHS
     if not training.design.one_contrast:
-        return grid[over_samples(training, lambda i: jnp.nan_to_num(ratios(contrasting(training, i)))).argmax()]
+        return grid[over_samples(training, lambda i: xp.nan_to_num(ratios(contrasting(training, i)))).argmax()]
     return grid[ratios(training).argmax()]
 
 
@@ -188,11 +191,11 @@ def _paired_ratios(kernel: Kernel, grid: Array, batch: Batch, width: int) -> Arr
     n, place = as_float(batch.n), indices(width)
     unit, real = place // batch.group, place < batch.n
     apart = real[:, None] & real[None] & (unit[:, None] != unit[None])
-    others = jnp.maximum(n - batch.group, 1)
+    others = xp.maximum(n - batch.group, 1)
 
     def ratio(bandwidth: Array) -> Array:
         across = gram(kernel, x, y, bandwidth)
-        terms = jnp.where(apart, gram(kernel, x, x, bandwidth) + gram(kernel, y, y, bandwidth) - across - across.T, 0)
+        terms = xp.where(apart, gram(kernel, x, x, bandwidth) + gram(kernel, y, y, bandwidth) - across - across.T, 0)
         means = terms.sum(1) / others
         estimate = mean_of(means, batch.n)
         # These are the two orders of the variance of a U-statistic (Hoeffding, 1948). The null has only the second.
@@ -206,10 +209,10 @@ def _independent_ratios(kernel: Kernel, grid: Array, batch: Batch) -> Array:
     """Do the same for independent samples, from each row's kernel sums with the other units of x and of y."""
     n, m, total = as_float(batch.n), as_float(batch.m), as_float(batch.total)
     group, size = batch.group, tile_rows(batch)
-    place, sides = indices(batch.capacity), as_float(jnp.stack([batch.is_x, batch.is_y], axis=1))
-    unit = jnp.where(batch.is_x, place // group, batch.n + (place - batch.n) // group)
+    place, sides = indices(batch.capacity), as_float(xp.stack([batch.is_x, batch.is_y], axis=1))
+    unit = xp.where(batch.is_x, place // group, batch.n + (place - batch.n) // group)
     rows, weights = in_blocks(batch.rows, size), in_blocks(sides, size)
-    units = in_blocks(jnp.where(place < batch.total, unit, -1), size, -1)
+    units = in_blocks(xp.where(place < batch.total, unit, -1), size, -1)
     ends = batch.rows[:1], at(batch.rows, batch.total - 1)[None]
     offsets = lax.map(lambda bandwidth: gram(kernel, *ends, bandwidth)[0, 0], grid)  # These spare digits.
 
@@ -223,21 +226,21 @@ def _independent_ratios(kernel: Kernel, grid: Array, batch: Batch) -> Array:
                 k = radial_kernel(kernel, squared * bandwidth**-2)
             else:
                 k = gram(kernel, rows[i], rows[j], bandwidth)
-            k = jnp.where(apart, k - offset, 0)
+            k = xp.where(apart, k - offset, 0)
             return matmul(k, weights[j]), matmul(weights[i].T, k).T, (k**2).sum(0).sum()
 
         of_i, of_j, squares = lax.map(of_bandwidth, (grid, offsets))
-        return sums[0].at[i].add(of_i).at[j].add(of_j), sums[1] + 2 * squares
+        return add_at(add_at(sums[0], i, of_i), j, of_j), sums[1] + 2 * squares
 
-    start = jnp.zeros((len(rows), len(grid), size, 2), jnp.float32), jnp.zeros(len(grid), jnp.float32)
+    start = xp.zeros((len(rows), len(grid), size, 2), xp.float32), xp.zeros(len(grid), xp.float32)
     sums, squares = fold_upper_tiles(add_tile, start, batch.total, size, batch.capacity)
     to_x, to_y = sums.transpose(3, 0, 2, 1).reshape(2, -1, len(grid))[:, : batch.capacity]
-    witness = to_x / jnp.maximum(n - group * sides[:, :1], 1) - to_y / jnp.maximum(m - group * sides[:, 1:], 1)
+    witness = to_x / xp.maximum(n - group * sides[:, :1], 1) - to_y / xp.maximum(m - group * sides[:, 1:], 1)
     row_means = (to_x + to_y) / (total - group)
     grand = mean_of(row_means, batch.total)
     pair_variance = squares / (total * (total - group)) - 2 * mean_of((row_means - grand[None]) ** 2, batch.total)
     centres = batch.means(witness)
     spreads = batch.means((witness - matmul(sides, centres)) ** 2)
     variance = 4 * (spreads[0] / n + spreads[1] / m)
-    variance += 2 * jnp.maximum(pair_variance - grand**2, 0) * (1 / n + 1 / m) ** 2
+    variance = variance + 2 * xp.maximum(pair_variance - grand**2, 0) * (1 / n + 1 / m) ** 2
     return (centres[0] - centres[1]) * lax.rsqrt(variance + 1e-14)

@@ -1,13 +1,13 @@
 """The smooth characteristic function (SCF) test."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.fields import one_of, pytree, static
-from c2st_jax.core.loops import matmul, sin_cos
+from c2st_jax.core.primitives import matmul, sin_cos
 from c2st_jax.core.random import random_normal
+from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import as_float
 from c2st_jax.methods.kernel.base import ROUGH_MEDIAN_ROWS, Coordinates
 from c2st_jax.methods.kernel.locations import LocationTest, Parameters
@@ -72,20 +72,20 @@ class SmoothCF(LocationTest):
         return random_normal(key, self.n_locations, batch.d)
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
-        inverse, d = jnp.exp(-parameters.log_bandwidth), parameters.locations.shape[1]
+        inverse, d = xp.exp(-parameters.log_bandwidth), parameters.locations.shape[1]
         frequencies, lifted = self._transformed(parameters, lifted)
         waves = sin_cos(matmul(frequencies * inverse[None], lifted[:d]))
-        return jnp.concatenate(waves) * jnp.exp(-0.5 * matmul(inverse**2, lifted[d:-1]))[None]
+        return xp.concatenate(waves) * xp.exp(-0.5 * matmul(inverse**2, lifted[d:-1]))[None]
 
     def _handicaps(self, batch: Batch, median: Array) -> Array:
         # In many dimensions even neighbours are far apart, and narrow waves see only noise. Each is a fresh chance for
         # that to win, and the steps seldom recover. The cube spares the plane, where fine structure does show.
         leading = batch.leading(ROUGH_MEDIAN_ROWS)
         is_narrow = self.grid < 3 * (neighbour_distance(leading.rows, leading.total, median) / median) ** 3
-        return jnp.where(is_narrow, _LEAD / as_float(batch.n), 0)
+        return xp.where(is_narrow, _LEAD / as_float(batch.n), 0)
 
     def _reported_locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
         if parameters.transform is None:
             return parameters.locations
         # Reported frequencies always apply to each feature over its own bandwidth.
-        return matmul(parameters.locations, parameters.transform) / jnp.linalg.norm(parameters.transform, axis=0)[None]
+        return matmul(parameters.locations, parameters.transform) / xp.linalg.norm(parameters.transform, axis=0)[None]

@@ -26,9 +26,9 @@ from c2st_jax.core.designs import INDEPENDENT
 from c2st_jax.core.fields import field_values
 from c2st_jax.core.method import AbstractMethod, HostMethod, Task
 from c2st_jax.core.platform import tracing_for
+from c2st_jax.core.primitives import as_key
 from c2st_jax.core.problem import AbstractProblem, HostProblem
 from c2st_jax.core.protocols import RestoresStatistics
-from c2st_jax.core.random import as_key
 from c2st_jax.core.rescaling import Rescaling
 from c2st_jax.engine import stacking
 from c2st_jax.engine.adapters import as_given
