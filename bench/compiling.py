@@ -1,8 +1,10 @@
-"""Measures what compiling costs: at a new size, in a new process, and against another checkout."""
+"""Measures what a user waits for: first calls, repeated calls, and the size from which compiling pays."""
 
+import bisect
 import contextlib
 import json
-import statistics
+import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,21 +14,101 @@ from pathlib import Path
 import numpy as np
 
 import c2st_jax as cj
-from bench.runner import Row, Run, Script
+from bench.runner import ROOT, Row, Run, Script, significant
 from bench.support.timing import run_in_new_process, seconds_of
 from bench.support.work import UNIVARIATE, WORK, Work
+from c2st_jax.engine.numpy_runner import suits_numpy
 
 script = Script(__file__, __doc__)
 
-FIRST_METHODS = "auto", "c2st_nn", "c2st_knn", "c2st_trees", "me", "mmd_quadratic", "hotelling", "ks"
-SINGLE_CALLS = [*(Work(name, 100, 1, 0, 1) for name in ("c2st_nn", "me", "ks")), Work("auto", 500, 10, 0, 1)]
-
+# Each call is at 500 rows a side and d = 10. Where there are two statements, the first is not timed.
+CALLS = {
+    "`auto`": ["test(x, y)"],
+    "`auto` at another d": ["test(x, y)", "test(x[:, 1:], y[:, 1:])"],
+    "`auto` with other permutations": ["test(x, y)", "test(x, y, permutations=1199)"],
+    "`explain()`": ["result = test(x, y)", "result.explain(progress=False)"],
+    **{f"`{name}`": [f"test(x[:, 0], y[:, 0], {name!r})"] for name in UNIVARIATE},
+    "`ks`, 500 and 400 rows": ["test(x[:, 0], y[:400, 0], 'ks')"],
+    "MMD at the median": ["test(x, y, 'mmd_quadratic', bandwidth='median')"],
+    **{
+        f"`{name}`": [f"test(x, y, {name!r})"]
+        for name in ("energy", "hotelling", "c2st_knn", "c2st_trees", "c2st_nn", "me")
+    },
+    "`total_variation`": ["cj.total_variation(x, y, rng=0)"],
+    "`drift_report`, two batches": ["cj.drift_report(x, [y, z], rng=0, progress=False)"],
+    "`feature_tests`": ["cj.feature_tests(x, y, rng=0)"],
+    "`k_sample_test`, three samples": ["cj.k_sample_test([x, y, z], rng=0)"],
+    "`independence_test`": ["cj.independence_test(x[:, :5], y[:, :5], rng=0)"],
+}
+# This prints the seconds of the first call, and the median of the repeats that fit in a second.
 FIRST_CALL = """
-import json, sys, time, numpy as np, c2st_jax as cj
-x, y = np.random.default_rng(0).normal(size=(2, 500, {d}))
+import functools, json, statistics, time, numpy as np, c2st_jax as cj
+x, y, z = np.random.default_rng(0).normal(size=(3, 500, 10))
+test = functools.partial(cj.two_sample_test, rng=0)
+{before}
+seconds = []
+while len(seconds) < 4 or sum(seconds[1:]) < 1:
+    start = time.perf_counter()
+    {call}
+    seconds.append(time.perf_counter() - start)
+print(json.dumps([seconds[0], statistics.median(seconds[1:])]))
+"""
+IMPORT = """
+import time, jax, jax.numpy, pandas
 start = time.perf_counter()
-cj.two_sample_test(x, y, {name!r}, rng=0)
-print(json.dumps([time.perf_counter() - start, "flax" in sys.modules]))
+import c2st_jax
+print(time.perf_counter() - start)
+"""
+# A peer is an import and a call.
+MEAN_GAP = "lambda a, b, axis: ((a.mean(axis) - b.mean(axis)) ** 2)"
+PEERS = {
+    "`auto`": ("import c2st_jax as cj", "cj.two_sample_test(x, y, rng=0)"),
+    "`energy`": ("import c2st_jax as cj", "cj.two_sample_test(x, y, 'energy', rng=0)"),
+    "`hotelling`, one feature": ("import c2st_jax as cj", "cj.two_sample_test(x[:, 0], y[:, 0], 'hotelling', rng=0)"),
+    "SciPy's `permutation_test` of the means, one feature": (
+        "from scipy.stats import permutation_test",
+        f"permutation_test((x[:, 0], y[:, 0]), {MEAN_GAP}, n_resamples=999, alternative='greater')",
+    ),
+    "`pted`, the energy test": ("from pted import pted", "pted(x, y, permutations=999, two_tailed=False)"),
+    "`kerneltests`, MMDAgg at its defaults": ("import kt", "kt.two_sample(x, y)"),
+    "`kerneltests`, MMD-FUSE at its defaults": ("import kt", "kt.two_sample(x, y, 'mmdfuse')"),
+    "`zidstats`, ZID": ("from zidstats import zid_test", "zid_test(x, y, n_perm=999, seed=0)"),
+}
+PEER_CALL = """
+import json, time, numpy as np
+x, y = np.random.default_rng(0).normal(size=(2, 500, 10))
+start = time.perf_counter()
+{}
+imported = time.perf_counter()
+{}
+print(json.dumps([imported - start, time.perf_counter() - imported]))
+"""
+# Each method is timed with these features, at the most rows that run on NumPy.
+LINES = {
+    "auto": 10,
+    "hotelling": 10,
+    "energy": 10,
+    "mmd_quadratic": 10,
+    "c2st_knn": 10,
+    "c2st_trees": 10,
+    "c2st_nn": 10,
+    "me": 10,
+    "ks": 1,
+}
+AT_THE_LINE = """
+import json, time, numpy as np, c2st_jax as cj
+from c2st_jax.engine import numpy_runner
+x, y = np.random.default_rng(0).normal(size=(2, {n}, {d}))
+if {d} == 1:
+    x, y = x.round(2), y.round(2)  # Ties are the slow case of a rank test.
+if {compiled}:
+    numpy_runner.numpy_load = lambda task, shape: np.inf
+seconds = []
+for _ in range(2):
+    start = time.perf_counter()
+    cj.two_sample_test(x, y, {name!r}, rng=0)
+    seconds.append(time.perf_counter() - start)
+print(json.dumps(seconds))
 """
 CURVE = """
 import time, c2st_jax as cj
@@ -42,53 +124,82 @@ for line in sys.stdin:
     name, n, d, pairs, fields = json.loads(line)
     xs, ys = np.random.default_rng(0).standard_normal((2, pairs, n, d), np.float32)
     start = time.perf_counter()
-    cj.batch_test(xs, ys, name, rng=0, **fields) if pairs > 1 else cj.two_sample_test(xs[0], ys[0], name, rng=0)
+    cj.batch_test(xs, ys, name, rng=0, **fields)
     print(1e3 * (time.perf_counter() - start) / pairs, flush=True)
 """
 
 
-@script.part()
-def unseen(run: Run, methods: tuple[str, ...] = cj.methods.NAMES, calls: int = 30) -> None:
-    """Time calls at new sizes against the same calls repeated, once each capacity has been met."""
-    rng = np.random.default_rng(0)
-    met = 100, 500, 2000
+@script.part("first-call", "whole-process")
+def first(run: Run, against: Path, rounds: int = 3) -> None:
+    """Time first and repeated calls in new processes with an empty store, in turns with another checkout."""
+
+    def medians(code: str) -> np.ndarray:
+        return np.median([[with_empty_store(code, checkout) for checkout in (None, against)] for _ in range(rounds)], 0)
+
     rows: list[Row] = []
-    for name in methods:
-        sizes = rng.choice(np.setdiff1d(np.arange(100, 2001), met), (calls, 2), replace=False)
-        pairs = [[rng.normal(size=(size, features(name))) for size in pair] for pair in sizes]
-        for size in met:
-            cj.two_sample_test(*rng.normal(size=(2, size, features(name))), name, rng=0)
-        new = np.mean([seconds_of(cj.two_sample_test, x, y, name, rng=0) for x, y in pairs])
-        repeated = np.mean([seconds_of(cj.two_sample_test, x, y, name, rng=0) for x, y in pairs])
-        rows.append({"Method": name, "Unseen, ms": 1e3 * new, "Repeated, ms": 1e3 * repeated, "Ratio": new / repeated})
-    run.table("unseen", rows)
+    for title, (*before, call) in CALLS.items():
+        code = FIRST_CALL.format(before="".join(before), call=call)
+        (ours, again), (theirs, theirs_again) = run.cell(medians, code, key=title)
+        first_call = {"First call, s": ours, "The other's, s": theirs, "Times as fast": theirs / ours}
+        rows.append({"Call": title, **first_call, "Repeated, ms": 1e3 * again, "Times as long": again / theirs_again})
+    run.table("first-call", rows)
+
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
+
+    def whole_example(checkout: Path) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            environment = os.environ | {"C2ST_CACHE": folder, "PYTHONPATH": str(checkout.resolve())}
+            command = [sys.executable, "-c", example]
+            return seconds_of(subprocess.run, command, cwd=folder, env=environment, check=True, capture_output=True)
+
+    times = {
+        "`import c2st_jax`, after JAX and pandas": medians(IMPORT),
+        "The README's example": np.median([[whole_example(ROOT), whole_example(against)] for _ in range(rounds)], 0),
+    }
+    rows = [{"Work": work, "s": a, "The other's, s": b, "Times as fast": b / a} for work, (a, b) in times.items()]
+    run.table("whole-process", rows)
 
 
-@script.part("first-call")
-def first(run: Run, methods: tuple[str, ...] = FIRST_METHODS) -> None:
-    """Time the first call of a new process, with an empty store of programs and with a filled one."""
+@script.part("first-call-peers", peers=("scipy", "pted", "kerneltests", "zidstats"))
+def peers(run: Run, rounds: int = 5) -> None:
+    """Time the import and the first call of ours and of other packages, each in a new process."""
+    seconds = np.median(
+        [[with_empty_store(PEER_CALL.format(*peer)) for peer in PEERS.values()] for _ in range(rounds)], 0
+    )
+    rows: list[Row] = [
+        {"Test": title, "Import, s": imported, "First call, s": called, "Both, s": imported + called}
+        for title, (imported, called) in zip(PEERS, seconds, strict=True)
+    ]
+    run.table("first-call-peers", rows)
+
+
+@script.part("numpy-line")
+def line(run: Run) -> None:
+    """Find the most rows that each method runs on NumPy, and time both runners there, in new processes."""
     rows: list[Row] = []
-    for name in methods:
-        code = FIRST_CALL.format(name=name, d=features(name))
-        with tempfile.TemporaryDirectory() as store:
-            empty, _ = run_in_new_process(code, store)
-            later = [run_in_new_process(code, store) for _ in range(3)]
-        rows.append(
-            {
-                "Method": f"`{name}`",
-                "Empty store, s": f"{empty:.1f}",
-                "Filled store, s": f"{statistics.median(seconds for seconds, _ in later):.2f}",
-                "Imports Flax": any(imported for _, imported in later),
-            }
+    for name, d in LINES.items():
+        method = cj.methods.by_name(name)
+        n = bisect.bisect(
+            range(1, 10**7), False, key=lambda n, m=method, d=d: not suits_numpy([(m, cj.Shape(n, n, d), 1)])
         )
-    run.table("first-call", rows, unpublished=("Imports Flax",))
+        (ours, again), (compiled, compiled_again) = (
+            with_empty_store(AT_THE_LINE.format(name=name, n=n, d=d, compiled=compiles)) for compiles in (False, True)
+        )
+        on_numpy = {"NumPy, first, s": ours, "NumPy, again, s": again}
+        row = {"Method": f"`{name}`", "Rows a side": significant(n, 2), **on_numpy}
+        rows.append(row | {"Compiled, first, s": compiled, "Compiled, again, s": compiled_again})
+    run.table("numpy-line", rows)
+
+
+def with_empty_store(code: str, checkout: Path | None = None) -> list[float] | float:
+    with tempfile.TemporaryDirectory() as store:
+        return run_in_new_process(code, store, checkout)
 
 
 @script.part()
 def curve(run: Run, against: Path | None = None) -> None:
     """Time a power curve of three methods over 12 sizes with an empty store, and in another checkout if given."""
-    with tempfile.TemporaryDirectory() as store:
-        ours = run_in_new_process(CURVE, store)
+    ours = with_empty_store(CURVE)
     row: Row = {"12 sizes of three methods, empty store, s": ours}
     if against is not None:
         theirs = run_in_new_process(CURVE, "off", against)
@@ -98,7 +209,7 @@ def curve(run: Run, against: Path | None = None) -> None:
 
 @script.part()
 def warm(run: Run, against: Path) -> None:
-    """Time the rows of the speed table, and some single calls, in turns with another checkout."""
+    """Time the rows of the speed table in turns with another checkout."""
     batches = [work._replace(pairs=work.pairs // 4) for work in WORK.values()]
     command = [sys.executable, "-c", WARM_SERVER]
     rows: list[Row] = []
@@ -109,18 +220,14 @@ def warm(run: Run, against: Path) -> None:
             )
             for checkout in (None, against)
         ]
-        for work in batches + SINGLE_CALLS:
+        for work in batches:
             with ThreadPoolExecutor(2) as pool:  # Both sides compile at once, untimed.
                 list(pool.map(milliseconds, servers, [work, work]))
-            rounds = 7 if work.pairs > 1 else 51
-            ours, theirs = np.transpose([[milliseconds(server, work) for server in servers] for _ in range(rounds)])
-            title = work.title if work.pairs > 1 else f"{work.title}, one call"
-            rows.append({"Work": title, "ms a test": np.median(ours), "Times the other's": np.median(ours / theirs)})
+            ours, theirs = np.transpose([[milliseconds(server, work) for server in servers] for _ in range(7)])
+            rows.append(
+                {"Work": work.title, "ms a test": np.median(ours), "Times the other's": np.median(ours / theirs)}
+            )
     run.table("warm", rows)
-
-
-def features(name: str) -> int:
-    return 1 if name in UNIVARIATE else 10
 
 
 def milliseconds(server: subprocess.Popen[str], work: Work) -> float:

@@ -15,7 +15,7 @@ from scipy import stats
 
 import c2st_jax as cj
 from bench.runner import Row, Run, Script
-from bench.support.timing import in_turns, seconds_of
+from bench.support.timing import in_turns, run_in_new_process, seconds_of
 from bench.support.work import UNIVARIATE, WORK, Work, figure1_command, sweep_times
 from c2st_jax.apps.figure1 import run_figure1
 
@@ -25,6 +25,16 @@ script = Script(__file__, __doc__)
 RISK = 1e-3 / (3 * len(cj.methods.NAMES))
 # These neither train nor use the permutations in their statistic, so every device must give the same one.
 UNTRAINED = (*UNIVARIATE, "hotelling")
+# A single call runs in three ways, and each must find a blatant shift. Only a started backend holds a GPU's memory.
+SINGLE_CALLS = """
+import json, sys, numpy as np, c2st_jax as cj
+x, y = np.random.default_rng(0).normal([[[0]], [[2]]], size=(2, 400_000, 2))
+found = {"On NumPy": bool(cj.two_sample_test(x[:200], y[:200]).explain(progress=False).features.changed.all())}
+found["With no backend"] = not sys.modules["jax._src.xla_bridge"]._backends
+found["Training"] = all(cj.two_sample_test(x[:200], y[:200], name).pvalue < 0.01 for name in ("c2st_nn", "me"))
+found["Compiled"] = cj.two_sample_test(x, y, "hotelling").pvalue < 0.01
+print(json.dumps(found))
+"""
 
 
 class Scale(NamedTuple):
@@ -51,6 +61,9 @@ def report(run: Run) -> None:
     with tempfile.TemporaryDirectory() as store:
         os.environ["C2ST_CACHE"] = store
         run.table("figure1", figure1_times(scale.figure_trials, store))
+        single = run_in_new_process(SINGLE_CALLS, store)
+        run.table("single-calls", [single])
+        run.check(all(single.values()), f"Single calls went wrong: {single}.")
         run.table("scale", [scale._asdict()])
         multivariate = [name for name in cj.methods.NAMES if name not in UNIVARIATE]
         rows = checks(UNIVARIATE, 1, scale) + checks(multivariate, 2, scale)

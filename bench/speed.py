@@ -67,26 +67,6 @@ def peers(run: Run, methods: tuple[str, ...] = METHODS, rounds: int = 3) -> None
     run.table("peers", rows, unpublished=("Target", "Share of peak"))
 
 
-@script.part("warm-call")
-def overhead(run: Run) -> None:
-    """Time one warm call of `two_sample_test`, and the jitted method alone."""
-    x, y = np.random.default_rng(0).normal(size=(2, 100, 1))
-    rows: list[Row] = []
-    for name in ("c2st_nn", "me", "ks"):
-        whole, inner = np.min([call_milliseconds(name, x, y) for _ in range(3)], axis=0)
-        rows.append(
-            {
-                "One warm call": f"`{name}`, n = 100",
-                "Whole call, ms": f"{whole:.1f}",
-                "The jitted test alone, ms": significant(inner, 2),
-            }
-        )
-    x, y = np.random.default_rng(0).normal(size=(2, 500, 10))
-    seconds = np.median([seconds_of(cj.two_sample_test, x, y, "auto", rng=seed) for seed in range(21)])
-    rows.append({"One warm call": "`auto`, n = 500, d = 10", "Whole call, ms": f"{1e3 * seconds:.0f}"})
-    run.table("warm-call", rows)
-
-
 @script.part("sweep")
 def sweep(run: Run, trials: int = 3200) -> None:
     """Time a sweep of 100 learning rates against a single setting."""
@@ -195,15 +175,6 @@ def peak_flops() -> float:
     matrix = jnp.ones((2048, 2048))
     square = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
     return 2 * 2048**3 / min(seconds_of(lambda: square(matrix).block_until_ready()) for _ in range(10))
-
-
-def call_milliseconds(name: str, x: np.ndarray, y: np.ndarray) -> list[float]:
-    """Return the median times of the whole call and of the jitted method. The median hides the call that compiles."""
-    method = jax.jit(cj.methods.by_name(name))
-    arguments = jax.random.key(0), np.float32(x), np.float32(y)
-    (whole,) = in_turns(lambda: cj.two_sample_test(x, y, name, rng=0), rounds=101)
-    (inner,) = in_turns(lambda: jax.block_until_ready(method(*arguments)), rounds=101)
-    return [1e3 * whole, 1e3 * inner]
 
 
 def peer_seconds(name: str, x: np.ndarray, y: np.ndarray) -> float:

@@ -7,6 +7,7 @@ gets a saddlepoint approximation.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -22,6 +23,7 @@ _LOG_FAR = -100.0
 _LOG_NEGLIGIBLE = -140.0
 # An enumeration gives up after this many terms.
 _MOST_COUNTED_TERMS = 200_000
+_FEW_COEFFICIENTS = 64
 
 
 class ContingencyTable(NamedTuple):
@@ -57,14 +59,10 @@ class ContingencyTable(NamedTuple):
 def log_choose(count: np.ndarray | int, chosen: np.ndarray | int) -> np.ndarray:
     """Return the log binomial coefficient, which is -inf where there is no such choice."""
     possible = (chosen >= 0) & (chosen <= count)
-    chosen = np.where(possible, chosen, 0)
-    return np.where(
-        possible,
-        scipy.special.gammaln(count + 1)
-        - scipy.special.gammaln(chosen + 1)
-        - scipy.special.gammaln(count - chosen + 1),
-        -np.inf,
-    )
+    count, chosen = np.maximum(count, 0), np.where(possible, chosen, 0)
+    # Every test asks for a few of these, and importing SciPy's function takes longer than most tests do.
+    log_gamma = scipy.special.gammaln if chosen.size > _FEW_COEFFICIENTS else np.vectorize(math.lgamma, otypes=[float])
+    return np.where(possible, log_gamma(count + 1) - log_gamma(chosen + 1) - log_gamma(count - chosen + 1), -np.inf)
 
 
 def _log_hypergeometric(in_x: np.ndarray | int, rows: np.ndarray | int, n: int, total: int) -> np.ndarray:
