@@ -14,7 +14,6 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-import scipy
 from numpy.typing import ArrayLike, DTypeLike
 
 from c2st_jax.core.gradients import Tracked
@@ -26,6 +25,29 @@ Axes = int | tuple[int, ...] | None
 _NARROWER: dict[np.dtype, type] = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
 # From this size on, selecting by bits is quicker than `np.where`, whose branches are mispredicted.
 _FEWEST_SELECTED_BY_BITS = 4096
+# These are the coefficients of `erf_inv`, from the highest power down.
+_CENTRAL = (
+    2.81022636e-8,
+    3.43273939e-7,
+    -3.5233877e-6,
+    -4.39150654e-6,
+    2.1858087e-4,
+    -1.25372503e-3,
+    -4.17768164e-3,
+    0.246640727,
+    1.50140941,
+)
+_OUTER = (
+    -2.00214257e-4,
+    1.00950558e-4,
+    1.34934322e-3,
+    -3.67342844e-3,
+    5.73950773e-3,
+    -7.6224613e-3,
+    9.43887047e-3,
+    1.00167406,
+    2.83297682,
+)
 
 
 def narrowed(value: ArrayLike) -> np.ndarray:
@@ -106,6 +128,10 @@ def _each(tree: T) -> Iterable[T]:
 
 def _stacked(trees: Sequence[T]) -> T:
     return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
+
+
+def _polynomial(coefficients: Sequence[float], x: np.ndarray) -> np.ndarray:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients, np.zeros_like(x))
 
 
 def _start(index: int, size: int, length: int) -> int:
@@ -203,7 +229,9 @@ class Lax:
 
     @staticmethod
     def erf_inv(values: np.ndarray) -> np.ndarray:
-        return scipy.special.erfinv(values)
+        """Use the polynomials of Giles (2012), as XLA does. SciPy's function is slow to import."""
+        w = -np.log1p(-values * values)
+        return values * np.where(w < 5, _polynomial(_CENTRAL, w - 2.5), _polynomial(_OUTER, np.sqrt(w) - 3))
 
     # The tests divide only numbers that are not negative, for which flooring and truncating agree.
     div = staticmethod(operator.floordiv)

@@ -13,10 +13,10 @@ import sys
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.stages import Compiled, Lowered, Traced
 
 from c2st_jax.core.method import PyTree
@@ -26,6 +26,9 @@ from c2st_jax.engine.clock import compiling, using_xla
 from c2st_jax.engine.devices import effective_options, is_out_of_memory, without_mesh
 from c2st_jax.engine.patches import is_unpatched
 from c2st_jax.engine.progress import announcing_compilation
+
+if TYPE_CHECKING:
+    from jax.extend.core import Jaxpr
 
 # These apply only to our own programs, and JAX's settings are left alone. LLVM's first level compiles a quarter
 # sooner, and its code is as fast on the whole.
@@ -186,6 +189,8 @@ class Constants:
 
     def _described(self, part: object) -> object:
         """Describe a part of the trace by nested lists, in which each array and each variable is a number."""
+        from jax.extend.core import ClosedJaxpr, Jaxpr  # This is slow to import, and only a user's code needs it.
+
         if isinstance(part, ClosedJaxpr):
             return [self._number(array) for array in part.consts], self._operations(part.jaxpr)
         if isinstance(part, Jaxpr):
@@ -197,7 +202,9 @@ class Constants:
     def _number(self, array: object) -> int:
         return self._numbers.setdefault(stacking.Opaque(array), len(self._numbers))
 
-    def _operations(self, jaxpr: Jaxpr) -> object:
+    def _operations(self, jaxpr: "Jaxpr") -> object:
+        from jax.extend.core import Literal
+
         made = (variable for equation in jaxpr.eqns for variable in equation.outvars)
         numbers = {id(variable): i for i, variable in enumerate([*jaxpr.constvars, *jaxpr.invars, *made])}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from statistics import NormalDist
+
 import numpy as np
 import scipy
 from numpy.typing import ArrayLike
@@ -24,7 +26,7 @@ def paired_difference_interval(
     """Return Bonett and Price's (2012) interval for a difference of paired proportions, from pairs that disagree."""
     # It is Wald's with one more pair of each disagreeing kind, so it keeps its width when none disagree.
     first, second = (only_first + 1) / (pairs + 2), (only_second + 1) / (pairs + 2)
-    half_width = scipy.special.ndtri((1 + confidence) / 2) * np.sqrt(
+    half_width = NormalDist().inv_cdf((1 + confidence) / 2) * np.sqrt(
         (first + second - (first - second) ** 2) / (pairs + 2)
     )
     return np.maximum(first - second - half_width, -1), np.minimum(first - second + half_width, 1)
@@ -34,7 +36,7 @@ def balanced_accuracy_interval(
     recalls: np.ndarray, counts: np.ndarray, confidence: float = 0.95
 ) -> tuple[float, float]:
     """Bound the mean of two recalls by adding their Wilson (1927) intervals in quadrature, as in Newcombe (1998)."""
-    z = scipy.special.ndtri((1 + confidence) / 2)
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
     centre = (recalls + z**2 / (2 * counts)) / (1 + z**2 / counts)
     half_width = z * np.sqrt(recalls * (1 - recalls) / counts + z**2 / (4 * counts**2)) / (1 + z**2 / counts)
     below = np.linalg.norm(recalls - centre + half_width) / 2

@@ -10,13 +10,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+import scipy
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from c2st_jax.core.fields import BOOLEAN, one_of, suggest
 from c2st_jax.core.text import as_text, as_texts, captions
@@ -213,7 +213,7 @@ def plot_calibration(
     levels = np.union1d(np.geomspace(lowest, 1, 400), [alpha])
     for panel, rows in zip(axes, panels, strict=True):
         count = rows._count.min()
-        low, high = (end / count for end in stats.binom.interval(0.95, count, levels))
+        low, high = (end / count for end in scipy.stats.binom.interval(0.95, count, levels))
         panel.fill_between(levels, low, high, color="grey", alpha=0.2, linewidth=0)
         panel.plot(levels, levels, color="grey", linewidth=0.8)
         for index, row in rows.iterrows():

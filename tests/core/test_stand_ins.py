@@ -34,6 +34,7 @@ CASES = {
     "switch": lambda: [lax.switch(i, [lambda: SMALL, lambda: -SMALL]) for i in (-1, 1, 5)],
     "activations": lambda: [f(40 * SMALL[0]) for f in (nn.relu, nn.sigmoid, nn.log_sigmoid, nn.softmax)],
     "special": lambda: (special.erfc(4 * SMALL), special.gammaln(9 * SMALL**2), lax.erf_inv(SMALL / 3)),
+    "far normal scores": lambda: lax.erf_inv(np.float32([0, -0.99, 0.997, 0.9999, 2.0**-24 - 1])),
     "logsumexp": lambda: [special.logsumexp(values, 0) for values in (99 * SMALL, SMALL - np.inf)],
     "weighted logsumexp": lambda: special.logsumexp(200 * SMALL, 0, b=np.float32([[0], [1], [0], [2], [0]])),
     "updates": lambda: [f(xp.zeros((5, 3), xp.float32), ROWS, SMALL) for f in (p.add_at, p.max_at)],

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import gammaincinv
 from support import fewest_rejections, holds_level, null_laws, study
 
 import c2st_jax as cj
 from c2st_jax.methods.fused.features import category_numbers
+from c2st_jax.methods.fused.weights import log_gamma_quantiles
 
 
 def changed(rng, **columns):
@@ -139,3 +141,9 @@ def test_level_with_many_features(d, n, m):
     found = study(null_laws(d), method, n=n, m=m, sweep={"law": [1.0, 2.0]}, trials=500)
     print(found)
     assert all(holds_level(pvalues, 6) for pvalues in found.pvalues)
+
+
+@pytest.mark.parametrize("d", [1, 2, 10, 1000, 10**6])
+def test_the_gamma_quantiles_are_scipys(d):
+    shares = np.array([0.006, 0.4])
+    np.testing.assert_allclose(log_gamma_quantiles(d / 2, shares), np.log(gammaincinv(d / 2, shares)), atol=2e-6)

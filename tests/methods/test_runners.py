@@ -158,7 +158,8 @@ def every_small_call(x, y):
 NO_BACKEND = """
 import sys, numpy as np, jax._src.xla_bridge as bridge, c2st_jax as cj
 x, y = np.random.default_rng(0).normal(size=(2, 500, 3))
-cj.two_sample_test(x, y, "hotelling"), cj.two_sample_test(x[:, 0], y[:, 0], "ks")
+[cj.two_sample_test(x, y, name, rng=0) for name in ("auto", "hotelling", "energy", "c2st_knn")]
+cj.two_sample_test(x[:, 0], y[:, 0], "ks")
 print(sorted({"scipy.special", "scipy.stats", "scipy.sparse", "optax", "matplotlib"} & set(sys.modules)))
 from test_runners import every_small_call
 print(len(list(every_small_call(x[:60], y[:50]))), len(bridge._backends))

@@ -7,11 +7,11 @@ statistics by a softmax of a linear function of the traits, whose coefficients a
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 from jax import Array
 
 from c2st_jax.core.primitives import add_at, at, matmul
@@ -132,9 +132,8 @@ def _copula_series(order: int) -> np.ndarray:
     """Return a Gaussian copula's covariances of rank cosines, as a (terms, order^2) power series in its correlation."""
     ranks = (np.arange(4096) + 0.5) / 4096
     terms = np.arange(1, _COPULA_TERMS + 1)
-    hermite = (
-        scipy.special.eval_hermitenorm(terms[:, None], scipy.special.ndtri(ranks)) / np.sqrt(np.cumprod(terms))[:, None]
-    )
+    scores = list(map(statistics.NormalDist().inv_cdf, ranks.tolist()))
+    hermite = np.polynomial.hermite_e.hermevander(scores, _COPULA_TERMS).T[1:] / np.sqrt(np.cumprod(terms))[:, None]
     loadings = hermite @ (2**0.5 * np.cos(np.pi * np.outer(ranks, np.arange(1, order + 1)))) / len(ranks)
     # By Mehler's formula, term t is the product of the two cosines' coefficients of the t-th Hermite polynomial.
     return np.einsum("ta,tb->tab", loadings, loadings).reshape(len(terms), -1).astype(np.float32)
@@ -142,8 +141,15 @@ def _copula_series(order: int) -> np.ndarray:
 
 def _clustering(basis: Basis, d: int) -> Array:
     """Measure how much more the distances vary than those between normal rows, whose squares follow a gamma law."""
-    near, far = scipy.special.gammaincinv(d / 2, PAIR_SHARES[[0, -1]].astype(float))
-    return 2 * (xp.log(basis.bandwidths[-1] / basis.bandwidths[0]) - math.log(far / near) / 2)
+    near, far = log_gamma_quantiles(d / 2, PAIR_SHARES[[0, -1]]).tolist()
+    return 2 * (xp.log(basis.bandwidths[-1] / basis.bandwidths[0]) - (far - near) / 2)
+
+
+def log_gamma_quantiles(shape: float, shares: np.ndarray) -> np.ndarray:
+    """Integrate the density of the logarithm. Importing SciPy's function would double the first call of `auto`."""
+    offsets = np.linspace(-8 / shape**0.5 - 25 / shape, 7 / shape**0.5, 2**15)
+    density = np.exp(shape * (offsets - np.expm1(offsets)))
+    return math.log(shape) + np.interp(shares, (density.cumsum() - density / 2) / density.sum(), offsets)
 
 
 def _salience(z: Array) -> Array:
