@@ -57,6 +57,7 @@ def narrowed(value: ArrayLike) -> np.ndarray:
 
 
 def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The form with one argument is left out, since its shape depends on the data, and a study could not compile it."""
     if isinstance(a, int | float) and isinstance(b, int | float):
         a, b = narrowed((a, b))
     if getattr(condition, "size", 1) < _FEWEST_SELECTED_BY_BITS:
@@ -76,10 +77,11 @@ def _clip(values: np.ndarray, min: ArrayLike | None = None, max: ArrayLike | Non
     return values if max is None else np.minimum(values, max)
 
 
-def _pad(values: np.ndarray, widths: ArrayLike, mode: str = "constant", constant_values: ArrayLike = 0) -> np.ndarray:
-    if mode != "constant":
-        return np.pad(values, widths, mode)  # type: ignore[call-overload]
-    pairs = (np.zeros((values.ndim, 2), int) + widths).tolist()
+def _pad(values: np.ndarray, pad_width: ArrayLike, mode: str = "constant", **options: ArrayLike) -> np.ndarray:
+    constant_values = options.get("constant_values", 0)
+    if mode != "constant" or np.ndim(constant_values):
+        return np.pad(values, pad_width, mode, **options)  # type: ignore[call-overload]
+    pairs = (np.zeros((values.ndim, 2), int) + pad_width).tolist()
     sides = list(zip(values.shape, pairs, strict=True))
     shape = [before + size + after for size, (before, after) in sides]
     if shape == list(values.shape):
@@ -106,6 +108,7 @@ def _eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 NUMPY = SimpleNamespace(**vars(np))
 vars(NUMPY).update(
+    argsort=functools.partial(np.argsort, stable=True),
     clip=_clip,
     fft=np.fft,
     interp=lambda *arguments, **options: narrowed(np.interp(*arguments, **options)),

@@ -97,8 +97,22 @@ def counting(items: Collection[T], shown: bool, **options: object) -> Iterator[I
         yield each()
 
 
-def announcing_compilation() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def one_notice() -> Iterator[Notice | None]:
+    """Add up the block's compilations on one notice: that of the call's bar, or else a new one if someone watches."""
     notice = current_notice.get()
-    if notice is None and ("ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()):
+    if notice is None and _is_watched():
         notice = Notice()
-    return contextlib.nullcontext() if notice is None else notice.compiling()
+    with giving(notice):
+        yield notice
+
+
+def _is_watched() -> bool:
+    is_open = not getattr(sys.stderr, "closed", True)
+    return "ipykernel" in sys.modules or (is_open and sys.stderr.isatty())
+
+
+@contextlib.contextmanager
+def announcing_compilation() -> Iterator[None]:
+    with one_notice() as notice, contextlib.nullcontext() if notice is None else notice.compiling():
+        yield

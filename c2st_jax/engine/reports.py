@@ -144,7 +144,7 @@ def _check_logarithms(values: np.ndarray, task: Task) -> None:
     if wrong.any():
         raise ValueError(
             f"{getattr(task, 'title', 'The method')} returned log_pvalue={values[wrong][0]:.3g}. That field holds the "
-            "natural logarithm of the p-value, which is at most 0. Give pvalue=xp.minimum(pvalue, 1) instead."
+            "natural logarithm of the p-value, which is at most 0. Give pvalue=jnp.minimum(pvalue, 1) instead."
         )
 
 

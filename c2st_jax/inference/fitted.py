@@ -52,6 +52,8 @@ class Fitted:
 
     def score(self, rows: np.ndarray) -> np.ndarray:
         """Return a value for each row in the user's units, which is higher where rows are more like y."""
+        if not len(rows):
+            return np.empty(0)
         if isinstance(self.method, FitsOnHost):
             return self.method.score(self.model, rows)
         if self.on_numpy or holds_user_code(self.method):  # NumPy needs no padding, and a user may not expect it.

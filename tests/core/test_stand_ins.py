@@ -22,6 +22,8 @@ CASES = {
     "where of flags": lambda: xp.where(LARGE > 0, LARGE.T.reshape(90, 70) < 0, LARGE[:, :1] == 0),
     "pad": lambda: (xp.pad(SMALL, [(1, 0), (0, 2)], constant_values=7), xp.pad(ROWS, (0, 0))),
     "other pads": lambda: (xp.pad(SMALL, 1), xp.pad(SMALL, ((0, 1), (2, 0))), xp.pad(ROWS, (1, 2), mode="edge")),
+    "pads by name": lambda: (xp.pad(SMALL, pad_width=1), xp.pad(ROWS, 1, constant_values=(5, 7))),
+    "argsort of ties": lambda: xp.int32(xp.argsort(np.tile(COUNTS.ravel(), 9))),
     "where of counts": lambda: xp.where(2 * xp.int32(LARGE > 0), LARGE, 3),
     "stack": lambda: [xp.stack([SMALL, -SMALL], axis) for axis in (0, 1, 2)],
     "clip": lambda: (xp.clip(LARGE, -1, 1), xp.clip(SMALL, 0, None)),

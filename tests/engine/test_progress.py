@@ -57,3 +57,9 @@ def test_short_compilations_add_up(capsys, monkeypatch):
             with progress.announcing_compilation():
                 time.sleep(0.15)
     assert "compiling for" in capsys.readouterr().err
+
+
+def test_a_closed_stream_of_errors_stops_no_call(monkeypatch, tmp_path):
+    with (tmp_path / "errors").open("w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+    assert cj.two_sample_test(range(9), range(9, 18), own).ok

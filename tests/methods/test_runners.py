@@ -84,7 +84,7 @@ VARIANTS = {
     "full matrix": ("me", {"full_matrix": True, "null": "asymptotic"}),
     "per feature": ("scf", {"per_feature": True, "n_locations": 2, "ridge": 0.01}),
     "given locations": ("me", {"init_locations": [[0, 0], [1, 1]], "bandwidth": 2, "learning_rate": 0.2}),
-    "deep": ("c2st_score", {"hidden": (4, 3), "weight_decay": 5.0, "learning_rate": 0.03, "batch_size": 16}),
+    "deep": ("c2st_score", {"hidden": (12, 8), "weight_decay": 2.0, "learning_rate": 0.01, "batch_size": 16}),
     "stumps": ("c2st_trees", {"depth": 1, "trees": 7, "statistic": "score", "train_fraction": 0.7}),
 }
 
@@ -106,7 +106,8 @@ def test_both_runners_give_the_same_explanation(name):
     on_numpy = explained()
     with compiling():
         compiled = explained()
-    np.testing.assert_allclose(on_numpy.rows.score.sort_index(), compiled.rows.score.sort_index(), atol=0.02)
+    scores = (found.rows.rename_axis("place").sort_values(["sample", "place"]).score for found in (on_numpy, compiled))
+    np.testing.assert_allclose(*scores, atol=0.02)
     if name == "auto":
         np.testing.assert_allclose(on_numpy.differences.share, compiled.differences.share, atol=0.005)
 
@@ -199,17 +200,24 @@ def test_no_array_widens_to_64_bits(rng):
 
 
 def changes_in_place(source):
-    """The names that code changes by `+=` and its kin, other than by `|=`, which joins dicts."""
-    nodes = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.AugAssign))
-    return {ast.unparse(node.target) for node in nodes if not isinstance(node.op, ast.BitOr)}
+    """The names that code changes by `+=` and its kin."""
+    return {ast.unparse(node.target) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.AugAssign)}
 
 
 def test_the_source_changes_no_array_in_place():
     assert changes_in_place("sums += block") == {"sums"}
     paths = (path for path in Path(cj.__file__).parent.rglob("*.py") if path.name != "primitives.py")
-    sources = (path.read_text("utf-8") for path in paths)
-    changed = set().union(*(changes_in_place(text) for text in sources if " xp." in text))
-    assert changed <= {"size", "room", "joint", "marks", "state", "expected"}  # None is an array of a runner.
+    sources = {path.stem: path.read_text("utf-8") for path in paths}
+    changed = {(stem, name) for stem, text in sources.items() if " xp." in text for name in changes_in_place(text)}
+    # None of these is an array of a runner.
+    counts_and_dicts = {"size", "room", "joint", "marks", "expected", "details", "places", "families"}
+    assert {(stem, name) for stem, name in changed if name not in counts_and_dicts} == {("random", "state")}
+
+
+def test_a_witness_scores_no_rows(rng):
+    x, y = rng.normal(size=(2, 40, 2))
+    for name in ("auto", "c2st_knn"):
+        assert cj.two_sample_test(x, y, name, rng=0).explain(2).witness(x[:0]).shape == (0,)
 
 
 def test_only_the_training_loop_compiles_and_the_judges_fields_share_it(compiled, rng):

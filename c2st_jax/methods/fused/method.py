@@ -134,7 +134,7 @@ class Fused(ResamplingMethod):
 
     def numpy_seconds(self, shape: Shape) -> float:
         rows, landmarks = shape.n + shape.m, min(self.landmarks, shape.n + shape.m)
-        a_feature = rows * (5e-9 + 2e-11 * (self.permutations / shape.group + shape.d / 20)) + 1e-8 * self.permutations
+        a_feature = rows * (5e-9 + 2e-11 * (self.permutations / shape.group + shape.d / 20)) + 3e-8 * self.permutations
         a_survey = feature_count(shape.d, landmarks) * a_feature + 1e-9 * landmarks**2 * (landmarks + rows / 20)
         return super().numpy_seconds(shape) + a_survey * int(shape.design.contrasts)
 

@@ -53,7 +53,9 @@ class KernelIndependence(Independence[K]):
         return 12 * (max(_BLOCK_CELLS, (shape.n + shape.m) * shape.d) * 8 + 4 * self.method.permutations * self.group)
 
     def numpy_seconds(self, shape: Shape) -> float:
-        return 1e-3 + shape.n * max(shape.n, self.method.permutations * self.group) * (3e-8 + 1e-9 * shape.d)
+        pairings = self.method.permutations * self.group
+        an_order = 2e-4 + 4e-9 * self.method.permutations
+        return 1e-3 + shape.n * max(shape.n, pairings) * (3e-8 + 1e-9 * shape.d) + an_order * pairings / shape.n
 
     def test_pairs(self, key: Array, x: Array, y: Array, count: Count) -> Outcome:
         x_key, y_key, null_key = subkeys(key, 3)
