@@ -21,6 +21,7 @@ from c2st_jax.inference.k_sample import KSampleResult, k_sample_test
 from c2st_jax.inference.results import BatchResult, C2STResult, Result
 from c2st_jax.inference.two_sample import c2st, two_sample_test
 from c2st_jax.numerics.proportions import c2st_power
+from c2st_jax.studies.effects import DetectableEffect, detectable_effect
 from c2st_jax.studies.planning import SampleSize, sample_size
 from c2st_jax.studies.power import power
 from c2st_jax.studies.study import Study
@@ -39,6 +40,7 @@ __all__ = [
     "CauseEffectBatch",
     "CauseEffectResult",
     "CrossValidatedAccuracy",
+    "DetectableEffect",
     "DriftReport",
     "Explanation",
     "Fit",
@@ -58,6 +60,7 @@ __all__ = [
     "c2st",
     "c2st_power",
     "cause_effect",
+    "detectable_effect",
     "drift_report",
     "feature_tests",
     "independence_test",

@@ -220,10 +220,11 @@ def test_names_and_attributes_remain(released):
 
 def test_calls_mean_the_same(released):
     # A batch takes its groups from its design unless it is told otherwise, and those are of one row by default.
-    # An ensemble that is not given still has 100 members.
+    # An ensemble that is not given still has 100 members, and a study 500 trials.
     assert unannounced(broken_calls(released["calls"], library()["calls"])) == [
         "c2st_jax.Batch: the default of group is not 1",
         "c2st_jax.cause_effect: the default of ensemble is not 100",
+        "c2st_jax.power: the default of trials is not 500",
     ]
 
 

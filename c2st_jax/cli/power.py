@@ -33,7 +33,7 @@ _PROBLEMS = {
     for name in built_in_problems.__all__
     if not name.endswith(("Resample", "Sampler"))
 }
-_PLAIN_FLAGS = ("trials", "alpha", "seed", "out", "checkpoint", "workers", "chunk_size", "memory_limit")
+_PLAIN_FLAGS = ("trials", "precision", "alpha", "seed", "out", "checkpoint", "workers", "chunk_size", "memory_limit")
 
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false", dict: "a table"}
 # Each key of a study file has the types that its value may take. `list` allows a list of the other types.
@@ -45,6 +45,7 @@ _STUDY_KEYS: dict[str, tuple[type, ...]] = {
     "m": (int, list),
     "sweep": (dict,),
     "trials": (int,),
+    "precision": (float,),
     "alpha": (float,),
     "seed": (int,),
     "keep": (str, list),
@@ -79,6 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--set", action="append", default=[], metavar="FIELD=VALUE", help="set a field of the problem or of methods")
     add("--sweep", action="append", default=[], metavar="FIELD=VALUES", help="vary one, such as shift=0,0.5,1")
     add("--trials", type=int, help="trials at each setting (default: 500)")
+    add("--precision", type=float, help="run each setting until its 95%% interval lies within this of its rate")
     add("--alpha", type=float, help="the level (default: 0.05)")
     add("--keep", nargs="+", action="extend", metavar="NAMES", help="details to keep in the saved study")
     add("--out", type=Path, metavar="FOLDER", help="for the table, the study and the plots (default: out)")

@@ -48,3 +48,5 @@ Methods = MethodLike | Sequence[MethodLike] | Mapping[str, MethodLike]
 ClassifierLike = str | Estimator | Callable[..., object] | Sequence[str | Callable[..., object]]
 Problems = Problem | Sequence[Problem] | Mapping[str, Problem]
 Sizes = int | Iterable[int]
+# A sweep crosses the values of some fields, or lists its settings one by one.
+Sweep = Mapping[str, object] | Iterable[Mapping[str, object]]

@@ -16,7 +16,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -32,7 +32,7 @@ from c2st_jax.core.problem import HostProblem
 from c2st_jax.engine import stacking
 from c2st_jax.engine.adapters import as_given
 from c2st_jax.engine.devices import Machine, applying, jax_settings, versions
-from c2st_jax.engine.execution import Recipe
+from c2st_jax.engine.execution import Recipe, Round
 from c2st_jax.engine.jobs import Job, chunks_by_lane
 from c2st_jax.engine.python_code import Reading, reseed
 from c2st_jax.engine.reports import Results, join_trials
@@ -92,29 +92,34 @@ def machine_of(client: "Client", progress: bool) -> Machine:
 
 
 def run_on_cluster(
-    client: "Client", recipes: Sequence[Recipe], todos: Sequence[np.ndarray]
+    client: "Client", recipes: Sequence[Recipe], rounds: Iterable[Round]
 ) -> Generator[tuple[int, Cells, Results]]:
-    """Yield the number of a recipe, some of its cells and their results, as tasks finish."""
+    """Yield the number of a recipe, some of its cells and their results, as tasks finish.
+
+    The next round is asked for once all the results of the last have been yielded.
+    """
     if not recipes:
         return
     seconds_a_chunk = [math.inf] * len(recipes)  # A task has one chunk until its job has been timed.
     threads, counted_at = 1, -math.inf
 
-    def sized_tasks() -> Iterator[tuple[int, Cells]]:
+    def sized_tasks(todos: Round) -> Iterator[tuple[int, Cells]]:
         """Each task is sized when it is taken, by the latest count of threads and the latest time of its job."""
-        for i, recipe in enumerate(recipes):
-            chunks = chunks_by_lane(todos[i], recipe.first_lanes, recipe.chunking)
-            left = int(todos[i].sum()) // recipe.chunking.size
+        for i, todo in todos.items():
+            recipe = recipes[i]
+            chunks = chunks_by_lane(todo, recipe.first_lanes, recipe.chunking)
+            left = int(todo.sum()) // recipe.chunking.size
             while taken := list(itertools.islice(chunks, _chunks_a_task(seconds_a_chunk[i], left, threads))):
                 left -= len(taken)
                 yield i, join_trials(taken)
 
-    tasks = sized_tasks()
+    later_tasks = map(sized_tasks, rounds)
+    tasks = next(later_tasks, None)
     pending: dict[Future, tuple[int, Cells]] = {}
     completed = import_distributed().as_completed(loop=client.loop)
     with _shipped(client, recipes) as shipment, _explaining_losses():
         try:
-            while True:
+            while tasks is not None:
                 if time.monotonic() - counted_at > 1:  # Workers come and go.
                     threads, counted_at = max(sum(client.nthreads().values()), 1), time.monotonic()
                 for index, cells in itertools.islice(tasks, max(_TASKS_A_THREAD * threads - len(pending), 0)):
@@ -122,7 +127,8 @@ def run_on_cluster(
                     pending[future] = index, cells
                     completed.add(future)
                 if not pending:
-                    return
+                    tasks = next(later_tasks, None)
+                    continue
                 for future, (results, seconds) in _gathered(client, completed.next_batch()):
                     index, cells = pending.pop(future)
                     seconds_a_chunk[index] = seconds / math.ceil(len(cells.trials) / recipes[index].chunking.size)

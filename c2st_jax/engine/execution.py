@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -23,11 +23,13 @@ from c2st_jax.engine.devices import Chunking, Machine, check_chunk_fits, check_f
 from c2st_jax.engine.host_jobs import HostJob, Processes
 from c2st_jax.engine.jobs import Job, first_lane
 from c2st_jax.engine.local import XLA_HAS_OWN_LAPACK, Finished, one_blas_thread, run_locally
-from c2st_jax.engine.progress import progress_bar
+from c2st_jax.engine.progress import one_notice, progress_bar
 from c2st_jax.engine.reports import EVERY_DETAIL, Outcomes, Report, Results, join_trials, take_trials
 from c2st_jax.engine.sources import ArrayCache, Arrays, Cells, array_source, exact_source, problem_source
 
 T = TypeVar("T")
+# A round holds, by the number of their recipe, the (trials, settings) masks of cells that can run side by side.
+Round = dict[int, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,9 +51,16 @@ class Recipe:
             return None
         return np.array([first_lane(*setting) for setting in zip(self.methods, self.problems, strict=True)])
 
-    def job(self, stocks: ArrayCache, todo: np.ndarray | None = None, processes: Processes | None = None) -> Job:
-        """Return the job of the cells that are marked in `todo[trial, setting]`. By default it has none of its own."""
-        todo = np.zeros((0, len(self.methods)), bool) if todo is None else todo
+    @property
+    def kind(self) -> Hashable:
+        """Recipes of one kind are likely to share their programs."""
+        method, problem, shape = self.methods[0], self.problems[0], self.shapes[0]
+        sizes = shape if method.exact_sizes or problem.exact_sizes else shape.filled(self.cpu)
+        return stacking.flatten(method)[1], stacking.flatten(problem)[1], sizes, self.chunking
+
+    def job(self, stocks: ArrayCache, processes: Processes | None = None) -> Job:
+        """Return the job, which has no cells until its `todo` is set."""
+        todo = np.zeros((0, len(self.methods)), bool)
         plan = self.seed, todo, self.chunking, Outcomes(self.keep), self.cpu, self.first_lanes
         if isinstance(self.methods[0], HostMethod):
             source = exact_source(self.problems, self.shapes, self.cpu, stocks)
@@ -136,6 +145,7 @@ class Execution:
         kind = HostJob if isinstance(tasks[0], HostMethod) else Job
         return kind(tasks, [shape] * len(tasks), source, seed, todo, chunking, report, machine.is_cpu, alone=self.alone)
 
+    @one_notice()
     def test(self, stacks: Sequence[Stack], seed: int) -> list[Results]:
         """Return the results of each stack. The stacks run side by side, and their methods must have been validated."""
         if self.single_call and numpy_runner.suits_numpy((s.method, s.shape, len(s.xs)) for s in stacks):

@@ -21,7 +21,7 @@ from c2st_jax.core.platform import local_devices
 from c2st_jax.core.sizes import ceil_div
 from c2st_jax.engine.devices import CHUNKS_A_DEVICE, applying, jax_settings, trial_memory
 from c2st_jax.engine.jobs import Job
-from c2st_jax.engine.programs import MOST_LIVE
+from c2st_jax.engine.programs import MOST_LIVE_JOBS
 from c2st_jax.engine.progress import current_notice, giving
 from c2st_jax.engine.sources import Cells
 
@@ -54,7 +54,7 @@ def run_locally(jobs: Sequence[Job], workers: int | None, memory: float) -> Gene
         return
     threads, devices = _threads_and_devices(jobs, workers, memory)
     # Programs compiled too far ahead would be dropped before their turn.
-    ahead = min(threads, MOST_LIVE // 4 * (1 if jobs[0].cpu else len(devices)))
+    ahead = min(threads, MOST_LIVE_JOBS * (1 if jobs[0].cpu else len(devices)))
     settings, notice = jax_settings(with_device=True), current_notice.get()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="c2st")
     pending: set[Future[Finished | None]] = set()

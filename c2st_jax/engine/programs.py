@@ -46,6 +46,8 @@ _TREE_PASS = "tree_reduction_rewriter"
 _MOST_ROWS_ADDED_IN_TURN = 4096
 # A CPU program holds hundreds of memory mappings, and Linux allows a process 65,530. Each device has its own share.
 MOST_LIVE = 64
+# A job has a sampler, and its task at most three stages.
+MOST_LIVE_JOBS = MOST_LIVE // 4
 
 _live: dict[jax.Device | str, OrderedDict[Hashable, "_Slot"]] = {}
 _live_lock = threading.Lock()

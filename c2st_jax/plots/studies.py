@@ -1,9 +1,10 @@
-"""A study's table as pictures: power curves, calibration, heat maps, times, a planned sample size, and Figure 1.
+"""A study's table as pictures: power curves, calibration, heat maps, times, a planned size or effect, and Figure 1.
 
 The settings that vary go along an axis, across panels, or into the names of the lines. Those names are kept in a
 column "_line" of the table.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -52,6 +53,7 @@ class _Panel(NamedTuple):
     rows: pd.DataFrame
     x: str
     title: str
+    joined: bool  # Points that differ in other settings too are not joined by a line.
 
 
 def plot_study(
@@ -113,6 +115,8 @@ def _lay_out(table: pd.DataFrame, settings: Names, x: str | None, by_panel: Name
         others = varying(rows, settings, besides=[along])
         if along == "problem":  # A column with one value for each problem only describes that problem.
             others = [column for column in others if rows.groupby("problem")[column].nunique().max() > 1]
+        scattered = [column for column in others if column not in (by_panel or ()) and _scatters(rows, along, column)]
+        others = [column for column in others if column not in scattered]
         split = [column for column in by_panel or () if column not in named]
         if by_panel is None:
             split = [column for column in others if rows[column].notna().all()]
@@ -120,11 +124,21 @@ def _lay_out(table: pd.DataFrame, settings: Names, x: str | None, by_panel: Name
                 split.pop()
         rows = _with_line_names(rows, ["method", *(column for column in others if column not in split)])
         parts = [part for _, part in rows.groupby(split, sort=False, dropna=False)] if split else [rows]
-        panels += [_Panel(part, along, ", ".join(captions(part.iloc[0], named + split))) for part in parts]
-        widths.add(rows[split[-1]].nunique(dropna=False) if len(split) > 1 else len(parts))
+        axes = [along, *scattered] if x is None and by_panel is None else [along]
+        for part, axis in itertools.product(parts, axes):
+            panels.append(_Panel(part, axis, ", ".join(captions(part.iloc[0], named + split)), not scattered))
+        a_row = rows[split[-1]].nunique(dropna=False) if len(split) > 1 else len(parts)
+        widths.add(len(axes) if len(axes) > 1 else a_row)
     if len(panels) > _MOST_PANELS_ASKED:
         raise ValueError(f"That makes {len(panels)} panels. Give other panels, or choose rows with study.select.")
     return panels, _panels_in_a_row(len(panels), widths.pop() if len(widths) == 1 else 1)
+
+
+def _scatters(rows: pd.DataFrame, along: str, column: str) -> bool:
+    """Say whether two settings change together, as in a random search, so that a line for each value would be a dot."""
+    pairs = rows[[along, column]].dropna().drop_duplicates()
+    are_fields = {along, column}.isdisjoint({"n", "m", "problem"})
+    return are_fields and pairs[along].nunique() > 1 and len(pairs) < 2 * pairs[column].nunique()
 
 
 def _best_axis(rows: pd.DataFrame, settings: Names) -> str:
@@ -163,8 +177,8 @@ def _draw_panel(ax: Axes, panel: _Panel, styles: Mapping[str, Style], alpha: flo
         places = rows[x].to_numpy()
         if spaced:
             places = pd.Index(levels).get_indexer(places) + 0.7 * ((number + 0.5) / len(lines) - 0.5)
-        ax.plot(places, rows.power, **(style._replace(dashes="") if spaced else style).keywords)
-        if bands and (spaced or len(rows) == 1):
+        ax.plot(places, rows.power, **(style._replace(dashes="") if spaced or not panel.joined else style).keywords)
+        if bands and (spaced or not panel.joined or len(rows) == 1):
             ax.vlines(places, rows.ci_low, rows.ci_high, color=style.colour, linewidth=1)
         elif bands and not style.muted:
             opacity = min(_BAND_OPACITY, 0.8 / len(lines))
@@ -296,22 +310,24 @@ def plot_time(
 
 def plot_plan(
     table: pd.DataFrame,
+    x: str,
     target: float,
     alpha: float,
-    n: int | None,
+    answer: float | None,
     interval: tuple[float, float],
-    extrapolated: bool,
     ax: Axes | None,
+    extrapolated: bool = False,
 ) -> Figure:
-    """Draw the power curve behind a sample size `n`, whose uncertainty is the `interval`."""
+    """Draw the power curve behind an `answer` for the column x, whose uncertainty is the `interval`."""
     ax = axes_or_new(ax)
-    _draw_curve(ax, table.n, table, "C0", "o", label="simulated")
+    _draw_curve(ax, table[x], table, "C0", "o", label="simulated")
     ax.axhline(target, color="black", linestyle=":", linewidth=1, label=f"target {target:g}")
-    if n is not None:
-        ax.axvline(n, color="C3", label=f"n = {n:,}{', extrapolated' if extrapolated else ''}")
-        low, high = interval
-        ax.axvspan(low, high if math.isfinite(high) else 2 * n, color="C3", alpha=_BAND_OPACITY, lw=0)
-    _finish_axes(ax, "n", table.n, alpha)
+    if answer is not None:
+        value = f"{answer:,}" if isinstance(answer, int) else f"{answer:.4g}"
+        ax.axvline(answer, color="C3", label=literal(f"{x} = {value}{', extrapolated' if extrapolated else ''}"))
+        low, high = np.nan_to_num(interval, neginf=answer - abs(answer), posinf=answer + abs(answer))
+        ax.axvspan(low, high, color="C3", alpha=_BAND_OPACITY, lw=0)
+    _finish_axes(ax, x, table[x], alpha)
     ax.tick_params(axis="x", labelrotation=45)
     ax.legend(frameon=False)
     return figure_of(ax)

@@ -8,11 +8,12 @@ import numbers
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
+from c2st_jax.core.arguments import Sweep
 from c2st_jax.core.batch import Shape
 from c2st_jax.core.designs import INDEPENDENT
 from c2st_jax.core.errors import naming, warn
@@ -30,6 +31,8 @@ from c2st_jax.inference.run import set_up
 
 PROBLEM = "problem"
 _BYTES_A_CELL = 32
+# A sweep that has been checked has the values of each key, to be crossed, or else the keys and values of each setting.
+CheckedSweep = Mapping[str, Sequence[object]] | Sequence[Mapping[str, object]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Target(NamedTuple):
 
 
 def expand(
-    problem: Problem, methods: Mapping[str, Method], sizes: Sequence[tuple[int, int]], sweep: Mapping[str, object]
+    problem: Problem, methods: Mapping[str, Method], sizes: Sequence[tuple[int, int]], sweep: CheckedSweep
 ) -> list[Setting]:
     """Return the settings of `expand_all` for one problem."""
     return expand_all({None: ProblemWithMethods(problem, methods)}, sizes, sweep)
@@ -74,29 +77,32 @@ def expand(
 def expand_all(
     cases: Mapping[str | None, ProblemWithMethods],
     sizes: Sequence[tuple[int, int]],
-    sweep: Mapping[str, object],
+    sweep: CheckedSweep,
     trials: int = 1,
 ) -> list[Setting]:
     """Return every setting, validated. Neither a method nor a problem is repeated for a field that it lacks."""
-    values = {key: _as_list(key, given) for key, given in sweep.items()}
     problems = {name: case.problem for name, case in cases.items()}
     methods = next(iter(cases.values())).methods
-    targets = {key: target_of(key, problems, methods) for key in sweep}
-    keys_of = {
+    targets = {key: target_of(key, problems, methods) for key in keys_of(sweep)}
+    own_keys = {
         (label, name): [key for key, target in targets.items() if label in target.methods or name in target.problems]
         for label, name in itertools.product(methods, problems)
     }
-    count = len(sizes) * sum(math.prod(len(values[key]) for key in keys) for keys in keys_of.values())
+    if isinstance(sweep, Mapping):
+        count = len(sizes) * sum(math.prod(len(sweep[key]) for key in keys) for keys in own_keys.values())
+    else:
+        count = len(sizes) * sum(len(sweep) if keys else 1 for keys in own_keys.values())
     check_limit("This study", count, "settings", MOST_SETTINGS, "Sweep fewer values, or split the study.")
     check_trials(count, trials)
     feature_counts: dict[Hashable, int] = {}
     shapes: dict[Shape, Shape] = {}
     settings = []
-    for (label, name), keys in keys_of.items():
+    for (label, name), keys in own_keys.items():
         if len({(bool(targets[key].problems), targets[key].field) for key in keys}) < len(keys):
             raise ValueError(f"Two keys of the sweep set the same field for {label!r}: {keys}. Keep one.")
-        for (n, m), point in itertools.product(sizes, itertools.product(*(values[key] for key in keys))):
-            swept = dict(zip(keys, point, strict=True))
+        owners = {key: problems[name] if targets[key].problems else cases[name].methods[label] for key in keys}
+        unswept = {key: field_values(owner)[targets[key].field] for key, owner in owners.items()}
+        for (n, m), swept in itertools.product(sizes, _points(sweep, unswept)):
             problem_fields = {targets[key].field: swept[key] for key in keys if targets[key].problems}
             method_fields = {targets[key].field: swept[key] for key in keys if targets[key].methods}
             with naming("" if name is None else f"On the problem {name!r}: "):
@@ -124,13 +130,55 @@ def check_trials(settings: int, trials: int) -> None:
     check_room("The results of this study", _BYTES_A_CELL * settings * int(trials), advice)
 
 
-def _as_list(key: str, given: object) -> list[object]:
-    check_limit(f"sweep[{key!r}]", operator.length_hint(given), "values", MOST_SETTINGS, "Sweep fewer.")
+def checked_sweep(given: Sweep | None) -> CheckedSweep:
+    """Return a user's sweep with its values in lists, and NumPy's scalars as Python's."""
+    if given is None or hasattr(given, "keys"):
+        crossed = {} if given is None else dict(cast(Mapping[str, object], given))
+        return {key: [*map(_plain, _as_list(f"sweep[{key!r}]", values))] for key, values in crossed.items()}
+    settings = []
+    for setting in _as_list("sweep", given):
+        if not isinstance(setting, Mapping):
+            raise TypeError(f"sweep must be {{field: values}}, or a list of {{field: value}}; it holds {setting!r}.")
+        settings.append({key: _plain(value) for key, value in setting.items()})
+    return settings
+
+
+def _as_list(name: str, given: object) -> list[object]:
+    check_limit(name, operator.length_hint(given), "values", MOST_SETTINGS, "Sweep fewer.")
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else ()
     values = list(itertools.islice(items, MOST_SETTINGS + 1))  # A generator may be endless.
     if not values:
-        raise ValueError(f"sweep[{key!r}] must be a list of at least one value; got {given!r}.")
-    return [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
+        raise ValueError(f"{name} must be a list of at least one value; got {given!r}.")
+    return values
+
+
+def _plain(value: object) -> object:
+    return cast(np.ndarray, value).item() if getattr(value, "ndim", None) == 0 else value
+
+
+def keys_of(sweep: CheckedSweep) -> list[str]:
+    return list(sweep if isinstance(sweep, Mapping) else dict.fromkeys(itertools.chain.from_iterable(sweep)))
+
+
+def _points(sweep: CheckedSweep, unswept: dict[str, object]) -> list[dict[str, object]]:
+    """Return the values that the sweep gives the keys of `unswept`, for each setting of one method and problem.
+
+    A listed setting that lacks a key keeps its `unswept` value. Those that differ only in other keys run once.
+    """
+    if isinstance(sweep, Mapping):
+        return [dict(zip(unswept, point, strict=True)) for point in itertools.product(*(sweep[key] for key in unswept))]
+    points: dict[Hashable, dict[str, object]] = {}
+    for setting in sweep:
+        point = {key: setting.get(key, value) for key, value in unswept.items()}
+        points.setdefault(tuple(map(_identity, point.values())), point)
+    return list(points.values())
+
+
+def _identity(value: object) -> Hashable:
+    """Plain values are the same if they are equal and of one type. Anything else is only the same as itself."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_identity, value))
+    return repr(value) if isinstance(value, numbers.Real | str | None) else stacking.Opaque(value)
 
 
 def target_of(

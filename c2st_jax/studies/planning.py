@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,17 +18,16 @@ import scipy
 
 from c2st_jax.core.arguments import DaskClient, Data, MethodLike
 from c2st_jax.core.designs import Design
-from c2st_jax.core.fields import FRACTION, LEVEL, NONE, POSITIVE, at_least, pytree, static, traced
-from c2st_jax.core.limits import MOST_CELLS, MOST_ROWS, check_room
-from c2st_jax.core.method import Method
+from c2st_jax.core.fields import NONE, POSITIVE, at_least, pytree, static, traced
+from c2st_jax.core.limits import MOST_ROWS
 from c2st_jax.core.problem import HostProblem, Problem, Rows
 from c2st_jax.core.random import Seed, Stream, as_seed
 from c2st_jax.core.text import as_html
 from c2st_jax.core.values import Value
 from c2st_jax.inference.choice import DEFAULT_METHOD, as_labelled
-from c2st_jax.inference.run import too_few_permutations
 from c2st_jax.problems import JointResample, Resample
 from c2st_jax.problems.joint import JointProblem
+from c2st_jax.studies.curves import PowerCurve, check_target
 from c2st_jax.studies.grid import expand
 from c2st_jax.studies.power import power as run_study
 from c2st_jax.studies.power import with_checked_data
@@ -43,11 +41,9 @@ Pilot = Resample | JointResample
 
 _DEFAULT_MAX_N = 16_384
 _FURTHEST_MULTIPLE_OF_PILOT = 50
-_BOOTSTRAPS = 1000
 # The constants of the search are heuristic.
 _FIRST_SIZE = 64
 _STRIDE = 4
-_SCOUTING_TRIALS = 48
 _MOST_REFINEMENTS = 8
 # The answer is read between two sizes at most this far apart, where the probit of the power is straight in sqrt(n).
 _WIDEST_BRACKET = 1.8
@@ -109,7 +105,7 @@ class SampleSize(Value):
         """
         from c2st_jax.plots.studies import plot_plan  # matplotlib is slow to import.
 
-        return plot_plan(self.table, self.power, self.alpha, self.n, self.interval, self.extrapolated, ax)
+        return plot_plan(self.table, "n", self.power, self.alpha, self.n, self.interval, ax, self.extrapolated)
 
     def __repr__(self) -> str:
         goal = f"Power {self.power:g} with {self.method} at alpha = {self.alpha:g}"
@@ -173,17 +169,9 @@ def sample_size(
         >>> 50 < cj.sample_size(cj.problems.MeanShift(shift=0.5), "hotelling", rng=0).n < 80
         True
     """
-    FRACTION.check("power", power)
-    LEVEL.check("alpha", alpha)
+    check_target(power, alpha, trials)
     POSITIVE.check("ratio", ratio)
     (at_least(4, MOST_ROWS) | NONE).check("max_n", max_n)
-    at_least(20, MOST_CELLS).check("trials", trials)
-    check_room("Resampling these trials", 32 * _BOOTSTRAPS * trials, "Use fewer trials.")
-    if power <= alpha:
-        raise ValueError(f"power must be above alpha, which a test reaches by chance; got {power} and {alpha}.")
-    rarer = min(power, 1 - power)
-    if trials * rarer < 4 - 1e-9:
-        raise ValueError(f"{trials} trials cannot measure a power of {power}. Use trials={round(10 / rarer)}.")
     if isinstance(problem, tuple | list) and len(problem) == 2:
         problem = Resample(*problem)
     (problem, labelled), _ = with_checked_data(problem, as_labelled(method))
@@ -198,7 +186,7 @@ def sample_size(
         raise ValueError(f"Pairs have a row of y for each row of x, so ratio must be 1; got {ratio}.")
     seed = as_seed(rng)
     simulate = partial(run_study, alpha=alpha, rng=seed, progress=progress, workers=workers, executor=executor)
-    curve = PowerCurve(problem, labelled, float(power), float(alpha), float(ratio), trials, seed, simulate)
+    curve = SizeCurve(problem, labelled, float(power), float(alpha), trials, seed, simulate, "n", float(ratio))
     if isinstance(problem, Pilot):
         answer = _plan_from_pilot(curve, problem, max_n)
     else:
@@ -213,54 +201,27 @@ def sample_size(
         power=curve.target,
         alpha=curve.alpha,
         seed=seed,
-        table=pd.concat([curve.studies[n].table for n in sorted(curve.studies)], ignore_index=True),
+        table=curve.table,
         _reason=answer.reason,
     )
 
 
 @dataclasses.dataclass
-class PowerCurve:
-    """The power of one labelled method at the sizes tried so far. `simulate` is `power`, with the plan's options."""
+class SizeCurve(PowerCurve[int]):
+    """The power along n, with `ratio` rows of y for each row of x."""
 
-    problem: Problem
-    method: Mapping[str, Method]
-    target: float
-    alpha: float
     ratio: float
-    trials: int
-    seed: int
-    simulate: Callable[..., Study]
-    studies: dict[int, Study] = dataclasses.field(default_factory=dict)
 
     def m(self, n: int) -> int:
         return max(math.ceil(n * self.ratio - 1e-9), 1)
 
-    def pvalues(self, n: int, trials: int | None = None) -> np.ndarray:
-        """Return the p-values of at least that many trials at n, or by default of all the plan's trials."""
-        trials = min(trials or self.trials, self.trials)
-        if n not in self.studies or self.studies[n].pvalues.shape[1] < trials:
-            self.studies[n] = self.simulate(self.problem, self.method, n=n, m=self.m(n), trials=trials)
-        study = self.studies[n]
-        if advice := too_few_permutations(next(iter(self.method)), int(study._resamples[0]), self.alpha):
-            raise ValueError(advice)
-        if np.isnan(study.pvalues).mean() > 0.5:
-            raise ValueError(f"Most trials failed at n = {n}, so there is no power to plan for. See the warning.")
-        return study.pvalues[0]
+    def study(self, point: int, trials: int) -> Study:
+        return self.simulate(self.problem, self.method, n=point, m=self.m(point), trials=trials)
 
     def floor(self, n: int) -> float:
         """Return the smallest p-value that the permutations allow at a size that has run, or 0 without them."""
         resamples = int(self.studies[n]._resamples[0])
         return 1 / (resamples + 1) if resamples else 0
-
-    def row(self, n: int) -> pd.Series:
-        return self.studies[n].table.iloc[0]
-
-    def reaches_target(self, n: int) -> bool:
-        """Simulate the power at n. A few trials settle most sizes."""
-        self.pvalues(n, _SCOUTING_TRIALS)
-        if self.row(n).ci_low <= self.target <= self.row(n).ci_high:
-            self.pvalues(n)
-        return bool(self.row(n).power >= self.target)
 
     def fewest_rows(self, most: int) -> int:
         """Return the smallest n that the method accepts. If it accepts none up to `most`, its own error is raised."""
@@ -273,11 +234,6 @@ class PowerCurve:
                 if n == most:
                     raise
                 n = min(math.ceil(1.1 * n), most)
-
-    def bootstrapped(self, n: int) -> np.ndarray:
-        """Return (resamples, trials) p-values, the observed first. All sizes share keys, and so resample alike."""
-        drawn = Stream.BOOTSTRAP.generator(self.seed).integers(self.trials, size=(_BOOTSTRAPS, self.trials))
-        return self.pvalues(n)[np.vstack([np.arange(self.trials), drawn])]
 
 
 class Answer(NamedTuple):
@@ -301,7 +257,7 @@ def _with_interval(estimate: float, bootstrapped: np.ndarray, least: int, extrap
     return Answer(n, (lower, upper), extrapolated)
 
 
-def _search(curve: PowerCurve, least: int, most: int) -> Answer:
+def _search(curve: SizeCurve, least: int, most: int) -> Answer:
     """Bracket the target between two sizes, narrow the bracket, and interpolate within it."""
     below: int | None = None
     above: int | None = None
@@ -324,34 +280,26 @@ def _search(curve: PowerCurve, least: int, most: int) -> Answer:
             break
     assert below is not None
     assert above is not None
-    pvalues = np.stack([curve.bootstrapped(below), curve.bootstrapped(above)], axis=-1)
-    sizes = _crossing(below, above, (pvalues <= curve.alpha).sum(1), (~np.isnan(pvalues)).sum(1), curve.target)
+    sizes = _size_between(below, above, curve.crossings(below, above))
     estimate = float(np.clip(sizes[0], below / _WIDEST_BRACKET, min(above * _WIDEST_BRACKET, most)))
     return _with_interval(estimate, sizes[1:], least)
 
 
-def _crossing(below: int, above: int, rejections: np.ndarray, trials: np.ndarray, target: float) -> np.ndarray:
-    """Interpolate the probit of the power in sqrt(n), from (..., 2) counts. If it does not rise, n is infinite."""
-    probits = scipy.special.ndtri((rejections + 0.25) / (trials + 0.5))
-    rise = probits[..., 1] - probits[..., 0]
-    share = (scipy.special.ndtri(target) - probits[..., 0]) / np.where(rise > 0, rise, 1)
-    root = math.sqrt(below) + share * (math.sqrt(above) - math.sqrt(below))
-    return np.where(rise > 0, np.maximum(root, 0) ** 2, np.inf)
+def _size_between(below: int, above: int, share: np.ndarray | float) -> np.ndarray:
+    """Return the size that lies this share of the way in sqrt(n), in which the probit of the power is straight."""
+    return np.maximum(math.sqrt(below) + share * (math.sqrt(above) - math.sqrt(below)), 0) ** 2
 
 
-def _next_size(curve: PowerCurve, below: int, above: int) -> int:
+def _next_size(curve: SizeCurve, below: int, above: int) -> int:
     """Return a size just past the expected crossing, on the side where the bracket is loose."""
-    table = pd.concat([curve.studies[below].table, curve.studies[above].table])
-    counted = table.trials - table.failed
-    crossing = _crossing(below, above, table.rejections.to_numpy(), counted.to_numpy(), curve.target)
-    guess = float(np.clip(crossing, below, above))
+    guess = float(np.clip(_size_between(below, above, curve.expected_crossing(below, above)), below, above))
     size = guess * 1.2 if above / guess > guess / below else guess / 1.2
     size = np.clip(size, 1.35 * below, above / 1.35)  # Two sizes too close together could not give a slope.
     rung = round(2 ** (round(4 * math.log2(size)) / 4))  # Later plans find the sizes of one ladder compiled.
     return int(np.clip(rung, below + 1, above - 1))
 
 
-def _plan_from_pilot(curve: PowerCurve, pilot: Pilot, max_n: int | None) -> Answer:
+def _plan_from_pilot(curve: SizeCurve, pilot: Pilot, max_n: int | None) -> Answer:
     held = [len(rows) for rows in pilot.pools]
     if len(held) == 1 or pilot.pooled:  # The null is true, so there is no evidence to scale.
         most = min(max_n or _DEFAULT_MAX_N, int(sum(held) / (1 + curve.ratio)))
@@ -398,7 +346,7 @@ class _RearrangedPilot(HostProblem):
         return x[x_rows], y[y_rows]
 
 
-def _shows_an_effect(curve: PowerCurve, pilot: Pilot, size: int) -> bool:
+def _shows_an_effect(curve: SizeCurve, pilot: Pilot, size: int) -> bool:
     """Run a permutation test at 5%, whose statistic is the mean evidence of several runs on the whole pilot."""
     # Twice the median of any p-values is a p-value, so a clear case needs no permutations.
     if 2 * np.nanmedian(curve.pvalues(size, _RUNS_A_PILOT)) <= 0.005:
@@ -414,7 +362,7 @@ def _shows_an_effect(curve: PowerCurve, pilot: Pilot, size: int) -> bool:
     return True
 
 
-def _scale_evidence(curve: PowerCurve, least: int, size: int, most: int, goal: float) -> Answer:
+def _scale_evidence(curve: SizeCurve, least: int, size: int, most: int, goal: float) -> Answer:
     """Find the n at which the signal is `goal`. A pilot that is far larger than that n is searched like a problem."""
     small = min(size // _SIMULATED_SHARE, most)
     if small >= least and (small == most or curve.reaches_target(small)):

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from c2st_jax.core.arguments import DaskClient, Methods, Problems, Sizes
+from c2st_jax.core.arguments import DaskClient, Methods, Problems, Sizes, Sweep
 from c2st_jax.core.fields import LEVEL, at_least
 from c2st_jax.core.limits import MOST_ROWS, MOST_SETTINGS, check_limit
 from c2st_jax.core.method import Method
@@ -22,11 +22,12 @@ from c2st_jax.engine.adapters import adapted_problem
 from c2st_jax.engine.execution import Execution
 from c2st_jax.inference.choice import DEFAULT_METHOD, as_labelled, suited_to
 from c2st_jax.problems import JointResample, Resample
-from c2st_jax.studies import grid
+from c2st_jax.studies import grid, stopping
 from c2st_jax.studies.grid import PROBLEM, ProblemWithMethods, Setting
 from c2st_jax.studies.running import Experiment
 from c2st_jax.studies.study import Study
 
+_USUAL_TRIALS = 500
 _TABLE_COLUMNS = {"method", "n", "m", "trials", "failed", "rejections", "power", "ci_low", "ci_high"}
 
 
@@ -36,8 +37,9 @@ def power(
     *,
     n: Sizes,
     m: Sizes | None = None,
-    sweep: Mapping[str, object] | None = None,
-    trials: int = 500,
+    sweep: Sweep | None = None,
+    trials: int | None = None,
+    precision: float | None = None,
     alpha: float = 0.05,
     rng: Seed = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -61,8 +63,11 @@ def power(
         n: the rows of x before any split, or a list of such sizes.
         m: the rows of y; by default n. A list is read side by side with that of n. Two variables have no m.
         sweep: {field: values}, crossed with each other and with the sizes. "df" is a field of every problem
-            or method that has it; "c2st_nn.learning_rate" is a field of the one with that label.
-        trials: draws at each setting. A trial's draws depend on the seed and its number alone.
+            or method that has it; "c2st_nn.learning_rate" is a field of the one with that label. Or a list of
+            {field: value}, to run just those settings, as for a random search.
+        trials: draws at each setting; by default 500. A trial's draws depend on the seed and its number alone.
+        precision: run each setting until its 95% interval lies within this of its rate, so that rates near 0 or 1
+            stop early. `trials`, if given, is then the most to run.
         alpha: the level. A trial rejects when its p-value is at most this.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the study. With
             None, a checkpoint's seed is used.
@@ -87,7 +92,13 @@ def power(
         (True, 1.0)
     """
     LEVEL.check("alpha", alpha)
-    sweep = dict(sweep or {})
+    if precision is not None:
+        stopping.PRECISION.check("precision", precision)
+        precision = float(precision)
+    if trials is None:
+        trials = _USUAL_TRIALS if precision is None else stopping.most_trials(precision)
+    sweep = grid.checked_sweep(sweep)
+    keys = grid.keys_of(sweep)
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     execution = Execution(workers, chunk_size, memory_limit, progress)
     labelled = as_labelled(methods)
@@ -98,10 +109,10 @@ def power(
     settings = grid.expand_all(cases, _sizes(n, m), sweep, trials)
     grid.check_kept(settings, keep)
     named = () if None in problems else (PROBLEM,)
-    problem_keys = (*named, *(key for key in sweep if grid.target_of(key, problems, labelled).problems))
-    table = _table(settings, named, list(sweep))
+    problem_keys = (*named, *(key for key in keys if grid.target_of(key, problems, labelled).problems))
+    table = _table(settings, named, keys)
     experiment = Experiment(settings, table, problem_keys, keep, execution, encoded=encoded and not named)
-    return Study(**experiment.run(trials, float(alpha), rng, checkpoint, executor))
+    return Study(**experiment.run(trials, float(alpha), rng, checkpoint, executor, precision))
 
 
 def _labelled_problems(given: Problems) -> dict[str | None, Problem]:

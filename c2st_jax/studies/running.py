@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Generator, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from tqdm import tqdm
 
 from c2st_jax.core.arguments import DaskClient
 from c2st_jax.core.errors import warn
@@ -17,14 +20,16 @@ from c2st_jax.core.values import snapshot
 from c2st_jax.engine.adapters import as_given, is_null
 from c2st_jax.engine.dask import checked_client, machine_of, run_on_cluster
 from c2st_jax.engine.devices import Chunking, this_machine
-from c2st_jax.engine.execution import Execution, Recipe
+from c2st_jax.engine.execution import Execution, Recipe, Round
 from c2st_jax.engine.host_jobs import Processes
+from c2st_jax.engine.programs import MOST_LIVE_JOBS
 from c2st_jax.engine.python_code import Guard
 from c2st_jax.engine.reports import Results
 from c2st_jax.engine.sources import ArrayCache, Cells
 from c2st_jax.engine.stacking import holds_user_code
 from c2st_jax.inference.run import has_floor, too_few_permutations, warn_of_failures
 from c2st_jax.studies.grid import Setting, check_trials, job_groups, recipe_for
+from c2st_jax.studies.stopping import Stopping, is_precise
 from c2st_jax.studies.storage.archive import as_path, describe_study, fields_of_trials
 from c2st_jax.studies.storage.checkpoint import Checkpoint, Trials
 from c2st_jax.studies.storage.journal import Journal
@@ -56,8 +61,9 @@ class Experiment:
         rng: Seed,
         checkpoint: str | os.PathLike[str] | None,
         executor: DaskClient | None,
+        precision: float | None = None,
     ) -> dict[str, Any]:
-        """Run every setting, and return the fields of the `Study`."""
+        """Run every setting, and return the fields of the `Study`. With a precision, `trials` is the most to run."""
         check_trials(len(self.settings), trials)
         if self.guard is not None:
             self.guard.check()
@@ -69,58 +75,67 @@ class Experiment:
         nulls = np.array([is_null(setting.problem) for setting in self.settings], bool)
         store = None
         if journal is not None:
-            study = describe_study(self.table, self.problem_keys, alpha, nulls)
+            study = describe_study(self.table, self.problem_keys, alpha, nulls, precision)
             store = Checkpoint(journal, study, self.problem_keys, self.encoded)
-        results = self._run_trials(int(trials), seed, store, client)
+        results = Trials(len(self.settings), int(trials), None if precision is None else Stopping(precision, alpha))
+        self._run_trials(results, seed, store, client)
+        results.drop_unwanted()
         for label in self.table.method.unique():
             rows = np.flatnonzero(self.table.method == label).tolist()
-            failed = np.isnan(results.pvalues[rows])
+            failed = np.isnan(results.pvalues[rows][results.finished[rows]])
             error = next((results.first_errors[row][1] for row in rows if row in results.first_errors), "")
             consequence = ", which are left out of its power"
             warn_of_failures(label, int(failed.sum()), failed.size, "trials", consequence, error)
         results.resamples[[not has_floor(setting.method, setting.shape) for setting in self.settings]] = 0
         warn_of_unreachable_level(self.table, results.resamples, alpha)
-        fields = {"settings": self.table, "alpha": alpha, "seed": seed, "_problem_keys": self.problem_keys}
-        return fields | fields_of_trials(results) | {"_experiment": self._snapshot(), "_nulls": nulls}
+        if precision is not None:
+            _warn_of_imprecision(results, alpha, precision)
+        fields = {"settings": self.table, "alpha": alpha, "precision": precision, "seed": seed, "_nulls": nulls}
+        return (
+            fields | fields_of_trials(results) | {"_experiment": self._snapshot(), "_problem_keys": self.problem_keys}
+        )
 
-    def _run_trials(self, trials: int, seed: int, checkpoint: Checkpoint | None, executor: "Client | None") -> Trials:
-        """Run the trials that the checkpoint lacks, on this machine or on the cluster of a Dask client."""
+    def _run_trials(self, results: Trials, seed: int, checkpoint: Checkpoint | None, executor: "Client | None") -> None:
+        """Fill in the trials that the checkpoint lacks, on this machine or on the cluster of a Dask client."""
         settings, keep, execution = self.settings, self.keep, self.execution
         machine = this_machine() if executor is None else machine_of(executor, bool(execution.progress))
         cpu = machine.is_cpu
         groups = job_groups(settings, cpu)
-        results = Trials(len(settings), trials)
+        first_trials = int(results.wanted()[0].sum())
         chunkings: dict[int, Chunking] = {}
         for group in groups:
             first = settings[group[0]]
-            chunking = execution.chunking(first.method, first.shape, trials * len(group), machine)
+            chunking = execution.chunking(first.method, first.shape, first_trials * len(group), machine)
             chunkings |= dict.fromkeys(group, chunking)
         with contextlib.ExitStack() as stack:
             if checkpoint is not None:
                 stack.callback(checkpoint.close)
                 chunkings = checkpoint.resume(settings, seed, keep, machine, chunkings, execution.chunk_size, results)
-            jobs = [rows for rows in _split_by_chunking(groups, chunkings) if not results.finished[rows].all()]
-            todos = [~results.finished[rows].T for rows in jobs]
+            unfinished = results.lacking().sum(1)
+            jobs = [rows for rows in _split_by_chunking(groups, chunkings) if unfinished[rows].any()]
             recipes = [recipe_for([settings[i] for i in rows], seed, chunkings[rows[0]], keep, cpu) for rows in jobs]
-            chunks = self._run_here(recipes, todos) if executor is None else run_on_cluster(executor, recipes, todos)
-            stack.enter_context(contextlib.closing(chunks))
-            bar = stack.enter_context(execution.bar(results.finished.size, int(results.finished.sum())))
-            for job, cells, finished in chunks:
+            wanted = results.wanted()
+            bar = stack.enter_context(execution.bar(int(wanted.sum()), int((wanted & results.finished).sum())))
+            rounds = _rounds(jobs, recipes, results, bar)
+            chunks = self._run_here(recipes, rounds) if executor is None else run_on_cluster(executor, recipes, rounds)
+            for job, cells, finished in stack.enter_context(contextlib.closing(chunks)):
                 rows = jobs[job][cells.settings]
                 if checkpoint is not None:
                     checkpoint.save(rows, cells.trials, finished)
                 results.add(rows, cells.trials, finished)
                 bar.update(len(rows))
-        return results
 
-    def _run_here(self, recipes: list[Recipe], todos: list[np.ndarray]) -> Generator[tuple[int, Cells, Results]]:
+    def _run_here(self, recipes: list[Recipe], rounds: Iterable[Round]) -> Generator[tuple[int, Cells, Results]]:
         stocks: ArrayCache = {}
-        processes = Processes(self.execution.workers)
-        jobs = [recipe.job(stocks, todo, processes) for recipe, todo in zip(recipes, todos, strict=True)]
-        numbers = {job: number for number, job in enumerate(jobs)}
-        with contextlib.closing(processes), contextlib.closing(self.execution.run(jobs)) as chunks:
-            for job, cells, results in chunks:
-                yield numbers[job], cells, results
+        with contextlib.closing(Processes(self.execution.workers)) as processes:
+            jobs = [recipe.job(stocks, processes) for recipe in recipes]
+            numbers = {job: number for number, job in enumerate(jobs)}
+            for todos in rounds:
+                for number, todo in todos.items():
+                    jobs[number].todo = todo
+                with contextlib.closing(self.execution.run([jobs[number] for number in todos])) as chunks:
+                    for job, cells, results in chunks:
+                        yield numbers[job], cells, results
 
     def _snapshot(self) -> "Experiment":
         """Return a copy with its own arrays and objects. What functions read cannot be copied, and so is watched."""
@@ -137,6 +152,40 @@ def _split_by_chunking(groups: list[list[int]], chunkings: dict[int, Chunking]) 
         for group in groups
         for chunking in dict.fromkeys(chunkings[i] for i in group)
     ]
+
+
+def _rounds(jobs: list[np.ndarray], recipes: list[Recipe], results: Trials, bar: tqdm) -> Iterator[Round]:
+    """Yield the cells to run, each time from the results so far. Without a rule for stopping there is one round."""
+    for wave in _waves(recipes) if results.stopping else [range(len(jobs))]:
+        while True:
+            lacking = results.lacking()
+            bar.total = bar.n + int(lacking.sum())
+            todos = {number: lacking[jobs[number]].T for number in wave if lacking[jobs[number]].any()}
+            if not todos:
+                break
+            yield todos
+
+
+def _waves(recipes: list[Recipe]) -> Iterator[list[int]]:
+    """Group the numbers of the jobs so that the programs of each group stay in memory through all its rounds."""
+    by_kind = defaultdict(list)
+    for number, recipe in enumerate(recipes):
+        by_kind[recipe.kind].append(number)
+    kinds = iter(by_kind.values())
+    while wave := list(itertools.islice(kinds, MOST_LIVE_JOBS)):
+        yield list(itertools.chain.from_iterable(wave))
+
+
+def _warn_of_imprecision(results: Trials, alpha: float, precision: float) -> None:
+    counted = (~np.isnan(results.pvalues)).sum(1)
+    short = ~is_precise((results.pvalues <= alpha).sum(1), counted, precision)
+    if short.any():
+        has_failures = (counted < results.finished.sum(1))[short].all()
+        advice = "Some of their trials failed." if has_failures else "Raise trials, or leave it out."
+        warn(
+            f"{short.sum():,} of {len(short):,} settings stopped at {results.pvalues.shape[1]:,} trials, before their "
+            f"rates were known to within {precision:g}. {advice}"
+        )
 
 
 def warn_of_unreachable_level(settings: pd.DataFrame, resamples: np.ndarray, alpha: float) -> None:

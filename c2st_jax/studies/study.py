@@ -21,7 +21,7 @@ from c2st_jax.core.text import as_html, as_texts
 from c2st_jax.core.values import Value, read_only_records, snapshot
 from c2st_jax.inference.choice import method_of
 from c2st_jax.numerics.proportions import clopper_pearson
-from c2st_jax.studies import summaries
+from c2st_jax.studies import stopping, summaries
 from c2st_jax.studies.running import Experiment, warn_of_unreachable_level
 from c2st_jax.studies.storage.archive import ARRAY_FIELDS, as_path, load_study, save_study
 from c2st_jax.studies.typeset import Typeset
@@ -45,8 +45,9 @@ class Study(Value):
         details: `details[i][name]` holds what `keep=` asked for, with the trials on its first axis.
         alpha: the level at which rejections are counted.
         seed: passing it as `rng` repeats the run.
-        finished: (rows, trials) booleans. They are all true, except in a checkpoint loaded part-way, whose
-            unfinished trials are NaN and are not counted.
+        finished: (rows, trials) booleans. They are false past a row's stop under `precision`, and in a checkpoint
+            loaded part-way. Such trials are NaN, and are not counted.
+        precision: the one that `power` was given, or None.
 
     Examples:
         >>> import c2st_jax as cj
@@ -85,6 +86,7 @@ class Study(Value):
     alpha: float
     seed: int
     finished: np.ndarray = None  # type: ignore[assignment]
+    precision: float | None = None
     _resamples: np.ndarray = None  # type: ignore[assignment]
     _problem_keys: tuple[str, ...] = ()
     _experiment: Experiment | None = None
@@ -117,13 +119,15 @@ class Study(Value):
     def table(self) -> pd.DataFrame:
         """The settings, with `trials`, `failed`, `rejections`, `power`, and its 95% interval `ci_low` to `ci_high`.
 
-        The power is rejections / (trials - failed), and the interval is Clopper and Pearson's.
+        The power is rejections / (trials - failed), and the interval is Clopper and Pearson's. Under
+        `precision` it is widened a little, so that it still covers 95% of the time.
         """
         trials = self.finished.sum(1)
         failed = (np.isnan(self.pvalues) & self.finished).sum(1)
         rejections = (self.pvalues <= self.alpha).sum(1)
         counted = np.where(failed < trials, trials - failed, np.nan)
-        low, high = np.where(failed < trials, clopper_pearson(rejections, trials - failed), np.nan)
+        confidence = 0.95 if self.precision is None else stopping.CONFIDENCE
+        low, high = np.where(failed < trials, clopper_pearson(rejections, trials - failed, confidence), np.nan)
         counts = {"trials": trials, "failed": failed, "rejections": rejections}
         return self.settings.assign(**counts, power=rejections / counted, ci_low=low, ci_high=high)
 
@@ -300,7 +304,7 @@ class Study(Value):
 
         Args:
             method: as in `best`.
-            trials: by default as many as the study has.
+            trials: by default as many as the study has, or as its precision needs.
             rng: by default a new seed that follows from the study's.
             checkpoint: as in `power`. It needs a folder of its own.
             executor: as in `power`.
@@ -323,8 +327,11 @@ class Study(Value):
         workers = design.execution.workers if executor is None else None
         execution = dataclasses.replace(design.execution, progress=progress, workers=workers)
         design = dataclasses.replace(design, execution=execution)
-        trials = self.pvalues.shape[1] if trials is None else trials
-        return Study(**design.run(trials, self.alpha, seed, checkpoint, executor), _colour_order=self._colour_order)
+        precision = self.precision if trials is None else None
+        if trials is None:
+            trials = self.pvalues.shape[1] if precision is None else stopping.most_trials(precision)
+        fields = design.run(trials, self.alpha, seed, checkpoint, executor, precision)
+        return Study(**fields, _colour_order=self._colour_order)
 
     def plot(
         self,
@@ -338,7 +345,8 @@ class Study(Value):
         """Draw each method's rejection rate, with its 95% interval.
 
         Args:
-            x: a column of `settings`; by default, for each problem, the one with the most values.
+            x: a column of `settings`; by default, for each problem, the one with the most values. Fields that
+                change together, as in a random search, get a panel each.
             ax: matplotlib Axes on which to draw everything.
             bands: True for bands, "bars" for error bars set side by side, or False. By default bars are for
                 type-I errors of three or more methods, and for settings that have no order.
@@ -431,6 +439,11 @@ class Study(Value):
         return cls(**load_study(as_path("path", path)))
 
     def _heading(self) -> str:
+        if self.precision is not None:
+            table = self.table
+            heading = f"Rejection rates at alpha = {self.alpha:g}, to within {self.precision:g} (seed {self.seed})"
+            precise = stopping.is_precise(table.rejections, table.trials - table.failed, self.precision)
+            return heading if precise.all() else f"{heading}, except for {(~precise).sum():,} with too few trials"
         heading = f"Rejection rates at alpha = {self.alpha:g} over {self.pvalues.shape[1]:,} trials (seed {self.seed})"
         done, planned = self.finished.sum(), self.finished.size
         return heading if done == planned else f"{heading}, unfinished: {done:,} of {planned:,} tests have run"

@@ -299,3 +299,9 @@ def test_killed_workers_change_no_pvalue(killed, client, tmp_path, monkeypatch):
     same_on(client, PROBLEM, "hotelling", trials=32 * 60, checkpoint=tmp_path)
     client.wait_for_workers(2)
     assert len(before - set(client.run(os.getpid).values())) == killed
+
+
+def test_a_precision_stops_each_setting_as_it_does_here(client, tmp_path):
+    found = same_on(client, PROBLEM, "hotelling", sweep={"shift": [0, 0.5, 3]}, precision=0.05, checkpoint=tmp_path)
+    assert found.table.trials.nunique() == 3
+    assert not shipments(client)

@@ -74,3 +74,39 @@ def test_a_wide_sweep_of_few_trials_fills_its_chunks():
     first_lanes = np.array([lanes.first_lane(method, PROBLEM) for method in methods])
     chunks = list(lanes.chunks_by_lane(np.ones((20, 100), bool), first_lanes, Chunking(32, 32)))
     assert 32 * len(chunks) < 1.3 * 2000
+
+
+def test_a_list_of_settings_runs_just_those():
+    listed = [{"shift": 0.2, "null": "asymptotic"}, {"shift": np.float64(1)}, {"shift": 0.2, "null": "permutation"}]
+    found = study(PROBLEM, {"t": "hotelling", "other": "energy"}, n=30, sweep=iter(listed), trials=32)
+    # A field that a setting leaves out keeps its value, and a method that lacks one is not repeated for it.
+    assert found.settings[["method", "shift", "null"]].fillna("").to_numpy().tolist() == [
+        *(["t", 0.2, "asymptotic"], ["t", 1.0, cj.methods.Hotelling.null], ["t", 0.2, "permutation"]),
+        *(["other", 0.2, ""], ["other", 1.0, ""]),
+    ]
+    crossed = study(
+        PROBLEM, "hotelling", n=30, sweep={"shift": [0.2], "null": ["asymptotic", "permutation"]}, trials=32
+    )
+    np.testing.assert_array_equal(found.pvalues[[0, 2]], crossed.pvalues)
+    assert found.best("t").settings["shift"].tolist() == [0.2, 1.0]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "message"),
+    [
+        ([], "sweep must be a list of at least one"),
+        (["shift"], "a list of {field: value}; it holds 'shift'"),
+        ([{"shift": 1}, {"shfit": 2}], "Did you mean 'shift'"),
+        ([{"shift": [1, 2]}], r"shift must be a finite number; got \[1, 2\]"),
+    ],
+)
+def test_a_bad_list_of_settings_is_refused(sweep, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        study(PROBLEM, "hotelling", n=30, sweep=sweep)
+
+
+def test_a_random_search_is_drawn_as_points_against_each_field(rng):
+    listed = [{"shift": shift, "bandwidth": bandwidth} for shift, bandwidth in rng.uniform(0.5, 2, (6, 2))]
+    axes = study(PROBLEM, "mmd_linear", n=30, sweep=listed, trials=32).plot().axes
+    assert [ax.get_xlabel() for ax in axes] == ["shift", "bandwidth"]
+    assert [(len(ax.lines[0].get_xdata()), ax.lines[0].get_linestyle()) for ax in axes] == [(6, "None")] * 2

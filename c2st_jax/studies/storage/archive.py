@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.core.errors import warn
+from c2st_jax.studies.stopping import Stopping
 from c2st_jax.studies.storage import migrate
 from c2st_jax.studies.storage.checkpoint import Trials, restore
 from c2st_jax.studies.storage.encoding import Json, decode, encode
@@ -37,7 +38,7 @@ def save_study(fields: Mapping[str, Any], path: Path) -> None:
             is_foreign = array.dtype.isbuiltin == 2  # .npy has no name for bfloat16 and its kin
             arrays[f"details/{row}/{number}"] = array.view(f"u{array.itemsize}") if is_foreign else array
     header = {"format": _FORMAT, "version": migrate.FORMAT_VERSION, "seed": fields["seed"], "details": details}
-    header |= describe_study(fields["settings"], fields["_problem_keys"], fields["alpha"], fields["_nulls"])
+    header |= describe_study(*(fields[name] for name in ("settings", "_problem_keys", "alpha", "_nulls", "precision")))
     path = path.resolve()  # this writes through a link, and not over it
     unfinished = path.with_name(f".c2st-{secrets.token_hex(4)}.tmp")
     try:
@@ -90,13 +91,16 @@ def fields_of_trials(results: Trials) -> dict[str, Any]:
     return {field: getattr(results, name) for name, field in _FIELD_OF_ARRAY.items()} | {"details": results.details}
 
 
-def describe_study(settings: pd.DataFrame, problem_keys: Sequence[str], alpha: float, nulls: np.ndarray) -> Json:
+def describe_study(
+    settings: pd.DataFrame, problem_keys: Sequence[str], alpha: float, nulls: np.ndarray, precision: float | None
+) -> Json:
     """Encode what a saved study and a checkpoint both hold besides their trials."""
     columns = [
         {"name": name, "dtype": _dtype_name(column), "values": [encode(value) for value in column]}
         for name, column in settings.items()
     ]
-    return {"alpha": alpha, "settings": columns, "problem_keys": list(problem_keys), "nulls": nulls.tolist()}
+    described = {"alpha": alpha, "settings": columns, "problem_keys": list(problem_keys), "nulls": nulls.tolist()}
+    return described if precision is None else described | {"precision": precision}
 
 
 def _dtype_name(column: pd.Series) -> str:
@@ -115,6 +119,7 @@ def _fields_of_description(described: Json) -> dict[str, Any]:
     return {
         "settings": pd.DataFrame(columns),
         "alpha": described["alpha"],
+        "precision": described.get("precision"),
         "_problem_keys": tuple(described["problem_keys"]),
         "_nulls": np.array(described["nulls"], bool),
     }
@@ -148,12 +153,15 @@ def _from_checkpoint(folder: Path) -> dict[str, Any]:
             "file written by Study.save."
         )
     plan = journal.runs[-1].plan
-    results = Trials(len(plan["rows"]), plan["trials"])
+    described = _fields_of_description(plan["study"])
+    stopping = described["precision"] and Stopping(described["precision"], described["alpha"])
+    results = Trials(len(plan["rows"]), plan["trials"], stopping)
     restore(journal, plan["rows"], results)
     # A p-value below the floor of its permutations shows that the test works out its own far tail.
     has_no_floor = (results.pvalues * (results.resamples[:, None] + 1) < 0.5).any(1)
     results.resamples[has_no_floor] = 0
-    if journal.damaged and not results.finished.all():
+    if journal.damaged and results.lacking().any():
         names = ", ".join(sorted(journal.damaged))
         warn(f"The checkpoint {folder} has damaged files ({names}). Any trials lost with them count as unfinished.")
-    return _fields_of_description(plan["study"]) | fields_of_trials(results) | {"seed": plan["seed"]}
+    results.drop_unwanted()
+    return described | fields_of_trials(results) | {"seed": plan["seed"]}

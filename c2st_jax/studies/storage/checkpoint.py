@@ -18,6 +18,7 @@ from c2st_jax.engine.reports import Results
 from c2st_jax.engine.sources import ArrayCache, Cells
 from c2st_jax.engine.store import source_name
 from c2st_jax.studies.grid import Setting, job_groups, recipe_for, reported_details
+from c2st_jax.studies.stopping import Stopping
 from c2st_jax.studies.storage.encoding import Json
 from c2st_jax.studies.storage.identity import Identifier
 from c2st_jax.studies.storage.journal import CheckpointPlan, Chunk, Journal, PlannedRow
@@ -25,9 +26,14 @@ from c2st_jax.studies.storage.matching import Matcher, OtherStudy, Replay, RowMa
 
 
 class Trials:
-    """The results of a study, in (settings, trials) arrays that fill up as chunks finish or are read back."""
+    """The results of a study, in (settings, trials) arrays that fill up as chunks finish or are read back.
 
-    def __init__(self, settings: int, trials: int) -> None:
+    With a rule for `stopping`, `trials` is the most that a setting may have.
+    """
+
+    def __init__(self, settings: int, trials: int, stopping: Stopping | None = None) -> None:
+        self.stopping = stopping
+        self._needed = np.full(settings, 0 if stopping else trials)
         self.statistics = np.full((settings, trials), np.nan)
         self.pvalues = np.full((settings, trials), np.nan)
         self.finished = np.zeros((settings, trials), bool)
@@ -42,6 +48,27 @@ class Trials:
     def seconds_per_trial(self) -> np.ndarray:
         """It is NaN for a setting with no timed trial."""
         return self._seconds / np.where(self._timed_trials > 0, self._timed_trials, np.nan)
+
+    def wanted(self) -> np.ndarray:
+        """Return a mask of the trials that the study is sure to need, given those that have finished."""
+        if self.stopping:
+            self._needed = self.stopping.needed(self.pvalues, self.finished, self._needed)
+        return np.arange(self.finished.shape[1]) < self._needed[:, None]
+
+    def lacking(self) -> np.ndarray:
+        """Return a mask of the trials to run next. The study is complete when there are none."""
+        return self.wanted() & ~self.finished
+
+    def drop_unwanted(self) -> None:
+        """Forget any stored trials past a setting's stop, and the columns that no setting reached."""
+        if self.stopping:
+            wanted = self.wanted()[:, : self._needed.max()]
+            width = wanted.shape[1]
+            self.finished = self.finished[:, :width] & wanted
+            self.pvalues = np.where(wanted, self.pvalues[:, :width], np.nan)
+            self.statistics = np.where(wanted, self.statistics[:, :width], np.nan)
+            for needed, kept in zip(self._needed, self.details, strict=True):
+                kept |= {name: values[:needed].copy() for name, values in kept.items()}
 
     def add(self, settings: np.ndarray, trials: np.ndarray, results: Results) -> None:
         self.statistics[settings, trials] = results.statistic
@@ -115,7 +142,7 @@ class Checkpoint:
         plan = CheckpointPlan(
             seed=seed, trials=trials, study=self.study, ran_with=ran_with, traced_with=traced_with, rows=rows
         )
-        unfinished = not results.finished.all()
+        unfinished = bool(results.lacking().any())
         self._warn_of_changes(plan, matches, chunk_size, unfinished)
         if unfinished or plan != self.journal.runs[-1].plan:
             self.journal.begin(plan)
@@ -132,7 +159,7 @@ class Checkpoint:
 
         Each unfinished row tries its revisions in turn, latest first, and takes the trials of just one.
         """
-        lacking = np.flatnonzero(~results.finished.all(1))
+        lacking = np.flatnonzero(results.lacking().any(1))
         revised = [i for i in lacking if matches[i].was_revised]
         if not revised:
             return rows
@@ -141,9 +168,9 @@ class Checkpoint:
             for i in lacking:
                 if attempt < len(matches[i].other_revisions):
                     substitutes[i] = _in_revision_of(rows[i], matches[i].other_revisions[attempt])
-            answer = Trials(*results.finished.shape)
+            answer = Trials(*results.finished.shape, results.stopping)
             restore(self.journal, substitutes, answer)
-            lacking = np.flatnonzero(~answer.finished.all(1))
+            lacking = np.flatnonzero(answer.lacking().any(1))
             if not len(lacking):
                 vars(results).update(vars(answer))
                 return substitutes
