@@ -4,24 +4,37 @@
 CUDA toolkit, but no device. Without it, the GPU at hand is used.
 """
 
+import dataclasses
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 
 import c2st_jax as cj
 from bench.runner import Row, Run, Script
 from bench.support.timing import timed
-from bench.support.work import UNIVARIATE
+from bench.support.work import DESIGNS, UNIVARIATE, gap_of_medians, small_cnn
+from c2st_jax.apps.causal.cgan import ConditionalGAN
+from c2st_jax.apps.causal.location_scale import LocationScale
+from c2st_jax.apps.drift.total_variation import Scorers
 from c2st_jax.apps.figure1 import figure1_experiment, paper_points
+from c2st_jax.apps.posteriors import SbibmFold
 from c2st_jax.core.limits import core_count
-from c2st_jax.core.sizes import ceil_div
+from c2st_jax.core.method import Task
+from c2st_jax.core.platform import tracing_for
+from c2st_jax.core.sizes import ceil_div, train_rows
 from c2st_jax.engine.devices import Machine, choose_chunking, trial_memory
 from c2st_jax.engine.execution import Execution
-from c2st_jax.studies.grid import Setting, expand, job_groups, recipe_for
+from c2st_jax.engine.jobs import Job
+from c2st_jax.engine.plans import Plan
+from c2st_jax.engine.reports import Outcomes, Report
+from c2st_jax.methods.independence.base import Independence
+from c2st_jax.studies.grid import expand, job_groups
 
 script = Script(__file__, __doc__)
 
@@ -36,53 +49,100 @@ FREE_INSTRUCTIONS = {"parameter", "constant", "tuple", "get-tuple-element", "bit
 TRAINING_RUN = 50
 
 
+class Trials(NamedTuple):
+    """So many trials of a task, on samples of one shape."""
+
+    task: Task
+    shape: cj.Shape
+    count: int
+    report: Report = Outcomes()
+
+
 @script.part("gpu-compile")
 def programs(run: Run, methods: tuple[str, ...] = cj.methods.NAMES, target: Path | None = None) -> None:
     """Compile each method at three shapes, and fail if one of our memory estimates is below the compiler's figure."""
     cases = [(name, n, d) for name in methods for n, d in SHAPES if not (name in UNIVARIATE and d == 100)]
-    jobs = [
-        expand(cj.problems.GaussianNull(1 if name in UNIVARIATE else d), {name: cj.methods.by_name(name)}, [(n, n)], {})
-        for name, n, d in cases
-    ]
-    rows = measure_all(jobs, 1000, target)
+    shapes = [cj.Shape(n, n, 1 if name in UNIVARIATE else d) for name, n, d in cases]
+    rows = measure_all(
+        [Trials(cj.methods.by_name(name), shape, 1000) for (name, *_), shape in zip(cases, shapes, strict=True)], target
+    )
+    rows = [{"Method": name, **row} for (name, *_), row in zip(cases, rows, strict=True)]
     run.table("gpu-compile-shapes", rows)
-    published = [
-        {
-            "Method": f"`{name}`",
-            "Trials a chunk": row["Width"],
-            "Launches a chunk": f"{row['Launches a chunk']:,}",
-            "MB a trial": megabytes(row["MB a trial"]),
-            "Our estimate": megabytes(row["Our estimate"]),
-        }
-        for (name, n, d), row in zip(cases, rows, strict=True)
-        if (n, d) == SHAPES[0] and name not in VARIANTS
-    ]
-    run.table("gpu-compile", published)
+    shown = [row for (name, n, d), row in zip(cases, rows, strict=True) if (n, d) == SHAPES[0] and name not in VARIANTS]
+    run.table("gpu-compile", [{"Method": f"`{row['Method']}`", **published(row)} for row in shown])
     for row in rows:
         run.check(row["MB a trial"] <= row["Our estimate"], f"The estimate for {row['Method']} is too low.")
 
 
+@script.part("gpu-compile-others")
+def others(run: Run, target: Path | None = None) -> None:
+    """Do the same for the other designs, a user's code, a sweep of whole numbers, and the applications."""
+    of_designs = [
+        (f"`{name}`, {design}", problem, cj.methods.by_name(name))
+        for design, problem in DESIGNS.items()
+        for name in ("auto", "c2st_nn", "energy", "hotelling")
+    ]
+    cases = [
+        *((title, problem, method, 2000) for title, problem, method in of_designs),
+        ("`hotelling`, strata, 30,000 rows a side", DESIGNS["strata"], cj.methods.Hotelling(), 30_000),
+        ("`PermutationTest` of medians", cj.problems.GaussianNull(2), cj.methods.PermutationTest(gap_of_medians), 200),
+        ("A CNN with early stopping", cj.problems.GaussianNull(16), small_cnn(), 200),
+        (
+            "`c2st_nn`, 50 units, 70% to train, d = 7",
+            cj.problems.GaussianNull(7),
+            cj.methods.NeuralC2ST(50, train_fraction=0.7),
+            2000,
+        ),
+    ]
+    trials = [
+        Trials(s.method, s.shape, 1000)
+        for _, problem, method, n in cases
+        for s in expand(problem, {"": method}, [(n, n)], {})
+    ]
+    applications = {
+        "`sbibm_c2st`": Trials(SbibmFold(0, 5), cj.Shape(10_000, 10_000, 2), 5, Report()),
+        "`total_variation`": Trials(Scorers(), cj.Shape(2000, 2000, 10), 1),
+        "`cause_effect`": Trials(LocationScale(), cj.Shape(1000, 0, 2), 100, Report()),
+        "`cause_effect` with GANs": Trials(ConditionalGAN(), cj.Shape(1000, 0, 2), 200, Report()),
+    }
+    rows = measure_all([*trials, *applications.values()], target)
+    titles = [*(title for title, *_ in cases), *applications]
+    run.table(
+        "gpu-compile-others", [{"Work": title, **published(row)} for title, row in zip(titles, rows, strict=True)]
+    )
+    for title, row in zip(titles, rows, strict=True):
+        run.check(row["MB a trial"] <= row["Our estimate"], f"The estimate for {title} is too low.")
+
+
 @script.part()
 def figure1(run: Run, target: Path | None = None) -> None:
-    """Count the programs and the kernel launches of the paper's Figure 1."""
-    rows = measure_all(figure1_jobs(), 100, target)
-    distinct = {(row["Method"], row["Capacity"], row["d"], row["Width"]) for row in rows}
-    total = sum(row["Launches a chunk"] * row["Chunks"] for row in rows)
-    run.table("gpu-figure1", [{"Method programs": len(distinct), "Launches": f"{total:,}"}])
+    """Count the kernel launches of the paper's Figure 1."""
+    settings = figure1_experiment(paper_points(), Execution()).settings
+    groups = [[settings[i] for i in group] for group in job_groups(settings, cpu=False)]
+    largest = [max(group, key=lambda setting: setting.shape.n) for group in groups]
+    rows = measure_all(
+        [Trials(s.method, s.shape, 100 * len(group)) for s, group in zip(largest, groups, strict=True)], target
+    )
+    run.table("gpu-figure1", [{"Launches": f"{sum(row['Launches a chunk'] * row['Chunks'] for row in rows):,}"}])
+
+
+def published(row: Row) -> Row:
+    counts = {"Trials a chunk": row["Width"], "Launches a chunk": f"{row['Launches a chunk']:,}"}
+    return counts | {name: megabytes(row[name]) for name in ("MB a trial", "Our estimate")}
 
 
 def megabytes(value: float) -> str:
     return f"{value:.1f}" if value < 10 else f"{value:.0f}"
 
 
-def measure_all(jobs: list[list[Setting]], trials: int, target: Path | None) -> list[Row]:
+def measure_all(jobs: list[Trials], target: Path | None) -> list[Row]:
     if target is None:
         device = jax.devices("gpu")[0]
     else:
         described = {"platform": "cuda", "target_config": target.read_text(), "topology": "1x1x1"}
         device = topologies.get_topology_desc(**described).devices[0]
     with ThreadPoolExecutor(core_count()) as pool:
-        return list(pool.map(lambda settings: measure(settings, trials, device), jobs))
+        return list(pool.map(lambda job: measure(job, device), jobs))
 
 
 def launches(text: str, training_turns: int) -> int:
@@ -116,39 +176,40 @@ def launches(text: str, training_turns: int) -> int:
     return count(re.findall(r"^ENTRY (%[\w.-]+)", text, re.M)[0])
 
 
-def _training_turns(settings: list[Setting]) -> int:
-    """Return the runs of training steps at the largest size, to which a chunk loops."""
-    method = settings[0].method
-    rows = max(setting.shape.n + setting.shape.m for setting in settings) // 2
-    if not isinstance(method, cj.methods.NeuralC2ST):
-        return 1
-    return ceil_div(method.epochs * ceil_div(rows, int(method._batch_rows(rows))), TRAINING_RUN)
+def _training_turns(task: Task, shape: cj.Shape) -> int:
+    """Return the runs of training steps, to which a chunk loops."""
+    if isinstance(task, Independence):
+        task, shape = task.method, cj.Shape(shape.n, shape.n, shape.d)
+    if not isinstance(task, cj.methods.NeuralC2ST):
+        return ceil_div(getattr(task, "steps", 1), TRAINING_RUN)
+    rows = train_rows(shape.n + shape.m, task.train_fraction)
+    return ceil_div(task.epochs * ceil_div(rows, int(task._batch_rows(rows))), TRAINING_RUN)
 
 
-def measure(settings: list[Setting], trials: int, device: jax.Device) -> Row:
-    first = settings[0]
-    chunking = choose_chunking(first.method, first.shape, trials * len(settings), MACHINE, None)
-    program = recipe_for(settings, 0, chunking, (), cpu=False).job({}).program(chunking, device)
-    seconds, compiled = timed(program.compile)
-    memory = compiled.memory_analysis()
-    count = launches(compiled.as_text(), _training_turns(settings))
+def measure(trials: Trials, device: jax.Device) -> Row:
+    task, shape, count, report = trials
+    with tracing_for("gpu"):
+        chunking = choose_chunking(task, shape, count, MACHINE, None)
+        job = Job([task], [shape], None, 0, np.zeros((0, 1), bool), chunking, report, cpu=False)
+        seconds, stages = timed(lambda: [program.compile() for program in job.programs(chunking, device)])
+    memories = [stage.memory_analysis() for stage in stages]
+    launched = sum(launches(stage.as_text(), _training_turns(task, shape)) for stage in stages)
+    # Each stage's input lives beside the batch.
+    inputs = [memory.argument_size_in_bytes for memory in memories]
+    peak = max(memory.temp_size_in_bytes + memory.output_size_in_bytes for memory in memories) + sum(inputs)
+    plan = Plan(shape, cpu=False)
     return {
-        "Method": first.label,
-        "Capacity": first.shape.capacity(cpu=False),
-        "d": first.shape.d,
+        "Capacity": shape.capacity(cpu=False),
+        "d": shape.d,
         "Width": chunking.width,
         "Compile, s": seconds,
-        "Launches a chunk": count,
-        "Launches a trial": count / chunking.width,
-        "MB a trial": (memory.temp_size_in_bytes + memory.argument_size_in_bytes) / chunking.width / 1e6,
-        "Our estimate": trial_memory(first.method, first.shape, cpu=False) / 1e6,
-        "Chunks": ceil_div(trials * len(settings), chunking.size),
+        "Launches a chunk": launched,
+        "Launches a trial": launched / chunking.width,
+        "MB a trial": peak / chunking.width / 1e6,
+        "Our estimate": trial_memory(plan.largest(task), dataclasses.replace(shape, d=plan.features(task)), cpu=False)
+        / 1e6,
+        "Chunks": ceil_div(count, chunking.size),
     }
-
-
-def figure1_jobs() -> list[list[Setting]]:
-    settings = figure1_experiment(paper_points(), Execution()).settings
-    return [[settings[i] for i in group] for group in job_groups(settings, cpu=False)]
 
 
 if __name__ == "__main__":

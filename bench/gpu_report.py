@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -15,14 +15,25 @@ from scipy import stats
 
 import c2st_jax as cj
 from bench.runner import Row, Run, Script
-from bench.support.timing import in_turns, run_in_new_process, seconds_of
-from bench.support.work import UNIVARIATE, WORK, Work, figure1_command, sweep_times
+from bench.support.timing import in_turns, run_in_new_process, seconds_of, timed
+from bench.support.work import (
+    DESIGNS,
+    DIMENSIONS,
+    NETWORK_SETTINGS,
+    UNIVARIATE,
+    WORK,
+    Work,
+    figure1_command,
+    gap_of_medians,
+    small_cnn,
+    sweep_times,
+)
 from c2st_jax.apps.figure1 import run_figure1
 
 script = Script(__file__, __doc__)
 
-# A correct library fails the whole report once in 1,000 runs. Each method has three random checks.
-RISK = 1e-3 / (3 * len(cj.methods.NAMES))
+# A correct library fails the whole report once in 1,000 runs. Each row has three random checks.
+RISK = 1e-3 / (3 * (len(cj.methods.NAMES) * (1 + len(DESIGNS)) + 2))
 # These neither train nor use the permutations in their statistic, so every device must give the same one.
 UNTRAINED = (*UNIVARIATE, "hotelling")
 # A single call runs in three ways, and each must find a blatant shift. Only a started backend holds a GPU's memory.
@@ -45,19 +56,36 @@ class Scale(NamedTuple):
     m: int
     sweep_trials: int
     most_pairs: int
+    of_designs: tuple[str, ...]  # These methods are checked under the other designs.
+    is_whole: bool  # If false, the slowest checks are left out.
 
 
-ACCELERATOR_SCALE = Scale(100, 4000, 200, 300, 200, 3200, 2048)
-CPU_SCALE = Scale(2, 200, 32, 60, 40, 100, 16)
+ACCELERATOR_SCALE = Scale(
+    100,
+    4000,
+    200,
+    300,
+    200,
+    3200,
+    2048,
+    ("auto", "c2st_nn", "c2st_knn", "c2st_trees", "mmd_quadratic", "energy", "hotelling"),
+    True,
+)
+CPU_SCALE = Scale(2, 200, 32, 60, 40, 100, 16, ("hotelling",), False)
 
 
 @script.part()
-def report(run: Run) -> None:
-    """Check each method against the CPU, and time Figure 1, a sweep and the rows of the speed table."""
+def report(run: Run, whole: bool = False) -> None:
+    """Check each method, design and application, and time Figure 1, some sweeps and the rows of the speed table.
+
+    On a CPU it leaves out the slowest checks, unless it is asked for the whole.
+    """
     # Figure 1's processes need the device first, so this one must not start JAX's backend, nor write a table, yet.
     ask = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
     backend = subprocess.run(ask, check=True, capture_output=True, text=True).stdout.split()[-1]
     scale = CPU_SCALE if backend == "cpu" else ACCELERATOR_SCALE
+    if whole:
+        scale = scale._replace(of_designs=ACCELERATOR_SCALE.of_designs, is_whole=True)
     with tempfile.TemporaryDirectory() as store:
         os.environ["C2ST_CACHE"] = store
         run.table("figure1", figure1_times(scale.figure_trials, store))
@@ -66,7 +94,15 @@ def report(run: Run) -> None:
         run.check(all(single.values()), f"Single calls went wrong: {single}.")
         run.table("scale", [scale._asdict()])
         multivariate = [name for name in cj.methods.NAMES if name not in UNIVARIATE]
-        rows = checks(UNIVARIATE, 1, scale) + checks(multivariate, 2, scale)
+        rows = checks(UNIVARIATE, cj.problems.MeanShift(1, 0.25), scale)
+        rows += checks(multivariate, cj.problems.MeanShift(2, 0.25), scale)
+        for design, problem in DESIGNS.items():
+            rows += checks({f"{name}, {design}": name for name in scale.of_designs}, problem, scale)
+        if scale.is_whole:
+            own = {"PermutationTest": cj.methods.PermutationTest(gap_of_medians), "A CNN": small_cnn(statistic="score")}
+            rows += checks(own, cj.problems.MeanShift(16, 0.8), scale)
+            run.table("applications", applications(run))
+            run.table("sweeps-of-whole-numbers", whole_number_sweeps(run))
         run.table("checks", rows)
         run.table("sweep", sweep_times(scale.sweep_trials))
         run.table("speed", speeds(scale.most_pairs))
@@ -85,20 +121,20 @@ def figure1_times(trials: int, store: str) -> list[Row]:
     return [*rows, {"Figure 1": "Again in one process", "s": seconds_of(run_figure1, trials, 0, progress=False)}]
 
 
-def checks(names: Sequence[str], d: int, scale: Scale) -> list[Row]:
+def checks(methods: Sequence[str] | Mapping[str, object], problem: cj.AbstractProblem, scale: Scale) -> list[Row]:
     """Check each method's level, and its results against the CPU's on the same draws."""
+    m = scale.m if problem.drawn_as(scale.n, scale.n).exchangeable else None
 
-    def study(shift: float, trials: int) -> cj.Study:
-        problem = cj.problems.MeanShift(d, shift)
-        return cj.power(problem, names, n=scale.n, m=scale.m, trials=trials, rng=0, progress=False)
+    def study(problem: cj.AbstractProblem, trials: int) -> cj.Study:
+        return cj.power(problem, methods, n=scale.n, m=m, trials=trials, rng=0, progress=False)
 
-    null = study(0.0, scale.level_trials)
-    here = study(0.25, scale.compared_trials)
+    null = study(problem.null(), scale.level_trials)
+    here = study(problem, scale.compared_trials)
     with jax.default_device(jax.devices("cpu")[0]):
-        on_cpu = study(0.25, scale.compared_trials)
+        on_cpu = study(problem, scale.compared_trials)
 
     rows: list[Row] = []
-    for i, name in enumerate(names):
+    for i, name in enumerate(methods):
         # The devices draw other permutations, and training amplifies rounding, so p-values agree only on average.
         gaps = here.pvalues[i] - on_cpu.pvalues[i]
         agrees = abs(gaps.mean()) <= stats.t.isf(RISK / 2, len(gaps) - 1) * stats.sem(gaps) + 1e-5
@@ -115,6 +151,44 @@ def checks(names: Sequence[str], d: int, scale: Scale) -> list[Row]:
                 "Passes": bool(holds_level(null.pvalues[i]) and agrees and correlation > 0.7),
             }
         )
+    return rows
+
+
+def applications(run: Run) -> list[Row]:
+    """Time each application on a blatant case, which is too large for NumPy, and check its answer."""
+    x, y, noise = np.random.default_rng(0).normal(size=(3, 100_000, 2))
+    cause, effect = x[:1000, 0], x[:1000, 0] ** 2 + noise[:1000, 0]
+    models = {"far": y[:2000] + 1, "near": y[:2000]}
+    # A shift of 2 in one feature has the accuracy Phi(1) = 0.84, and the total variation 0.68.
+    shifted = y + np.array([2, 0])
+    cases = {
+        "sbibm_c2st": lambda: abs(cj.sbibm_c2st(x[:5000], shifted[:5000], rng=0).accuracy - 0.84) < 0.02,
+        "total_variation": lambda: abs(cj.total_variation(x, shifted, rng=0).estimate - 0.68) < 0.02,
+        "drift_report": lambda: cj.drift_report(x, [shifted], rng=0, progress=False).table.drifted.all(),
+        "rank_models": lambda: cj.rank_models(x[:4000], models, rng=0, progress=False).table.model[0] == "near",
+        "cause_effect": lambda: cj.cause_effect(cause, effect, rng=0).direction == "x->y",
+        "cause_effect with GANs": lambda: np.isfinite(
+            cj.cause_effect(cause, effect, generator="cgan", ensemble=4, rng=0, progress=False).score
+        ),
+    }
+    rows: list[Row] = []
+    for name, case in cases.items():
+        seconds, passes = timed(case)
+        run.check(passes, f"{name} gave a wrong answer.")
+        rows.append({"Application": name, "First call, s": seconds, "Passes": bool(passes)})
+    return rows
+
+
+def whole_number_sweeps(run: Run) -> list[Row]:
+    """Time sweeps whose settings share programs, and check that each finds a blatant shift."""
+    rows: list[Row] = []
+    for methods, sweep in (("c2st_nn", NETWORK_SETTINGS), (["c2st_nn", "mmd_quadratic"], DIMENSIONS)):
+        study = functools.partial(
+            cj.power, cj.problems.MeanShift(10, 3.0), methods, n=200, sweep=sweep, trials=40, rng=0, progress=False
+        )
+        first, found = timed(study)
+        run.check((found.table.power == 1).all(), f"The sweep of {', '.join(sweep)} missed a shift.")
+        rows.append({"Sweep": ", ".join(sweep), "First, s": first, "Again, s": seconds_of(study)})
     return rows
 
 

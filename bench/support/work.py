@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 import c2st_jax as cj
@@ -69,6 +70,29 @@ WORK = {
 }
 
 
+NETWORK_SETTINGS = {"hidden": [8, 32, 64], "epochs": [25, 50, 100], "train_fraction": [0.3, 0.5, 0.7]}
+DIMENSIONS = {"d": [5, 10, 15, 20, 30, 40, 50, 60]}
+# Each design has a problem with a clear difference, whose `null()` has none.
+DESIGNS = {
+    "pairs": cj.problems.PairedShift(2, 0.06),
+    "strata": cj.problems.StratifiedShift(2, 0.25),
+    "several samples": cj.problems.SeveralSamples(shift=0.25),
+    "independence": cj.problems.Dependence(strength=0.15),
+}
+
+
+def gap_of_medians(x: jax.Array, y: jax.Array) -> jax.Array:
+    return abs(jax.numpy.median(x, 0) - jax.numpy.median(y, 0)).sum()
+
+
+def small_cnn(**fields: object) -> cj.methods.NeuralC2ST:
+    """Return a test with dropout, batch statistics and early stopping, for rows of 16 features."""
+    import flax.linen as nn
+
+    layers = nn.Conv(8, (2, 2)), nn.BatchNorm(), nn.relu, lambda a: a.reshape(len(a), -1), nn.Dropout(0.1), nn.Dense(1)
+    return cj.methods.NeuralC2ST(module=nn.Sequential(layers), row_shape=(4, 4, 1), epochs=10, patience=3, **fields)
+
+
 def sweep_times(trials: int) -> list[Row]:
     """Time a trial in a sweep of 100 learning rates, and in a study of one rate with equally many trials in all."""
 
@@ -94,8 +118,8 @@ def sweep_times(trials: int) -> list[Row]:
     return rows
 
 
-def figure1_command(trials: int, out: Path | str, store: str | None = None) -> None:
-    """Run `c2st figure1` in a new process, which keeps its programs in `store` if one is given."""
+def figure1_command(trials: int, out: Path | str, store: str | None = None, checkout: Path | None = None) -> None:
+    """Run `c2st figure1` in a new process, which keeps its programs in `store` if one is given, from any checkout."""
     command = [sys.executable, "-m", "c2st_jax", "figure1", "--trials", str(trials), "--out", str(out)]
     environment = os.environ | ({} if store is None else {"C2ST_CACHE": store})
-    subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, env=environment, cwd=checkout, check=True, stdout=subprocess.DEVNULL)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from c2st_jax.core.arguments import Data
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.errors import warn
-from c2st_jax.core.fields import at_least, pytree, traced
+from c2st_jax.core.fields import at_least, pytree, static, traced
 from c2st_jax.core.loops import map_blocks
 from c2st_jax.core.method import Task
 from c2st_jax.core.platform import on_cpu
@@ -24,7 +24,7 @@ from c2st_jax.core.sizes import as_float, ceil_div, indices, least, mean_of
 from c2st_jax.core.values import Value
 from c2st_jax.data.samples import as_samples
 from c2st_jax.engine.execution import Execution
-from c2st_jax.numerics.training import ScikitWeights, scikit_network
+from c2st_jax.numerics.networks import ScikitWeights, scikit_network
 
 if TYPE_CHECKING:
     import optax
@@ -131,7 +131,12 @@ class SbibmFold(Task[Array]):
     """The held-out accuracy of one fold. Every fold of a trial has the same shuffle and start, as in sbibm."""
 
     number: float = traced()
-    folds: float = traced()
+    folds: int = static()
+
+    @property
+    def exact_sizes(self) -> bool:
+        """An accelerator must know an epoch's steps, or it would wait for the host after each of them."""
+        return not on_cpu()
 
     def memory(self, shape: Shape) -> int:
         return super().memory(shape) + 40 * (10 * shape.d) * (10 * shape.d + 1024)
@@ -142,7 +147,7 @@ class SbibmFold(Task[Array]):
         network = scikit_network((10 * batch.d, 10 * batch.d))
         adam = optax.adam(1e-3)
         order_key, start_key, epoch_key = jax.random.split(key, 3)
-        total, number, folds = batch.total, jnp.int32(self.number), jnp.int32(self.folds)
+        total, number, folds = batch.total, jnp.int32(self.number), self.folds
         # The shuffled rows are rotated so that this fold comes first. The last column is the label, as a sign.
         first = number * (total // folds) + jnp.minimum(number, total % folds)
         order = at(choose(order_key, total, batch.capacity), (indices(batch.capacity) + first) % total)

@@ -8,10 +8,21 @@ from jax import Array
 
 from c2st_jax.core.designs import INDEPENDENT, Counts, Design, Strata
 from c2st_jax.core.loops import pad_rows
+from c2st_jax.core.padded import Fraction, Padded, Size
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.primitives import at
 from c2st_jax.core.runners import xp
-from c2st_jax.core.sizes import Count, as_float, indices, least, round_up, rows_of_units, train_rows, zero_padding
+from c2st_jax.core.sizes import (
+    Count,
+    as_float,
+    indices,
+    least,
+    rooms_of_split,
+    round_up,
+    rows_of_units,
+    train_rows,
+    zero_padding,
+)
 
 # Capacities grow eightfold or fourfold while padding costs less than compiling would, then twofold, then by eighths.
 # A cell is one feature of one row. The thresholds are heuristics.
@@ -109,6 +120,7 @@ class Batch:
         rows: (capacity, d). The rows of x, then those of y, then zeros.
         counts: the rows of each sample. They may be traced, so use them in masks and loops, never in shapes.
         design: how the rows were drawn. It follows them through every shuffle and split. `group=` sets its units.
+        real_d: how many of the features are real, if the rest are zeros. Only the built-in methods get such a batch.
 
     Examples:
         >>> import numpy as np, c2st_jax as cj
@@ -125,9 +137,18 @@ class Batch:
     rows: Array
     counts: Counts
     design: Design
+    real_d: Count | None
 
-    def __init__(self, rows: Array, counts: Counts, group: int | None = None, design: Design = INDEPENDENT) -> None:
-        vars(self).update(rows=rows, counts=counts, design=design if group is None else design.in_groups(group))
+    def __init__(
+        self,
+        rows: Array,
+        counts: Counts,
+        group: int | None = None,
+        design: Design = INDEPENDENT,
+        real_d: Count | None = None,
+    ) -> None:
+        design = design if group is None else design.in_groups(group)
+        vars(self).update(rows=rows, counts=counts, design=design, real_d=real_d)
 
     @classmethod
     def of(cls, x: Array, y: Array, group: int = 1) -> Self:
@@ -180,6 +201,11 @@ class Batch:
         return self.rows.shape[1]
 
     @property
+    def features(self) -> Size:
+        """The number of real features, within the room of `d`."""
+        return self.d if self.real_d is None else Padded(self.real_d, self.d)
+
+    @property
     def is_x(self) -> Array:
         """Whether each row of the batch belongs to x."""
         return indices(self.capacity) < self.n
@@ -211,7 +237,8 @@ class Batch:
         Returns:
             The same samples with those values.
         """
-        return dataclasses.replace(self, rows=zero_padding(rows, self.total))
+        real_d = self.real_d if rows.shape[1:] == self.rows.shape[1:] else None
+        return dataclasses.replace(self, rows=zero_padding(rows, self.total), real_d=real_d)
 
     def units(self) -> Self:
         """Average each group of dependent rows.
@@ -223,7 +250,7 @@ class Batch:
             return self
         means = self.rows.reshape(-1, self.group, *self.rows.shape[1:]).mean(1)
         counts = tuple(count // self.group for count in self.counts)
-        return type(self)(means, counts, 1, self.design.take(indices(len(means)) * self.group))
+        return type(self)(means, counts, 1, self.design.take(indices(len(means)) * self.group), self.real_d)
 
     def take(self, positions: Array, counts: Counts) -> Self:
         """Pick rows.
@@ -236,7 +263,7 @@ class Batch:
             The batch of those rows.
         """
         positions = xp.minimum(positions, self.capacity - 1)
-        taken = type(self)(at(self.rows, positions), counts, design=self.design.take(positions))
+        taken = type(self)(at(self.rows, positions), counts, design=self.design.take(positions), real_d=self.real_d)
         return taken.with_rows(taken.rows)
 
     def _take_units(self, units: Array, counts: Counts) -> Self:
@@ -287,7 +314,7 @@ class Batch:
             return self
         order, unit_counts, design = classes
         counts = tuple(count * self.group for count in unit_counts)
-        return type(self)(self.rows, self.counts, self.group, design)._take_units(order, counts)
+        return type(self)(self.rows, self.counts, self.group, design, self.real_d)._take_units(order, counts)
 
     def section(self, firsts: tuple[Count, Count], counts: tuple[Count, Count], capacity: int) -> Self:
         """Take consecutive rows of each sample.
@@ -314,7 +341,7 @@ class Batch:
         """
         return self.section((0, 0), (least(self.n, rows // 2), least(self.m, rows // 2)), min(rows, self.capacity))
 
-    def split(self, fraction: float) -> tuple[Self, Self]:
+    def split(self, fraction: Fraction) -> tuple[Self, Self]:
         """Cut each sample in two, so that both parts keep the ratio of x to y. Shuffle first.
 
         Args:
@@ -324,11 +351,11 @@ class Batch:
             The training batch, and the rest.
         """
         n, m = (train_rows(count, fraction, self.group) for count in self.counts)
-        room = train_rows(self.capacity, fraction, self.group)
-        rest = self.section((n, m), (self.n - n, self.m - m), self.capacity - room + self.group)
+        room, rest_room = rooms_of_split(self.capacity, fraction, self.group)
+        rest = self.section((n, m), (self.n - n, self.m - m), rest_room + self.group)
         return self.section((0, 0), (n, m), room), rest
 
-    def split_evenly(self, fraction: float) -> tuple[Self, Self]:
+    def split_evenly(self, fraction: Fraction) -> tuple[Self, Self]:
         """Cut the larger sample to the size of the smaller, and then `split` both.
 
         Args:
@@ -340,8 +367,8 @@ class Batch:
         size = least(self.n, self.m)
         half = self.capacity // (2 * self.group) * self.group
         training = train_rows(size, fraction, self.group)
-        room = train_rows(half, fraction, self.group)
-        rest = self.section((training, training), (size - training, size - training), 2 * (half - room))
+        room, rest_room = rooms_of_split(half, fraction, self.group)
+        rest = self.section((training, training), (size - training, size - training), 2 * rest_room)
         return self.section((0, 0), (training, training), 2 * room), rest
 
     def side_by_side(self) -> tuple[Array, Array]:

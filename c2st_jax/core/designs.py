@@ -20,6 +20,7 @@ import scipy
 from jax import Array
 
 from c2st_jax.core.limits import check_room
+from c2st_jax.core.padded import Size, room_of
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.primitives import add_at, at, max_at, replace_row, set_at, take_while_needed
 from c2st_jax.core.random import (
@@ -29,6 +30,7 @@ from c2st_jax.core.random import (
     choose_from_each,
     random_words,
     scramble,
+    shuffle_strata,
     subkeys,
     swap_or_not,
 )
@@ -189,7 +191,7 @@ class Design(abc.ABC):
         return self._mapped(lambda array: at(array, positions))
 
     @abc.abstractmethod
-    def labeller(self, key: Array, counts: Counts, capacity: int, draws: int) -> Labeller:
+    def labeller(self, key: Array, counts: Counts, capacity: int, draws: Size) -> Labeller:
         """Return a `Labeller` of so many independent relabellings."""
 
     def observed(self, counts: Counts, units: Array) -> Array:
@@ -303,7 +305,7 @@ class Independent(Design):
     exchangeable = True
     _ungrouped_count_law = "hypergeometric"
 
-    def labeller(self, key: Array, counts: Counts, capacity: int, draws: int) -> Labeller:
+    def labeller(self, key: Array, counts: Counts, capacity: int, draws: Size) -> Labeller:
         return _random_subsets(key, counts[0], sum(counts), capacity, draws)
 
 
@@ -317,7 +319,7 @@ class Paired(Design):
     stratified = True
     _ungrouped_count_law = "binomial"
 
-    def labeller(self, key: Array, counts: Counts, capacity: int, draws: int) -> Labeller:
+    def labeller(self, key: Array, counts: Counts, capacity: int, draws: Size) -> Labeller:
         draw_words, pair_words = cell_words(key, draws, capacity)
 
         def label(state: Array, places: Array, units: Array) -> tuple[Array, Array]:
@@ -438,7 +440,20 @@ class Stratified(_Numbered):
         counts = np.array([list(x_counts), list(y_counts)])
         return cls._of_runs(np.tile(np.arange(counts.shape[1]), 2), counts.ravel())
 
-    def labeller(self, key: Array, counts: Counts, capacity: int, draws: int) -> Labeller:
+    def labeller(self, key: Array, counts: Counts, capacity: int, draws: Size) -> Labeller:
+        in_x, sizes = self._tally(counts[0]), self._tally(sum(counts))
+        if not on_cpu():
+            # Each stratum gives x the units that a random permutation puts first, which takes few sequential steps.
+            ranks = self._bins(counts).ranks + xp.where(indices(capacity) < counts[0], 0, at(in_x, self.numbers))
+
+            def at_once(state: Array, places: Array, units: Array) -> tuple[Array, Array]:
+                strata = at(self.numbers, units)
+                return state, shuffle_strata(key, at(ranks, units), strata, sizes, draws, capacity) < at(in_x, strata)[
+                    :, None
+                ]
+
+            return Labeller(xp.int32(0), at_once)
+
         draw_words, place_words = cell_words(key, draws, capacity)
 
         # A stratum's line of the table holds the units that each draw still needs, and last the units that are left.
@@ -457,8 +472,9 @@ class Stratified(_Numbered):
             words = at(place_words, xp.minimum(places, capacity - 1))
             return lax.scan(one_unit, table, (words, at(self.numbers, units)))
 
-        in_x, sizes = self._tally(counts[0]), self._tally(sum(counts))
-        return Labeller(xp.where(indices(draws + 1)[None] < draws, in_x[:, None], sizes[:, None]), in_turn)
+        return Labeller(
+            xp.where(indices(len(draw_words) + 1)[None] < len(draw_words), in_x[:, None], sizes[:, None]), in_turn
+        )
 
     def strata(self, counts: Counts, capacity: int) -> Strata:
         in_x, sizes = self._tally(counts[0]), self._tally(sum(counts))
@@ -524,7 +540,7 @@ class KSamples(_Numbered):
     def contrasting(self, sample: Array) -> Self:
         return dataclasses.replace(self, chosen=sample)
 
-    def labeller(self, key: Array, counts: Counts, capacity: int, draws: int) -> Labeller:
+    def labeller(self, key: Array, counts: Counts, capacity: int, draws: Size) -> Labeller:
         # The chosen sample gets the units that a permutation puts after those of the earlier samples.
         total = sum(counts)
         before = xp.where(indices(self.room) < self.chosen, self._tally(total), 0).sum(dtype=xp.int32)
@@ -584,7 +600,7 @@ class Joint(Design):
 
     x_width: int = dataclasses.field(default=1, metadata={"static": True})
 
-    def labeller(self, key: Array, counts: Counts, capacity: int, draws: int) -> Labeller:
+    def labeller(self, key: Array, counts: Counts, capacity: int, draws: Size) -> Labeller:
         raise TypeError("One sample has no labels to redraw. A test of independence re-pairs its two variables.")
 
     @property
@@ -614,9 +630,9 @@ def pair_of(units: Array, n: Count) -> Array:
     return xp.where(units < n, units, units - n)
 
 
-def _random_subsets(key: Array, n: Count, total: Count, capacity: int, draws: int) -> Labeller:
+def _random_subsets(key: Array, n: Count, total: Count, capacity: int, draws: Size) -> Labeller:
     """Take n of the `total` units in each draw. With one key, those for a smaller n are among those for a larger."""
-    start = xp.full(draws, n, xp.int32)
+    start = xp.full(room_of(draws), n, xp.int32)
     if not on_cpu():
         # These are the units that a random permutation puts first. That is more work, but has few sequential steps.
         def at_once(needed: Array, places: Array, units: Array) -> tuple[Array, Array]:

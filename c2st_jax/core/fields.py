@@ -18,6 +18,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from c2st_jax.core.padded import is_data
+
 T = TypeVar("T")
 _MARK = "_made_by_pytree"
 
@@ -161,7 +163,9 @@ def register_fields(cls: type[T]) -> type[T]:
         compiled_in = []
         for field in fields:
             value = getattr(node, field.name)
-            if field.metadata.get("static") or isinstance(value, str):
+            if is_data(value):
+                leaves[field.name] = value
+            elif field.metadata.get("static") or isinstance(value, str):
                 compiled_in.append((field.name, tuple(value) if isinstance(value, list) else value))
             else:
                 leaves[field.name] = _as_leaf(value)
@@ -245,7 +249,7 @@ def check_fields(node: Any) -> None:
 
 
 def field_values(node: object) -> dict[str, Any]:
-    """Return everything that can be set by name: the dataclass fields, with a `params` dict spread out."""
+    """Return the dataclass fields, with a `params` dict spread out."""
     if not dataclasses.is_dataclass(node):
         return {}
     values = {field.name: getattr(node, field.name) for field in dataclasses.fields(node) if field.init}
@@ -254,16 +258,28 @@ def field_values(node: object) -> dict[str, Any]:
     return values
 
 
+def inner_values(node: object) -> dict[str, object]:
+    """Return the fields of a user's object within the node, such as a Flax module, that are set like the node's own."""
+    return getattr(node, "inner_fields", {}) if hasattr(node, "with_inner_fields") else {}
+
+
+def settable_values(node: object) -> dict[str, Any]:
+    return field_values(node) | inner_values(node)
+
+
 def with_fields(node: T, changes: dict[str, Any]) -> T:
-    """Return a copy with some of `field_values` changed."""
+    """Return a copy with some of `settable_values` changed."""
     if not changes:
         return node
     if hasattr(node, "replacing"):  # Which fields such a node has depends on one of them.
         node = node.replacing(changes)
-    known = field_values(node)
+    known = settable_values(node)
     for name in changes:
         if name not in known:
             raise TypeError(f"{type(node).__name__} has no field {name!r}. {suggest(name, known)}")
+    if inner := {name: changes[name] for name in changes.keys() & inner_values(node)}:
+        outer = with_fields(node, {name: value for name, value in changes.items() if name not in inner})
+        return outer.with_inner_fields(inner)  # type: ignore[attr-defined]
     params = getattr(node, "params", None)
     if isinstance(params, dict):
         new_params = {name: changes.get(name, value) for name, value in params.items()}

@@ -8,18 +8,23 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from c2st_jax.core.padded import Padded, Size
 from c2st_jax.core.platform import on_cpu
-from c2st_jax.core.primitives import largest_of_trials, repeat, set_at
+from c2st_jax.core.primitives import largest_of_trials, repeat, replace_row, set_at
 from c2st_jax.core.runners import lax, on_numpy, xp
-from c2st_jax.core.sizes import Count, ceil_div, round_up
+from c2st_jax.core.sizes import Count, ceil_div, indices, round_up
 
 T = TypeVar("T")
+Output = TypeVar("Output")
 
 # An accelerator waits for the host at each turn of a loop of unknown length, so a turn takes this many small steps.
 _STEPS_A_TURN = 50
+# The largest array of the draws that `map_draws` takes together has at most this many values.
+DRAWN_CELLS = 2**20
 
 
 def fold_rows(combine: Callable[[Array, Array], Array], values: Array) -> Array:
@@ -38,6 +43,38 @@ def repeat_small_steps(count: Count, body: Callable[[Array, T], T], state: T) ->
         return repeat(_STEPS_A_TURN, lambda i, state: body(number * _STEPS_A_TURN + i, state), state)
 
     return repeat(ceil_div(count, xp.int32(_STEPS_A_TURN)), turn, state)
+
+
+def scan_up_to(size: Size, step: Callable[[T, Array], tuple[T, Output]], state: T) -> Output:
+    """Return the stacked outputs of `state, output = step(state, i)` for each i below the size, and zeros past it."""
+    if not isinstance(size, Padded):
+        return lax.scan(step, state, indices(size))[1]
+    traced_once = jax.jit(step)
+
+    def add(i: Array, carried: tuple[T, Output]) -> tuple[T, Output]:
+        state, output = traced_once(carried[0], i)
+        return state, jax.tree.map(lambda stacked, new: replace_row(stacked, i, new), carried[1], output)
+
+    shapes = traced_once.eval_shape(state, xp.int32(0))[1]
+    return repeat(size.value, add, (state, jax.tree.map(lambda a: xp.zeros((size.room, *a.shape), a.dtype), shapes)))[1]
+
+
+def map_draws(function: Callable[[Array], Array], draws: Array) -> Array:
+    """Map a user's function over the first axis. An accelerator takes as many at once as fit in `DRAWN_CELLS`."""
+    if on_cpu():
+        return lax.map(function, draws)
+    traced_once = jax.jit(function)
+    together = DRAWN_CELLS // _largest_array(traced_once.trace(draws[0]).jaxpr)
+    return lax.map(traced_once, draws, batch_size=together if together > 1 else None)
+
+
+def _largest_array(part: object) -> int:
+    """Return the size of the largest array that a part of a trace makes, at any depth."""
+    if isinstance(part, tuple | list):
+        return max(map(_largest_array, part), default=1)
+    operations = getattr(part, "eqns", ())
+    sizes = [getattr(made.aval, "size", 1) for operation in operations for made in operation.outvars]
+    return max([1, *sizes, *(_largest_array(list(operation.params.values())) for operation in operations)])
 
 
 def at_width(needed: Count, widths: Sequence[int], function: Callable[[int], T]) -> T:

@@ -22,6 +22,7 @@ from c2st_jax.core.rescaling import Invariance, coarsest_float, in_order_of
 from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count
 
+Input = TypeVar("Input")
 Output = TypeVar("Output")
 Model = TypeVar("Model")
 Groups = tuple[np.ndarray, np.ndarray]
@@ -113,6 +114,21 @@ class Task(abc.ABC, Generic[Output]):
             The width of the `vmap`.
         """
         return 1
+
+
+@pytree
+class Stage(abc.ABC, Generic[Input, Output]):
+    """A part of a test that a study compiles on its own. It holds only the fields that it reads, so tests can share it.
+
+    The first stage takes the batch, and each gives the next its input together with some details. The last gives the
+    `Outcome`. Only a stage that `trains` runs at the test's `cpu_width`.
+    """
+
+    trains: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def run(self, key: Array, given: Input, /) -> Output:
+        """Run this part of one trial, with the whole test's key."""
 
 
 @jax.tree_util.register_dataclass

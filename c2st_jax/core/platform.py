@@ -79,6 +79,10 @@ def tracing_for(platform: str | None) -> Iterator[None]:
         _TARGET.reset(token)
 
 
+def traced_platform() -> str:
+    """Return the kind of device that the code being traced is for. Outside `tracing_for`, it is JAX's default."""
+    return _TARGET.get() or local_devices()[0].platform
+
+
 def on_cpu() -> bool:
-    """Say whether the code being traced is for a CPU. Outside `tracing_for`, JAX's default device decides."""
-    return (_TARGET.get() or local_devices()[0].platform) == "cpu"
+    return traced_platform() == "cpu"

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from typing import ClassVar, Protocol, Self, TypeVar
 
 import jax
@@ -147,10 +148,12 @@ class AbstractProblem(abc.ABC):
         Returns:
             Two matrices of one width. For a test of independence, the first has both variables and the second no rows.
         """
+        x: Rows
         x, y = [rows[:, None] if rows.ndim == 1 else rows for rows in drawn]
-        if x.ndim != 2 or len(x) != n or y.shape != (m, x.shape[1]):
+        if x.ndim < 2 or len(x) != n or y.shape != (m, *x.shape[1:]):
             raise ValueError(f"A problem must draw ({n}, d) and ({m}, d) arrays; it drew {x.shape} and {y.shape}.")
-        return x, y
+        d = math.prod(x.shape[1:])  # Images and the like are flattened.
+        return x.reshape(n, d), y.reshape(m, d)
 
     @property
     def exact_sizes(self) -> bool:
@@ -212,6 +215,19 @@ class AbstractProblem(abc.ABC):
             x, _ = jax.eval_shape(lambda key: self.as_tested(self.sample(key, n, m), n, m), abstract_key())
         return x.shape[1]
 
+    def row_shape(self, n: int, m: int) -> tuple[int, ...]:
+        """Find the shape in which each row is drawn, and in which a Flax module takes it.
+
+        Args:
+            n: the rows of x.
+            m: the rows of y.
+
+        Returns:
+            The shape of x without its first axis.
+        """
+        with jax.disable_jit(False):
+            return jax.eval_shape(lambda key: self.sample(key, n, m)[0], abstract_key()).shape[1:]
+
     def in_float32(self, invariance: Invariance) -> tuple[Self, Rescaling | None]:
         """Cast any data that the problem holds, once, in the way that suits a method.
 
@@ -258,6 +274,9 @@ class HostProblem(AbstractProblem):
 
     def feature_count(self, n: int, m: int) -> int:
         return self.as_tested(self.example_draw(n, m), n, m)[0].shape[1]
+
+    def row_shape(self, n: int, m: int) -> tuple[int, ...]:
+        return self.example_draw(n, m)[0].shape[1:]
 
 
 @pytree

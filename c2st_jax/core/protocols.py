@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
-from c2st_jax.core.method import Details
+from c2st_jax.core.method import Details, Stage
 from c2st_jax.core.rescaling import Rescaling
 from c2st_jax.core.sizes import Count
 
@@ -121,6 +121,41 @@ class AddsUpFeatures(Capability):
 
     def for_mixed_units(self) -> Self:
         """Return a copy that standardises the features, unless the user has chosen otherwise."""
+
+
+class TakesShapedRows(Capability):
+    """A test that may hold a network for rows of several axes, such as images. The engine sees them flattened."""
+
+    def for_row_shape(self, row_shape: tuple[int, ...]) -> Self:
+        """Return a copy that gives its network rows of this shape, or this very object if it has no such network."""
+
+
+class PadsFields(Capability):
+    """A built-in whose whole numbers can be data, as `core/padded` describes."""
+
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        """Return the new value of each such field, for samples of at most this size in a batch of this capacity."""
+
+
+class PadsFeatures(Capability):
+    """A built-in whose result is the same with further features of zeros, given the batch's `features`."""
+
+    def feature_room(self, d: int) -> int:
+        """Return the number of features to pad to."""
+
+
+class TrimsDetails(Capability):
+    """A built-in whose details grow with its padding."""
+
+    def trimmed(self, details: Details, d: int) -> Details:
+        """Cut the details of some trials, which are on the first axis, to this object's fields and to d features."""
+
+
+class HasStages(Capability):
+    """A built-in that a study compiles in parts."""
+
+    def stages(self) -> Sequence[Stage]:
+        """Return parts that together do what `run` does, for independent samples, groups and pairs."""
 
 
 class WrapsCode(abc.ABC):

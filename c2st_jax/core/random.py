@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax import Array
 
+from c2st_jax.core.padded import Padded, Size, room_of, value_of
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.primitives import as_key, at, key_data
 from c2st_jax.core.runners import lax, xp
@@ -76,14 +77,25 @@ def scramble(words: Array) -> Array:
     return words ^ (words >> 16)
 
 
-def random_words(key: Array, *shape: int) -> Array:
-    """Draw uniform uint32 words, by scrambling a counter with each word of the key, and then with the first again."""
+def random_words(key: Array, *shape: Size, skipped: Count = 0) -> Array:
+    """Draw uniform uint32 words, by scrambling a counter with each word of the key, and then with the first again.
+
+    The counter starts after so many `skipped` words. Padding does not move it, so the real words are the same in any
+    room.
+    """
+    rooms = tuple(map(room_of, shape))
+    if any(isinstance(size, Padded) for size in shape[1:]):
+        counters = lax.broadcasted_iota(xp.uint32, rooms, 0)
+        for axis, size in enumerate(shape[1:], 1):
+            counters = counters * xp.uint32(value_of(size)) + lax.broadcasted_iota(xp.uint32, rooms, axis)
+    else:
+        counters = xp.arange(math.prod(rooms), dtype=xp.uint32)
     data = key_data(key)
-    words = xp.arange(1, math.prod(shape) + 1, dtype=xp.uint32) * _GOLDEN_32
+    words = (counters + xp.uint32(skipped + 1)) * _GOLDEN_32
     for i in (*range(len(data)), 0):
         words = scramble(words + data[i])
     # Without the barrier XLA would hash again for every cell that a word is broadcast to.
-    return lax.optimization_barrier(words.reshape(shape))
+    return lax.optimization_barrier(words.reshape(rooms))
 
 
 def subkeys(key: Array, count: int) -> list[Array]:
@@ -101,7 +113,7 @@ def as_uniform(words: Array) -> Array:
     return (words >> 8).astype(xp.int32).astype(xp.float32) * 2.0**-24
 
 
-def random_normal(key: Array, *shape: int) -> Array:
+def random_normal(key: Array, *shape: Size) -> Array:
     """Invert the normal distribution function. The offset of half a step keeps the draws finite and symmetric."""
     return 2**0.5 * lax.erf_inv(2 * as_uniform(random_words(key, *shape)) - (1 - 2.0**-24))
 
@@ -111,7 +123,7 @@ def swap_or_not(
     positions: Array,
     sizes: Count,
     capacity: int,
-    orders: tuple[int, ...] = (),
+    orders: tuple[Size, ...] = (),
     pick: Callable[[Array], Array] = lambda values: values,
 ) -> Array:
     """Return where random permutations of range(size) send `positions`. A position past the size counts as the last.
@@ -122,7 +134,7 @@ def swap_or_not(
     """
     unroll = 1 if on_cpu() else 4  # An accelerator runs this many rounds in one kernel.
     rounds = round_up(int(_rounds(capacity)), unroll)
-    limits = xp.broadcast_to(xp.maximum(xp.asarray(sizes, xp.int32), 1), orders)
+    limits = xp.broadcast_to(xp.maximum(xp.asarray(sizes, xp.int32), 1), tuple(map(room_of, orders)))
     words = random_words(key, rounds, 2, *orders)
     limit = pick(limits).astype(xp.uint32)
     # Each round has two words: a pivot, which is below the size, and a salt for the coins.
@@ -132,13 +144,37 @@ def swap_or_not(
 
     def one_round(number: Array, current: Array) -> Array:
         pivot, salt = map(pick, at(table, number))
-        partner = xp.where(current > pivot, pivot + limit - current, pivot - current)
-        # Both of a pair toss the same coin. Rounds that only a larger size would need swap nothing.
-        chance = xp.where(number < needed, np.uint32(2**31), np.uint32(0))
-        return xp.where(scramble(xp.maximum(current, partner) + salt) < chance, partner, current)
+        return _swapped(current, limit, pivot, salt, number < needed)
 
     start = xp.minimum(positions.astype(xp.uint32), limit - 1)
     return lax.fori_loop(0, rounds, one_round, start, unroll=unroll).astype(xp.int32)
+
+
+def shuffle_strata(key: Array, ranks: Array, strata: Array, sizes: Array, draws: Size, capacity: int) -> Array:
+    """Return (units, draws) places, to which a `swap_or_not` of each stratum on its own sends units of these ranks.
+
+    `strata` has each unit's stratum, and `sizes` each stratum's size. The pivots are hashed as they are needed, since a
+    table for every stratum and draw could be larger than the data.
+    """
+    draw_key, stratum_key = subkeys(key, 2)
+    rounds = round_up(int(_rounds(capacity)), 4)
+    of_draws = random_words(draw_key, rounds, 2, draws)
+    of_units = at(random_words(stratum_key, len(sizes)), strata)[:, None]
+    limit, needed = xp.maximum(at(sizes, strata), 1).astype(xp.uint32)[:, None], _rounds(sizes.max())
+
+    def one_round(number: Array, current: Array) -> Array:
+        pivot, salt = (scramble(of_units + words[None]) for words in at(of_draws, number))
+        return _swapped(current, limit, lax.rem(pivot, xp.broadcast_to(limit, pivot.shape)), salt, number < needed)
+
+    start = xp.broadcast_to(xp.minimum(ranks.astype(xp.uint32)[:, None], limit - 1), (len(ranks), room_of(draws)))
+    return lax.fori_loop(0, rounds, one_round, start, unroll=4).astype(xp.int32)
+
+
+def _swapped(current: Array, limit: Array, pivot: Array, salt: Array, is_needed: Array) -> Array:
+    """Return the places after one round. A round that only a larger size would need swaps nothing."""
+    partner = xp.where(current > pivot, pivot + limit - current, pivot - current)
+    chance = xp.where(is_needed, np.uint32(2**31), np.uint32(0))
+    return xp.where(scramble(xp.maximum(current, partner) + salt) < chance, partner, current)  # A pair shares its coin.
 
 
 def _rounds(size: Count) -> Count:
@@ -166,7 +202,6 @@ def choose_from_each(key: Array, sizes: tuple[Count, Count], n: Count, count: in
     return xp.where(in_second, chosen + sizes[0], chosen)
 
 
-def cell_words(key: Array, columns: int, rows: int) -> tuple[Array, Array]:
+def cell_words(key: Array, columns: Size, rows: int) -> tuple[Array, Array]:
     """Return a random word for each column and each row. Scrambling their sum gives a cell its own, with one hash."""
-    words = random_words(key, columns + rows)
-    return words[:columns], words[columns:]
+    return random_words(key, columns), random_words(key, rows, skipped=value_of(columns))

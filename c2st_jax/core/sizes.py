@@ -4,15 +4,15 @@ Counts are traced in the engine, so that one program serves many sizes. Under a 
 integers, and these functions keep them so. Every loop then has a known length, and can be differentiated.
 """
 
-import fractions
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from jax import Array
 
+from c2st_jax.core.padded import Count as Count
+from c2st_jax.core.padded import Fraction, Share, ratio_of
 from c2st_jax.core.runners import lax, xp
 
-Count = int | Array
 C = TypeVar("C", int, Count)
 Positions = TypeVar("Positions", Array, np.ndarray)
 
@@ -69,13 +69,21 @@ def indices(size: int) -> Array:
     return lax.iota(xp.int32, size)
 
 
-def train_rows(rows: C, fraction: float, group: int = 1) -> C:
-    """Return how many of a sample's rows train, in whole groups. Integers make the host and the device agree."""
-    # With a denominator of at most 2^15, no product here overflows int32.
-    numerator, denominator = fractions.Fraction(float(fraction)).limit_denominator(2**15).as_integer_ratio()
+def train_rows(rows: C, fraction: Fraction, group: int = 1) -> C:
+    """Return how many of a sample's rows train, in whole groups."""
+    numerator, denominator = cast(tuple[C, C], ratio_of(fraction))
     units = quotient(rows, group)
     whole = quotient(units, denominator) * numerator
     return (whole + quotient(remainder(units, denominator) * numerator, denominator)) * group
+
+
+def rooms_of_split(capacity: int, fraction: Fraction, group: int) -> tuple[int, int]:
+    """Return bounds on the rows that train, and on the rest, when the `capacity` is cut once."""
+    like = fraction.like if isinstance(fraction, Share) else fraction
+    if like is None:
+        return capacity, capacity
+    training = train_rows(capacity, like, group)
+    return training, capacity - training
 
 
 def zero_padding(values: Array, count: Count) -> Array:

@@ -169,6 +169,8 @@ def rows_like(samples: Samples, given: object) -> np.ndarray:
         return rows
     rows = as_numeric(in_pandas(given), "rows")
     width = len(samples.features)
+    if rows.ndim > 2 and np.prod(rows.shape[1:]) == width:  # These are images, or the like.
+        return rows.reshape(-1, width)
     if rows.shape[-1:] != (width,) and (rows.ndim > 1 or width > 1):
         raise ValueError(f"rows has shape {rows.shape}, and its last axis must hold the {width} features tested.")
     return rows.reshape(-1, width)

@@ -29,7 +29,8 @@ def as_matrix(values: object, name: str) -> np.ndarray:
     """Returns numbers of shape (rows, features). A 1-D array is one feature."""
     array = as_numeric(values, name)
     if array.ndim not in (1, 2):
-        advice = f" Flatten each row with {name}.reshape(len({name}), -1), or use batch_test." if array.ndim else ""
+        ways = f"{name}.reshape(len({name}), -1), give a Flax module that takes such rows, or use batch_test"
+        advice = f" Flatten each row with {ways}." if array.ndim else ""
         raise ValueError(f"{name} must be 1-D or 2-D (rows, features); got shape {array.shape}.{advice}")
     if array.size == 0:
         raise ValueError(f"{name} is empty (shape {array.shape}). It needs at least 4 rows and 1 feature.")
@@ -37,6 +38,17 @@ def as_matrix(values: object, name: str) -> np.ndarray:
     check_limit(name, array.size // len(array), "features", MOST_FEATURES, "Give fewer.")
     check_room(f"A copy of {name}", 4 * array.size, "Give fewer rows or features.")
     return array.reshape(len(array), -1)
+
+
+def flatten_rows(samples: Sequence[object], axes: int = 1) -> tuple[list[object], tuple[int, ...] | None]:
+    """Returns the samples with each row as a vector, and the shape that the rows had, or None if they were vectors."""
+    shapes = [() if is_table(sample) else np.shape(sample)[axes:] for sample in samples]  # type: ignore[call-overload]
+    if max(map(len, shapes), default=0) < 2:
+        return list(samples), None
+    if len(set(shapes)) > 1:
+        raise ValueError(f"The rows of all the samples must have one shape; got {listing(dict.fromkeys(shapes))}.")
+    arrays = map(np.asanyarray, samples)
+    return [array.reshape(*array.shape[:axes], math.prod(shapes[0])) for array in arrays], shapes[0]
 
 
 def as_numeric(values: object, name: str) -> np.ndarray:

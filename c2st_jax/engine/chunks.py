@@ -1,9 +1,10 @@
 """The functions that the engine compiles: a task on a chunk of trials, and one call of any other member of a task."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Hashable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,107 +12,150 @@ import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core.batch import Batch, Shape
-from c2st_jax.core.designs import Design
-from c2st_jax.core.method import PyTree, Task
+from c2st_jax.core.method import Details, Outcome, PyTree, Stage, Task
 from c2st_jax.core.platform import local_devices, on_cpu
 from c2st_jax.core.primitives import as_key, at, repeat
 from c2st_jax.core.sizes import Count, ceil_div
 from c2st_jax.engine import stacking
 from c2st_jax.engine.devices import Chunking
 from c2st_jax.engine.programs import Program
-from c2st_jax.engine.reports import Report
+from c2st_jax.engine.reports import Outcomes, Report
 
 T = TypeVar("T")
-# A layout is the counts of the rows, with their design.
-Layout = tuple[Array, Design]
 
 _ONE_TRIAL = Chunking(1, 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class ChunkFunction:
-    """One task on a chunk of trials. A built-in's program depends only on this and on its arguments' shapes."""
+    """A task, or one of its stages, on a chunk of trials. An argument with no axes is shared by all the trials.
+
+    A built-in's program depends only on this and on its arguments' shapes.
+    """
 
     structure: stacking.Structure | stacking.Opaque  # This is all of the task but its traced fields.
     width: int  # So many trials run together under `vmap`.
     report: Report
     exact_counts: tuple[int, int] | None  # The sizes may be compiled in, as they are for a user's own function.
-    mixed: bool  # If true, the trials may differ in size. If not, loops over the rows stay scalar under `vmap`.
+    mixed: bool  # If true, the trials may differ in size. If not, they share their counts, and loops stay scalar.
 
-    def __call__(self, leaves: list[Array], keys: Array, rows: Array, layouts: Layout, real: Count) -> PyTree:
-        """Return the outputs of a chunk, of which the first `real` trials are wanted."""
-        size = len(keys)
-        width = self.width
+    def __call__(self, leaves: list[Array], keys: Array, given: PyTree, real: Count) -> PyTree:
+        """Return the outputs of a chunk, of which the first `real` trials are wanted.
 
-        def trial(leaves: list[Array], key: Array, rows: Array, layout: Layout) -> PyTree:
-            counts, design = layout
-            batch = Batch(rows, self.exact_counts or (counts[0], counts[1]), design=design)
-            task = stacking.unflatten(self.structure, leaves)
-            return self.report.on_device(task.run(as_key(key), batch.with_rows(rows)))
+        What is `given` is the batch, or the output of the stage before.
+        """
+        arrays, structure = jax.tree.flatten((leaves, keys, given))
+        varies = [bool(array.ndim) for array in arrays]
 
-        def vectorised(leaves: list[Array], keys: Array, rows: Array, layouts: Layout) -> PyTree:
-            if self.mixed:
-                return jax.vmap(trial)(leaves, keys, rows, layouts)
-            return jax.vmap(trial, (0, 0, 0, None))(leaves, keys, rows, _first(layouts))
+        def trial(own: list[Array]) -> PyTree:
+            taken = iter(own)
+            each = [next(taken) if is_own else array for array, is_own in zip(arrays, varies, strict=True)]
+            return self._trial(*jax.tree.unflatten(structure, each))
 
-        trials = leaves, keys, rows, layouts
-        if size == 1:
-            return jax.tree.map(lambda a: jnp.asarray(a)[None], trial(*_first(trials)))
-        if size == width:
-            return vectorised(*trials)
+        outputs = _map_trials(trial, list(itertools.compress(arrays, varies)), self.width, real)
+        if self.mixed or not isinstance(outputs, Passed):
+            return outputs
+        return jax.tree.map(_with_shared_counts, outputs, is_leaf=lambda node: isinstance(node, Batch))
 
-        # A loop takes the chunk in parts of `width` trials, and stops after the last part that is wanted.
-        run = jax.jit(vectorised if width > 1 else trial)
-        lanes = (width,) if width > 1 else ()
-        parts = jax.tree.map(lambda a: a.reshape(size // width, *lanes, *a.shape[1:]), trials)
+    def _trial(self, leaves: list[Array], key: Array, given: PyTree) -> PyTree:
+        if isinstance(given, Batch):
+            given = dataclasses.replace(given, counts=self.exact_counts or given.counts).with_rows(given.rows)
+        task = stacking.unflatten(self.structure, leaves)
+        output = task.run(as_key(key), given)
+        if isinstance(task, Stage) and not isinstance(output, Outcome):
+            return Passed(output[0], {name: output[1][name] for name in cast(Outcomes, self.report).kept(output[1])})
+        return self.report.on_device(output)
 
-        def add_part(i: Array, outputs: T) -> T:
-            part = run(*jax.tree.map(lambda a: at(a, i), parts))
-            return jax.tree.map(lambda out, new: lax.dynamic_update_index_in_dim(out, new, i, 0), outputs, part)
 
-        blank = jax.tree.map(lambda a: jnp.zeros((size // width, *a.shape), a.dtype), run.eval_shape(*_first(parts)))
-        outputs = repeat(ceil_div(real, width), add_part, blank)
-        return jax.tree.map(lambda a: a.reshape(size, *a.shape[1 + len(lanes) :]), outputs)
+class Passed(NamedTuple):
+    """What a stage gives to the next, and those of its details that are kept."""
+
+    given: PyTree
+    details: Details
+
+
+def _with_shared_counts(node: PyTree) -> PyTree:
+    if not isinstance(node, Batch):
+        return node
+    counts, real_d = _first((node.counts, node.real_d))
+    return dataclasses.replace(node, counts=counts, real_d=real_d)
+
+
+def _map_trials(trial: Callable[[list[Array]], T], arrays: list[Array], width: int, real: Count) -> T:
+    """Map over the first axis, `width` trials at a time, and stop after the last part that has a `real` one."""
+    size = len(arrays[0])
+    if size == 1:
+        return jax.tree.map(lambda a: jnp.asarray(a)[None], trial(_first(arrays)))
+    if size == width:
+        return jax.vmap(trial)(arrays)
+    run = jax.jit(jax.vmap(trial) if width > 1 else trial)
+    lanes = (width,) if width > 1 else ()
+    parts = [array.reshape(size // width, *lanes, *array.shape[1:]) for array in arrays]
+
+    def add_part(i: Array, outputs: T) -> T:
+        part = run([at(array, i) for array in parts])
+        return jax.tree.map(lambda out, new: lax.dynamic_update_index_in_dim(out, new, i, 0), outputs, part)
+
+    blank = jax.tree.map(lambda a: jnp.zeros((size // width, *a.shape), a.dtype), run.eval_shape(_first(parts)))
+    outputs = repeat(ceil_div(real, width), add_part, blank)
+    return jax.tree.map(lambda a: a.reshape(size, *a.shape[1 + len(lanes) :]), outputs)
 
 
 def _first(tree: T) -> T:
     return jax.tree.map(lambda a: a[0], tree)
 
 
-def layouts_of(shapes: Sequence[Shape], cpu: bool) -> tuple[np.ndarray, Design]:
-    """Return the counts and the padded design of shapes that share a program, with the shapes on the first axis."""
+def per_trial(function: Callable[[np.ndarray], object], tree: T) -> T:
+    """Apply a function to the arrays that have an axis of trials, and leave those that the trials share."""
+    return jax.tree.map(lambda array: function(array) if array.ndim else array, tree)
+
+
+def layouts_of(shapes: Sequence[Shape], cpu: bool, pads_features: bool) -> Batch:
+    """Return the batches, with no rows yet, of shapes that share a program.
+
+    The shapes are on the first axis. On a CPU they are all equal, and share their counts.
+    """
     designs = [shape.design.padded(shape.capacity(cpu)) for shape in shapes]
-    counts = np.array([(shape.n, shape.m) for shape in shapes], np.int32)
-    return counts, jax.tree.map(lambda *leaves: stacking.on_host(leaves), *designs)
+    sizes = np.array([(shape.n, shape.m) for shape in shapes], np.int32)
+    counts = tuple(np.array(count) for count in (sizes[0] if cpu else sizes.T))
+    design = jax.tree.map(lambda *leaves: stacking.on_host(leaves), *designs)
+    return Batch(None, counts, design=design, real_d=np.array(shapes[0].d, np.int32) if pads_features else None)  # type: ignore[arg-type]
 
 
-def chunk_function(
-    task: Task, shape: Shape, report: Report, chunking: Chunking = _ONE_TRIAL, cpu: bool = True
+def abstract_batch(layouts: Batch, size: int, capacity: int, d: int) -> Batch:
+    """Return the shapes of a chunk of such batches."""
+    return dataclasses.replace(_for_chunk(layouts, size), rows=jax.ShapeDtypeStruct((size, capacity, d), np.float32))  # type: ignore[arg-type]
+
+
+def _for_chunk(tree: T, size: int) -> T:
+    return per_trial(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype), tree)
+
+
+def stage_function(
+    stage: Task | Stage, given: PyTree, shape: Shape, report: Report, chunking: Chunking, cpu: bool
 ) -> tuple[ChunkFunction, tuple[object, ...]]:
-    """Return the function that runs a task on samples of this shape and design, and the shapes of its arguments.
+    """Return the function that runs a task or a stage on input of these shapes, and the shapes of its arguments."""
+    keys, real = jax.ShapeDtypeStruct((chunking.size, 2), np.uint32), jax.ShapeDtypeStruct((), np.int32)
+    arguments = _for_chunk(stacking.stack([stage]), chunking.size), keys, given, real
+    exact_counts = (shape.n, shape.m) if isinstance(stage, Task) and stage.exact_sizes else None
+    width = 1 if cpu and isinstance(stage, Stage) and not stage.trains else chunking.width
+    return ChunkFunction(stacking.flatten(stage)[1], width, report, exact_counts, not cpu), arguments
+
+
+def chunk_function(task: Task, shape: Shape, report: Report) -> tuple[ChunkFunction, tuple[object, ...]]:
+    """Do as `stage_function` for one trial of a whole task, on samples of this shape and design.
 
     Whatever asks about a task without running it traces this, and so sees the branches that a run would take.
     """
-
-    def for_chunk(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((chunking.size, *leaf.shape[1:]), leaf.dtype)
-
-    arguments = (
-        [for_chunk(leaf) for leaf in stacking.stack([task])],
-        jax.ShapeDtypeStruct((chunking.size, 2), np.uint32),
-        jax.ShapeDtypeStruct((chunking.size, shape.capacity(cpu), shape.d), np.float32),
-        jax.tree.map(for_chunk, layouts_of([shape], cpu)),
-        jax.ShapeDtypeStruct((), np.int32),
-    )
-    exact_counts = (shape.n, shape.m) if task.exact_sizes else None
-    return ChunkFunction(stacking.flatten(task)[1], chunking.width, report, exact_counts, not cpu), arguments
+    batch = abstract_batch(layouts_of([shape], True, False), 1, shape.capacity(), shape.d)
+    return stage_function(task, batch, shape, report, _ONE_TRIAL, cpu=True)
 
 
 class Call:
     """Compiles and calls the member `name` of a task. Keep it for later calls, as each `Call` traces a user's code."""
 
     def __init__(self, task: Task, name: str, capacity: float = math.inf) -> None:
-        self._leaves = [leaf[0] for leaf in stacking.stack([task])]
+        self._leaves = per_trial(lambda leaf: leaf[0], stacking.stack([task]))
         self._structure = stacking.flatten(task)[1]
         self._name = name
         self._capacity = capacity

@@ -5,6 +5,7 @@ that are made by `with` belong to one thread, so `jax_settings` and `applying` c
 """
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from c2st_jax.core.batch import Shape
 from c2st_jax.core.limits import host_memory
 from c2st_jax.core.method import Task
 from c2st_jax.core.platform import local_devices
+from c2st_jax.engine.plans import Plan
 
 # The bounds on chunks are heuristics. A CPU chunk's data stay within the cache.
 _CPU_CHUNK_FLOATS = 2**17
@@ -28,6 +30,7 @@ _ACCELERATOR_SHARE = 0.25
 _ACCELERATOR_CHUNK_FLOATS = 2**24
 # Every width is a compilation, so there are few. Each is listed under the most trials that it runs.
 _ACCELERATOR_WIDTHS = {1: 1, 16: 16, 1024: 512, float("inf"): 2048}
+_NARROWEST_SHARED = 16
 
 _NUMERIC_OPTIONS = ("enable_x64", "default_matmul_precision", "numpy_dtype_promotion", "numpy_rank_promotion")
 _RANDOM_OPTIONS = ("default_prng_impl", "threefry_partitionable", "legacy_prng_key")
@@ -47,11 +50,12 @@ class Chunking(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """Where chunks run: the kind of device, its bytes, and the versions that can change a result."""
+    """Where chunks run: the kind of device, its bytes, and the versions that can change a result, and how many."""
 
     platform: str
     memory: float
     versions: dict[str, str]
+    devices: int = 1
 
     @property
     def is_cpu(self) -> bool:
@@ -59,8 +63,8 @@ class Machine(NamedTuple):
 
 
 def this_machine() -> Machine:
-    device = local_devices()[0]
-    return Machine(device.platform, device_memory(device), versions())
+    devices = local_devices()
+    return Machine(devices[0].platform, device_memory(devices[0]), versions(), len(devices))
 
 
 def installed_versions(*packages: str) -> dict[str, str]:
@@ -119,15 +123,24 @@ def choose_chunking(task: Task, shape: Shape, trials: int, machine: Machine, siz
 
     Rounding depends on the width, so the width never depends on the number of workers, nor on a CPU on that of trials.
     """
-    floats = shape.capacity(machine.is_cpu) * shape.d
+    plan = Plan(shape, machine.is_cpu)
+    task, d = plan.largest(task), plan.features(task)  # Settings that share a program must share its chunking.
+    floats = shape.capacity(machine.is_cpu) * d
     if not machine.is_cpu:
-        fitting = _ACCELERATOR_SHARE * machine.memory / trial_memory(task, shape, cpu=False)
+        fitting = _ACCELERATOR_SHARE * machine.memory / trial_memory(task, dataclasses.replace(shape, d=d), cpu=False)
         wanted = next(width for most, width in _ACCELERATOR_WIDTHS.items() if trials <= most)
+        if machine.devices > 1:  # Each device gets a chunk.
+            wanted = min(wanted, max(_power_of_two_below(trials / machine.devices), _NARROWEST_SHARED))
         size = size or _power_of_two_below(min(fitting, _ACCELERATOR_CHUNK_FLOATS / floats, wanted))
         return Chunking(size, size)
-    size = size or _power_of_two_below(min(_CPU_CHUNK_FLOATS / floats, _CPU_CHUNK_TRIALS))
-    widest = min(task.cpu_width(shape.filled()), size)
+    size = size or cpu_chunk_size(floats)
+    widest = min(task.cpu_width(dataclasses.replace(shape.filled(), d=d)), size)
     return Chunking(size, max(width for width in range(1, widest + 1) if size % width == 0))
+
+
+def cpu_chunk_size(floats: int) -> int:
+    """Return the trials of a CPU's chunk, when the data of each are so many numbers."""
+    return _power_of_two_below(min(_CPU_CHUNK_FLOATS / floats, _CPU_CHUNK_TRIALS))
 
 
 def _power_of_two_below(value: float) -> int:

@@ -12,20 +12,25 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from c2st_jax.core.batch import Shape
-from c2st_jax.core.method import PyTree, Task
+from c2st_jax.core.fields import is_built_in
+from c2st_jax.core.method import Details, PyTree, Stage, Task
 from c2st_jax.core.problem import AbstractProblem
-from c2st_jax.core.protocols import ExactTails, HasLengths
+from c2st_jax.core.protocols import ExactTails, HasLengths, TrimsDetails
 from c2st_jax.core.random import trial_keys
 from c2st_jax.core.rescaling import Rescaling
 from c2st_jax.engine import stacking
-from c2st_jax.engine.chunks import chunk_function, layouts_of
+from c2st_jax.engine.chunks import abstract_batch, layouts_of, per_trial, stage_function
 from c2st_jax.engine.clock import CompileClock, timing, using_xla
 from c2st_jax.engine.devices import Chunking, gate, is_out_of_memory
+from c2st_jax.engine.patches import is_unpatched
+from c2st_jax.engine.plans import Plan
 from c2st_jax.engine.programs import Program
-from c2st_jax.engine.reports import Report, Results, join_trials, take_trials, with_exact_tails
+from c2st_jax.engine.reports import Outcomes, Report, Results, join_trials, take_trials, with_exact_tails
 from c2st_jax.engine.sources import Cells, Source, padded
 
 # Chunks are cut from a window of about this many cells at a time, so that memory does not grow with a study.
@@ -50,33 +55,53 @@ class Job:
     timed: bool = False  # If true, the `Results` have their times.
 
     def __post_init__(self) -> None:
-        self._leaves = stacking.stack(self.tasks)
-        self._layouts = layouts_of(self.shapes, self.cpu)
-        self._programs: dict[Hashable, Program] = {}
+        task, largest = self.tasks[0], max(self.shapes, key=lambda shape: shape.n + shape.m)
+        # A large single test keeps its model, which must have no padding. Patched code may expect plain fields.
+        shares = not self.alone and isinstance(self.report, Outcomes) and is_unpatched()
+        self._plan = Plan(largest, self.cpu, shares)
+        # The shapes share one program, which can leave work to the host only if all of them allow that.
+        self._is_lightened = isinstance(task, ExactTails) and all(
+            task.before_exact_tails(shape) is not task for shape in set(self.shapes)
+        )
+        self._stages, self._leaves = self._stages_of(task), self._stacked(self.tasks)
+        self._d = self._plan.features(task)
+        self._layouts = layouts_of(self.shapes, self.cpu, self._plan.pads_features(task))
+        self._programs: dict[Hashable, list[Program]] = {}
         self._clock = CompileClock()
-        task = self._on_device = self.tasks[0]
-        if isinstance(task, ExactTails):
-            # The shapes share one program, which can leave work to the host only if all of them allow that.
-            lighter = [task.before_exact_tails(shape) for shape in set(self.shapes)]
-            if all(test is not task for test in lighter):
-                self._on_device = lighter[0]
+
+    def _stages_of(self, task: Task) -> Sequence[Stage | Task]:
+        if self._is_lightened and isinstance(task, ExactTails):
+            task = task.before_exact_tails(self.shapes[0])
+        return self._plan.stages(task)
+
+    def _stacked(self, tasks: Sequence[Task]) -> list[list[np.ndarray]]:
+        """Return the leaves of each stage."""
+        return [stacking.stack(alike) for alike in zip(*map(self._stages_of, tasks), strict=True)]
 
     @property
     def kind(self) -> Hashable:
-        """Jobs of one kind are likely to share their program."""
-        task, shape = self._on_device, self.shapes[0]
-        return stacking.flatten(task)[1], shape if task.exact_sizes else shape.filled(self.cpu), self.chunking
+        """Jobs of one kind are likely to share their programs."""
+        shape = self.shapes[0] if self.tasks[0].exact_sizes else self.shapes[0].filled(self.cpu)
+        return *(stacking.flatten(stage)[1] for stage in self._stages), shape, self.chunking
 
     def chunks(self) -> Iterator[Cells]:
         return chunks_by_lane(self.todo, self.first_lanes, self.chunking)
 
-    def program(self, chunking: Chunking, device: jax.Device) -> Program:
+    def programs(self, chunking: Chunking, device: jax.Device) -> list[Program]:
+        """Return the program of each stage. All but the last are compiled, since they give the next one's shapes."""
         if (chunking, device) not in self._programs:
-            task, shape = self._on_device, self.shapes[0]
-            function, arguments = chunk_function(task, shape, self.report, chunking, self.cpu)
-            key = None if stacking.holds_user_code(task) else function
-            program = Program(function, arguments, device, key, alone=self.alone, capacity=shape.capacity(self.cpu))
-            self._programs.setdefault((chunking, device), program)
+            shape, programs = self.shapes[0], list[Program]()
+            capacity = shape.capacity(self.cpu)
+            for stage in self._stages:
+                given = (
+                    programs[-1].compile().out_info.given
+                    if programs
+                    else abstract_batch(self._layouts, chunking.size, capacity, self._d)
+                )
+                function, arguments = stage_function(stage, given, shape, self.report, chunking, self.cpu)
+                key = None if stacking.holds_user_code(stage) else function
+                programs.append(Program(function, arguments, device, key, alone=self.alone, capacity=capacity))
+            self._programs.setdefault((chunking, device), programs)
         return self._programs[chunking, device]
 
     def compile_ahead(self, device: jax.Device) -> None:
@@ -91,7 +116,8 @@ class Job:
                 self._halve(chunking, error)
 
     def _compile(self, chunking: Chunking, device: jax.Device) -> None:
-        self.program(chunking, device).compile()
+        for program in self.programs(chunking, device):
+            program.compile()
 
     def _gate(self, device: jax.Device) -> AbstractContextManager[object]:
         return gate(device)
@@ -135,25 +161,26 @@ class Job:
         problem_keys, task_keys = self._keys(cells)
         rows, units = self.source.draw(cells, problem_keys, size, device)
         tasks = [self.tasks[setting] for setting in cells.settings]
+        leaves = per_trial(lambda leaf: leaf[cells.settings], self._leaves)
         if units is not None and isinstance(self.tasks[0], HasLengths):
-            leaves = stacking.stack([in_units(task, take_trials(units, i)) for i, task in enumerate(tasks)])
-            leaves = [new.reshape(count, *old.shape[1:]) for new, old in zip(leaves, self._leaves, strict=True)]
-        else:
-            leaves = take_trials(self._leaves, cells.settings)
-        layouts = take_trials(self._layouts, padded(cells.settings, size))
-        arguments = [padded(leaf, size) for leaf in leaves], padded(task_keys, size), rows, layouts
+            converted = self._stacked([in_units(task, take_trials(units, i)) for i, task in enumerate(tasks)])
+            leaves = jax.tree.map(lambda new, old: new.reshape(old.shape), converted, leaves)
+        layouts = per_trial(lambda array: array[cells.settings], self._layouts)
+        leaves, keys, layouts = per_trial(lambda array: padded(array, size), (leaves, task_keys, layouts))
+        arguments = leaves, keys, dataclasses.replace(layouts, rows=_with_features(rows, self._d, self.cpu))  # type: ignore[arg-type]
         places = lane_places(cells, self.first_lanes, chunking.width)
         if (places != np.arange(count)).any():
             occupants = np.zeros(size, np.int64)
             occupants[places] = np.arange(count)
-            arguments = take_trials(arguments, occupants)
-        program = self.program(chunking, device)
+            arguments = per_trial(lambda array: np.asarray(array)[occupants], arguments)
         if self.timed:  # The time must not include the draws, or compiling a program that was dropped meanwhile.
             with using_xla():
                 jax.block_until_ready(rows)
-            program.compile()
+            self._compile(chunking, device)
         with timing(self.cpu) if self.timed else nullcontext() as stopwatch:
-            outputs = take_trials(program(*arguments, np.int32(places.max() + 1)), places)
+            outputs = take_trials(_run_in_turn(self.programs(chunking, device), *arguments, places.max() + 1), places)
+            if self._plan.shares and is_built_in(tasks[0]) and isinstance(tasks[0], TrimsDetails):
+                outputs = outputs._replace(details=tasks[0].trimmed(outputs.details, self.shapes[0].d))
             results = self.report.on_host(outputs, tasks, units)
             if isinstance(self.tasks[0], ExactTails):
                 results = with_exact_tails(self.tasks[0], results, rows, [self.shapes[i] for i in cells.settings])
@@ -162,6 +189,29 @@ class Job:
     def _with_times(self, results: Results, seconds: np.ndarray) -> Results:
         compiling = np.full(len(seconds), self._clock.take() / len(seconds), np.float32)
         return results._replace(seconds=seconds.astype(np.float32), compile_seconds=compiling)
+
+
+def _run_in_turn(
+    programs: list[Program], leaves: list[list[np.ndarray]], keys: np.ndarray, given: PyTree, real: int
+) -> PyTree:
+    """Return the output of the last stage, with the details of the others."""
+    details: Details = {}
+    for program, own_leaves in zip(programs[:-1], leaves, strict=False):
+        given, more = program(own_leaves, keys, given, np.int32(real))
+        details |= more
+    output = programs[-1](leaves[-1], keys, given, np.int32(real))
+    return output._replace(details=details | output.details) if details else output
+
+
+def _with_features(rows: np.ndarray | Array, d: int, cpu: bool) -> np.ndarray | Array:
+    """Pad a chunk's rows with features of zeros. This is done apart from the sampler, which all methods share."""
+    if rows.shape[-1] == d:
+        return rows
+    if not cpu and isinstance(rows, Array):
+        return jnp.pad(rows, [(0, 0), (0, 0), (0, d - rows.shape[-1])])
+    widened = np.zeros((*rows.shape[:-1], d), np.float32)
+    widened[..., : rows.shape[-1]] = rows
+    return widened
 
 
 def in_units(task: Task, units: Rescaling) -> Task:

@@ -130,14 +130,15 @@ class Program:
         with _printing_lock, np.printoptions(floatmode="unique", threshold=sys.maxsize, formatter={}, legacy=False):
             described = repr((self.key, self._signature))
         name = store.name_of(described, self.device)
-        compiled = store.load(name, self.device)
-        if compiled is None:
-            # A program from JAX's own cache would be stored without its code. A new name bypasses that cache.
-            cached = jax.config.jax_compilation_cache_dir and store.folder()  # type: ignore[attr-defined]
-            lowered = self.lower(f"program_{secrets.token_hex(8)}" if cached else "program")[1]
-            if is_unpatched():
-                compiled = self.build(lowered)
-                store.save(name, compiled)
+        with store.making(name):
+            compiled = store.load(name, self.device)
+            if compiled is None:
+                # A program from JAX's own cache would be stored without its code. A new name bypasses that cache.
+                cached = jax.config.jax_compilation_cache_dir and store.folder()  # type: ignore[attr-defined]
+                lowered = self.lower(f"program_{secrets.token_hex(8)}" if cached else "program")[1]
+                if is_unpatched():
+                    compiled = self.build(lowered)
+                    store.save(name, compiled, self.device)
         return compiled
 
     def lower(self, name: str = "program") -> tuple[Traced, Lowered]:

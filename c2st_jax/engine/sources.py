@@ -7,16 +7,21 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from c2st_jax.core.batch import Shape
 from c2st_jax.core.fields import is_built_in
-from c2st_jax.core.loops import pad_rows
-from c2st_jax.core.primitives import as_key
+from c2st_jax.core.loops import pad_rows, scan_up_to
+from c2st_jax.core.padded import Padded
+from c2st_jax.core.primitives import as_key, at
 from c2st_jax.core.problem import AbstractProblem, HeldRows, HostProblem
 from c2st_jax.core.rescaling import Invariance, Rescaling, to_float32
 from c2st_jax.engine import stacking
 from c2st_jax.engine.chunks import to_capacity
+from c2st_jax.engine.clock import using_xla
+from c2st_jax.engine.devices import cpu_chunk_size
+from c2st_jax.engine.patches import is_unpatched
+from c2st_jax.engine.plans import Plan
 from c2st_jax.engine.programs import Program
 
 Shapes = Sequence[Shape]
@@ -64,21 +69,28 @@ class _Sampler:
     exact_counts: tuple[int, int] | None
     cpu: bool
 
-    def __call__(self, scalars: dict[int, Array], keys: Array, counts: Array, arrays: dict[int, Array]) -> Sampled:
+    def __call__(
+        self, scalars: dict[int, Array], keys: Array, counts: Array, arrays: dict[int, Array], wanted: Array
+    ) -> Sampled:
         def sample(trial: tuple[dict[int, Array], Array, Array]) -> Sampled:
             trial_scalars, key, sizes = trial
             leaves = trial_scalars | arrays
             problem = stacking.unflatten(self.structure, [leaves[i] for i in range(len(leaves))])
             if self.exact_counts is None:
-                return problem.deal(as_key(key), *sizes, self.capacity).astype(jnp.float32)
+                return problem.deal(as_key(key), *sizes, self.capacity).astype(jnp.float32).reshape(self.capacity, -1)
             drawn = problem.as_tested(problem.sample(as_key(key), *self.exact_counts), *self.exact_counts)
             pair = tuple(rows.astype(jnp.float32) if rows.dtype.itemsize < 4 else rows for rows in drawn)
             if any(rows.dtype != jnp.float32 for rows in pair):  # A plain cast could merge wide integers.
                 return pair
             return pad_rows(jnp.concatenate(pair), self.capacity)
 
+        trials = scalars, keys, counts
+        if not self.cpu:
+            return jax.vmap(sample)(trials)
         # A loop gives the same bits at every chunk size, and on a CPU it is no slower.
-        return lax.map(sample, (scalars, keys, counts)) if self.cpu else jax.vmap(sample)((scalars, keys, counts))
+        return scan_up_to(
+            Padded(wanted, len(keys)), lambda _, i: (None, sample(jax.tree.map(lambda a: at(a, i), trials))), None
+        )
 
 
 class DeviceSource:
@@ -87,6 +99,8 @@ class DeviceSource:
     def __init__(
         self, problems: Sequence[AbstractProblem], shapes: Shapes, cpu: bool, invariance: Invariance, stocks: ArrayCache
     ) -> None:
+        plan = Plan(shapes[0], cpu, is_unpatched())
+        problems = [plan.padded(problem) for problem in problems]
         first = problems[0]
         self._invariance = invariance
         leaves, structure = stacking.flatten(first)
@@ -103,14 +117,18 @@ class DeviceSource:
         self._sampler = _Sampler(structure, shapes[0].capacity(cpu), exact_counts, cpu)
         self._key = None if stacking.holds_user_code(first) else self._sampler
         self._programs: dict[Hashable, Program] = {}
+        # Methods that pad their features have smaller chunks, which the sampler of a plain chunk serves too.
+        self._least_size = cpu_chunk_size(self._sampler.capacity * shapes[0].d) if cpu else 1
 
     def _program(self, size: int, device: jax.Device) -> Program:
+        size = max(size, self._least_size)
         if (size, device) not in self._programs:
             arguments = (
                 {i: jax.ShapeDtypeStruct((size,), column.dtype) for i, column in self._scalars.items()},
                 jax.ShapeDtypeStruct((size, 2), np.uint32),
                 jax.ShapeDtypeStruct((size, 2), np.int32),
                 self._cast.arrays,
+                jax.ShapeDtypeStruct((), np.int32),
             )
             program = Program(self._sampler, arguments, device, self._key, capacity=self._sampler.capacity)
             self._programs.setdefault((size, device), program)
@@ -123,9 +141,16 @@ class DeviceSource:
         placed = self._cast.placed
         if device not in placed:
             placed[device] = jax.device_put(self._cast.arrays, device)
-        settings = padded(cells.settings, size)
+        room = max(size, self._least_size)
+        settings = padded(cells.settings, room)
         scalars = {i: column[settings] for i, column in self._scalars.items()}
-        return self._program(size, device)(scalars, padded(keys, size), self._counts[settings], placed[device])
+        drawn = self._program(size, device)(
+            scalars, padded(keys, room), self._counts[settings], placed[device], np.int32(size)
+        )
+        if room == size:
+            return drawn
+        with using_xla():
+            return jax.tree.map(lambda rows: np.asarray(rows)[:size], drawn)
 
     def pairs(self, cells: Cells, keys: np.ndarray, size: int, device: jax.Device) -> Sequence[np.ndarray]:
         """Return the data of `draw` as (cells, n, d) and (cells, m, d) arrays, with no padding and no cast."""

@@ -14,7 +14,8 @@ from jax.tree_util import PyTreeDef
 from numpy.typing import ArrayLike
 
 from c2st_jax.core.fields import field_values, is_built_in
-from c2st_jax.core.method import Task
+from c2st_jax.core.method import Stage, Task
+from c2st_jax.core.padded import Padded, Share, Whole
 from c2st_jax.core.problem import AbstractProblem
 from c2st_jax.core.rescaling import Invariance
 
@@ -51,11 +52,17 @@ def unflatten(structure: Structure | Opaque, leaves: Sequence[object]) -> Any:
     return structure.value if isinstance(structure, Opaque) else jax.tree.unflatten(structure.tree, leaves)
 
 
-def stack(tasks: Sequence[Task]) -> list[np.ndarray]:
-    """Return the leaves of tasks of one structure, each with a leading axis over the tasks."""
-    columns = zip(*(flatten(task)[0] for task in tasks), strict=True)
+def stack(tasks: Sequence[Task | Stage]) -> list[np.ndarray]:
+    """Return the leaves of tasks of one structure, each with a leading axis over the tasks, except for a `Whole`."""
     # A leaf that may be rescaled with the data is real, even when it was given as whole numbers.
-    return [on_host(column) if tasks[0].invariance is None else np.asarray(column, np.float32) for column in columns]
+    is_real = isinstance(tasks[0], Stage) or tasks[0].invariance is not None
+
+    def stacked(column: tuple[ArrayLike, ...]) -> np.ndarray:
+        if isinstance(column[0], Whole):
+            return np.array(column[0], np.int32)
+        return np.asarray(column, np.float32) if is_real else on_host(column)  # type: ignore[arg-type]
+
+    return [stacked(column) for column in zip(*(flatten(task)[0] for task in tasks), strict=True)]
 
 
 def leaf_kinds(leaves: Sequence[ArrayLike]) -> tuple[tuple[tuple[int, ...], np.dtype], ...]:
@@ -78,9 +85,9 @@ def holds_user_code(value: object) -> bool:
     """Return whether tracing may read something that the fields do not show, such as a global variable."""
     if type(value) is tuple or type(value) is list:  # A subclass, such as a named tuple, may have methods.
         return any(map(holds_user_code, value))
-    if isinstance(value, Task | AbstractProblem) and is_built_in(value):
+    if isinstance(value, Task | Stage | AbstractProblem) and is_built_in(value):
         return any(map(holds_user_code, field_values(value).values()))
-    return not isinstance(value, str | int | float | np.generic | np.ndarray | jax.Array | None)
+    return not isinstance(value, str | int | float | np.generic | np.ndarray | jax.Array | Padded | Share | None)
 
 
 def _dtype_on_device(leaf: ArrayLike) -> np.dtype:

@@ -7,6 +7,7 @@ holds a checksum and then the pickled executable. Loading a program runs it, so 
 import contextlib
 import functools
 import hashlib
+import io
 import os
 import pickle
 import platform
@@ -14,13 +15,18 @@ import re
 import secrets
 import stat
 import sys
+import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.stages import Compiled
+from jax.tree_util import PyTreeDef
 
+from c2st_jax.core.errors import warn
 from c2st_jax.core.limits import core_count
 from c2st_jax.engine.devices import installed_versions, without_mesh
 
@@ -31,6 +37,9 @@ _CHECKSUM_BYTES = 32
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "scipy")
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "PJRT_NPROC", "NVIDIA_TF32_OVERRIDE")
 _PROCESSOR_LINES = ("model", "cpu family", "flags", "Features", "CPU implementer", "CPU part", "isa")
+
+_makers: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
+_making_lock = threading.Lock()
 
 
 def _source_digest() -> str | None:
@@ -58,7 +67,8 @@ def source_name() -> str:
 
 def name_of(program: str, device: jax.Device) -> str:
     """Return a digest of the program's description, and of all else that can change its code."""
-    hardware = device.platform, device.device_kind, device.id, _processor(), core_count()
+    # Devices of one kind share their programs, and an accelerator's do not depend on its host.
+    hardware = device.platform, device.device_kind, *((_processor(), core_count()) if device.platform == "cpu" else ())
     software = _SOURCE, _VERSIONS, sys.version, device.client.platform_version
     compiler_settings = [os.environ.get(name) for name in _COMPILER_VARIABLES]
     return hashlib.sha256(repr((program, hardware, software, compiler_settings)).encode()).hexdigest()
@@ -81,27 +91,66 @@ def load(name: str, device: jax.Device) -> Compiled | None:
             return None
         with contextlib.suppress(OSError):
             os.utime(path)  # `_trim` goes by this time.
-        code, arguments, outputs = pickle.loads(payload)
+        device_id, (code, arguments, outputs) = pickle.loads(payload)
         if b"lapack_" in code:
             _initialise_lapack()
+        if device_id != device.id:
+            return _load_on_another(code, arguments, outputs, device)
         return deserialize_and_load(code, arguments, outputs, backend=device.client, execution_devices=[device])
     return None
 
 
-def save(name: str, compiled: Compiled) -> None:
+def _load_on_another(code: bytes, arguments: PyTreeDef, outputs: PyTreeDef, device: jax.Device) -> Compiled | None:
+    """Do as `deserialize_and_load` for a program of another device, as JAX's own cache does. No public call can."""
+    from jaxlib import xla_client
+
+    options = xla_client.CompileOptions()
+    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: tuple[str, bytes]) -> object:
+            if name[0] == "exec":
+                return device.client.deserialize_executable(name[1], xla_client.DeviceList((device,)), options)
+            return {"device": device, "client": device.client}[name[0]]
+
+    unloaded, leaves, no_keywords = Unpickler(io.BytesIO(code)).load()
+    compiled = Compiled(unloaded.load(), [], arguments.unflatten(leaves), outputs, no_kwargs=no_keywords)
+    return compiled if compiled.runtime_executable().local_devices() == [device] else None  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def making(name: str) -> Iterator[None]:
+    """Let one thread at a time load or make a program, so that the other devices find it stored."""
+    with _making_lock:
+        lock = _makers.setdefault(name, threading.Semaphore())
+    with lock if folder() else contextlib.nullcontext():
+        yield
+
+
+@functools.cache
+def _warn_once_of_no_serialising() -> None:
+    warn(
+        f"JAX cannot serialise a program for this device, so each run compiles it again. {_VARIABLE}=off silences this."
+    )
+
+
+def save(name: str, compiled: Compiled, device: jax.Device) -> None:
     """Call this before the program's first run, after which XLA cannot serialise a sort."""
-    with contextlib.suppress(Exception):
+    directory = folder()
+    # Modules are imported late, so after an upgrade a program may be made of two releases.
+    if directory is None or _source_digest() != _SOURCE or installed_versions(*_PACKAGES) != _VERSIONS:
+        return
+    try:
         from jax.experimental.serialize_executable import serialize
 
-        directory = folder()
-        # Modules are imported late, so after an upgrade a program may be made of two releases.
-        if directory is None or _source_digest() != _SOURCE or installed_versions(*_PACKAGES) != _VERSIONS:
-            return
+        payload = pickle.dumps((device.id, serialize(compiled)))
+    except Exception:
+        return _warn_once_of_no_serialising()
+    with contextlib.suppress(OSError):
         directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
         if not _is_private(directory):
             return
-        payload = pickle.dumps(serialize(compiled))
         # On Windows, `tempfile` would try new names for ever in a folder that cannot be written to.
         partial = directory / f"c2st-{secrets.token_hex(8)}.partial"
         try:

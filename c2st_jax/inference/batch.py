@@ -5,18 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
 from c2st_jax.core.arguments import Data, Labels, MethodLike
 from c2st_jax.core.errors import Argument, Message, naming
 from c2st_jax.core.fields import one_of
+from c2st_jax.core.method import Method
 from c2st_jax.core.random import Seed, as_seed
 from c2st_jax.core.rescaling import coarsest_float, rounded_to
 from c2st_jax.data.samples import Samples, as_samples
 from c2st_jax.data.tables import Columns, as_numeric, require_finite
 from c2st_jax.engine.execution import Execution, Stack
-from c2st_jax.inference.choice import DEFAULT_METHOD, as_method
+from c2st_jax.inference.choice import DEFAULT_METHOD, as_method, with_flat_rows
 from c2st_jax.inference.results import BatchResult
 from c2st_jax.inference.run import run, set_up, stacked
 from c2st_jax.methods import name_of
@@ -25,6 +27,7 @@ from c2st_jax.methods import name_of
 _INSPECTED_ROWS = 2**14
 _FEWEST_INSPECTED = 4
 _MOST_INSPECTED = 64
+Batched = Data | Sequence[Data]
 _FOR_ONE = "For one pair of samples use two_sample_test"
 
 
@@ -77,7 +80,7 @@ def batch_test(
         >>> (cj.batch_test(xs, ys, "ks").pvalue < 0.001).tolist()
         [False, False, True]
     """
-    chosen = as_method(method, fields)
+    chosen, xs, ys = _with_flat_rows(as_method(method, fields), xs, ys)
     seed = as_seed(rng)
     one_of("raise", "omit", "propagate").check("nan_policy", nan_policy)
     execution = Execution(workers, chunk_size, memory_limit, progress)
@@ -111,6 +114,14 @@ def batch_test(
         m=m,
         _groups=group_sizes,
     )
+
+
+def _with_flat_rows(method: Method, xs: Batched, ys: Batched) -> tuple[Method, Batched, Batched]:
+    if isinstance(xs, list | tuple) and isinstance(ys, list | tuple):
+        method, flat = with_flat_rows(method, *xs, *ys)
+        return method, cast(Batched, flat[: len(xs)]), cast(Batched, flat[len(xs) :])
+    method, flat = with_flat_rows(method, xs, ys, axes=2)
+    return method, cast(Batched, flat[0]), cast(Batched, flat[1])
 
 
 def _is_uniform(samples: object) -> bool:

@@ -10,15 +10,15 @@ from c2st_jax.core.arguments import Estimator
 from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.fields import field_values, one_of, with_fields
 from c2st_jax.core.method import AbstractMethod, Method
-from c2st_jax.core.protocols import AddsUpFeatures, WrapsCode
+from c2st_jax.core.protocols import AddsUpFeatures, TakesShapedRows, WrapsCode
 from c2st_jax.data.samples import Samples
-from c2st_jax.data.tables import is_table
+from c2st_jax.data.tables import flatten_rows, is_table
 from c2st_jax.engine.adapters import as_given
 from c2st_jax.inference.estimators import EstimatorTest
 from c2st_jax.kit.classifier import ClassifierTest
 from c2st_jax.methods import NAMES, NeuralC2ST, SelectedC2ST, by_name, name_of
 from c2st_jax.methods.independence.base import Independence
-from c2st_jax.numerics.training import is_module
+from c2st_jax.numerics.networks import is_module
 
 DEFAULT_METHOD = "auto"
 _THIRD_SAMPLE = (
@@ -80,6 +80,26 @@ def as_classifier_test(classifier: object) -> Any:
         "classifier must be 'nn', 'knn', 'trees', a Flax module or a scikit-learn estimator (an instance); got "
         f"{classifier!r}."
     )
+
+
+def takes_shaped_rows(method: Method) -> bool:
+    """Say whether the method has a user's network, which takes rows of any shape."""
+    return for_row_shape(method, (1, 1)) is not method
+
+
+def for_row_shape(method: Method, row_shape: tuple[int, ...]) -> Method:
+    return cast(Method, method.for_row_shape(row_shape)) if isinstance(method, TakesShapedRows) else method
+
+
+def with_flat_rows(method: Method, *samples: object, axes: int = 1) -> tuple[Method, list[object]]:
+    """Flatten rows of several axes, and tell the method their shape, if it has a network to take them.
+
+    The rows lie along the first so many `axes`.
+    """
+    if not takes_shaped_rows(method):
+        return method, list(samples)
+    flat, row_shape = flatten_rows(samples, axes)
+    return method if row_shape is None else for_row_shape(method, row_shape), flat
 
 
 def suited_to(method: Method, samples: Samples) -> Method:

@@ -22,7 +22,7 @@ from c2st_jax.data.tables import Columns, also_excluding, as_frames, is_table, l
 from c2st_jax.engine.adapters import adapted_method
 from c2st_jax.engine.execution import Execution, Stack
 from c2st_jax.explain.explanation import Explanation, explain_several
-from c2st_jax.inference.choice import DEFAULT_METHOD, as_method, suited_to
+from c2st_jax.inference.choice import DEFAULT_METHOD, as_method, suited_to, with_flat_rows
 from c2st_jax.inference.fitted import KeptTest
 from c2st_jax.inference.results import BaseResult, count_left_out, plain
 from c2st_jax.inference.run import USUAL_LEVEL, adjust, run, run_once, set_up
@@ -131,8 +131,9 @@ def k_sample_test(
         exclude = also_excluding(exclude, [by], [frame])
         named, labels = _split_by(frame, by, groups, nan_policy)
     names = [f"sample {name!r}" for name in named]
+    chosen, given = with_flat_rows(chosen, *named.values())
     pooled = as_samples(
-        *named.values(), names=names, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=labels, seed=seed
+        *given, names=names, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=labels, seed=seed
     )
     _check_sizes(adapted_method(chosen), pooled)
     test = set_up(suited_to(chosen, pooled), pooled.shape)

@@ -15,7 +15,7 @@ from c2st_jax.data.samples import Samples, as_samples
 from c2st_jax.data.tables import Columns
 from c2st_jax.engine.reports import Results
 from c2st_jax.explain.explanation import explain
-from c2st_jax.inference.choice import DEFAULT_METHOD, as_classifier_test, as_method, label_of, suited_to
+from c2st_jax.inference.choice import DEFAULT_METHOD, as_classifier_test, as_method, label_of, suited_to, with_flat_rows
 from c2st_jax.inference.fitted import KeptTest
 from c2st_jax.inference.results import C2STResult, Result, plain
 from c2st_jax.inference.run import run_once, set_up
@@ -70,11 +70,10 @@ def two_sample_test(
         >>> cj.two_sample_test(x, y, "ks").pvalue < 1e-6
         True
     """
-    chosen = as_method(method, fields)
+    chosen, given = with_flat_rows(as_method(method, fields), x, y)
     seed = as_seed(rng)
     samples = as_samples(
-        x,
-        y,
+        *given,
         nan_policy=nan_policy,
         columns=columns,
         exclude=exclude,
@@ -96,7 +95,7 @@ def c2st(x: Data, y: Data, classifier: ClassifierLike = "nn", *, rng: Seed = Non
     is the chance of doing as well with labels that mean nothing.
 
     Args:
-        x: the first sample: an (n, d) array or a DataFrame.
+        x: the first sample: an (n, d) array or a DataFrame. A Flax module takes rows of any shape, such as images.
         y: the second sample, with the same features.
         classifier: "nn", "knn", "trees", a Flax module or a scikit-learn estimator. Given a list of the first four,
             the best is chosen within the training rows.

@@ -21,7 +21,7 @@ from c2st_jax.core.protocols import (
 )
 from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count
-from c2st_jax.kit.base import PermutationMethod, ResamplingMethod, report
+from c2st_jax.kit.base import PermutationMethod, ResamplingMethod, feature_room, report
 from c2st_jax.kit.classifier import ClassifierTest
 from c2st_jax.numerics.permutations import (
     PValue,
@@ -59,6 +59,7 @@ __all__ = [
     "at_least",
     "between_samples",
     "centred",
+    "feature_room",
     "log_f_tail",
     "matmul",
     "one_of",

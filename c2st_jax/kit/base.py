@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 from typing import ClassVar, NoReturn, Self
 
 import jax
@@ -12,7 +13,9 @@ from c2st_jax.core.designs import ALL_SCHEMES
 from c2st_jax.core.errors import Field, Message
 from c2st_jax.core.fields import NONE, at_least, pytree, static
 from c2st_jax.core.limits import MOST_PERMUTATIONS
+from c2st_jax.core.loops import DRAWN_CELLS, map_draws
 from c2st_jax.core.method import AbstractMethod, Details, Outcome
+from c2st_jax.core.padded import Padded, Share
 from c2st_jax.core.random import choose, subkeys
 from c2st_jax.core.rescaling import Invariance
 from c2st_jax.core.runners import lax, on_numpy, xp
@@ -23,6 +26,9 @@ MAX_QUADRATIC_ROWS = 200_000
 MAX_ROWS = at_least(1) | NONE
 # A block of relabellings has at least 64 rows.
 BYTES_A_PERMUTATION = 1024
+# The usual numbers of permutations and of features waste nothing. Up to four features have kernels of their own.
+_PERMUTATION_ROOMS = (1, 199, 499, 999, 1999, 4999, 9999)
+_FEATURE_ROOMS = (1, 2, 3, 4, 10, 20, 32, 64, 100)
 
 
 @pytree
@@ -52,6 +58,9 @@ class ResamplingMethod(AbstractMethod):
 
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(self, permutations=1)
+
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        return {"permutations": Padded.within(self.permutations, _PERMUTATION_ROOMS)}
 
 
 @pytree
@@ -92,7 +101,7 @@ class PermutationMethod(ResamplingMethod):
         """
 
     def memory(self, shape: Shape) -> int:
-        return super().memory(shape) + 2 * (shape.n + shape.m) * (self.permutations + 1)
+        return super().memory(shape) + 2 * (shape.n + shape.m) * (self.permutations + 1) + 16 * DRAWN_CELLS
 
     def test(self, key: Array, batch: Batch) -> Outcome:
         order_key, null_key = subkeys(key, 2)
@@ -108,7 +117,9 @@ class PermutationMethod(ResamplingMethod):
                 contrast = strata.contrast(is_x[:, None])[:, 0] / (strata.information * batch.group)
                 return xp.float32(self.statistic(rows, xp.repeat(contrast, batch.group))).reshape(())
 
-            return lax.map(of_labelling, relabellings(null_key, chosen, self.permutations, units.capacity, order)[0].T)
+            return map_draws(
+                of_labelling, relabellings(null_key, chosen, self.permutations, units.capacity, order)[0].T
+            )
 
         return outcome_of(between_samples(batch, statistics))
 
@@ -122,6 +133,19 @@ def outcome_of(statistics: Array) -> Outcome:
 def witness_fraction(shape: Shape) -> float:
     """Return the share of a fold that trains. With much data, that is as many rows as the test itself trains on."""
     return 0.9 if (shape.n + shape.m) * shape.d < 50_000 else 0.6
+
+
+def padded_share(fraction: float, usual: float, shape: Shape, capacity: int) -> Share:
+    """Return the share of the rows that train as data. Its parts have the `usual` share's room, if they fit there."""
+    rows, margin = shape.n + shape.m, 4 * shape.group  # Each sample is cut at a whole group.
+    parts = (fraction, usual), (1 - fraction, 1 - usual)
+    fits = fraction == usual or all(share * rows + margin <= room * capacity for share, room in parts)
+    return Share.of(fraction, usual if fits else None)
+
+
+def feature_room(d: int, rooms: Sequence[int] = _FEATURE_ROOMS) -> int:
+    """Return the least room that holds d features. Wider data are seldom swept in small steps, and are not padded."""
+    return next((room for room in rooms if room >= d), d)
 
 
 def check_split(shape: Shape, fraction: float, *, train: int, test: int) -> None:

@@ -1,26 +1,35 @@
 """What the classifier tests share (Lopez-Paz and Oquab, 2017).
 
 `ClassifierTest` splits the samples, trains on one part and scores the other. `HeldOutScores` turns those scores into a
-statistic and a p-value.
+statistic and a p-value. A study compiles those three steps as stages.
 """
 
 import abc
 import dataclasses
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
 from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.designs import ALL_SCHEMES
 from c2st_jax.core.errors import Field, Message
-from c2st_jax.core.fields import BOOLEAN, FRACTION, one_of, overridden, pytree, static
-from c2st_jax.core.method import AbstractLearner, Details, Fit, Outcome
+from c2st_jax.core.fields import BOOLEAN, FRACTION, one_of, overridden, pytree, static, traced
+from c2st_jax.core.method import AbstractLearner, Details, Fit, Outcome, Stage
+from c2st_jax.core.padded import Fraction
 from c2st_jax.core.primitives import at, set_at
 from c2st_jax.core.random import choose, subkeys
 from c2st_jax.core.rescaling import Invariance
 from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, indices, mean_of, zero_padding
-from c2st_jax.kit.base import ResamplingMethod, check_split, held_fixed, report, row_counts, witness_fraction
+from c2st_jax.kit.base import (
+    ResamplingMethod,
+    check_split,
+    held_fixed,
+    padded_share,
+    report,
+    row_counts,
+    witness_fraction,
+)
 from c2st_jax.numerics.permutations import (
     PValue,
     centred,
@@ -34,6 +43,8 @@ from c2st_jax.numerics.scaling import Scaler, aligned, probed_scaler
 from c2st_jax.numerics.tails import log_fair_binomial_tail, log_hypergeometric_tail, log_normal_tail
 
 Classifier = TypeVar("Classifier")
+# Each feature has its own scale, or all have a common one, or the rows stay as they are.
+Scaling = Literal["each", "common", "none"]
 
 
 @pytree
@@ -90,7 +101,7 @@ class HeldOutScores(ResamplingMethod):
         has_formula = by_accuracy and scores.design.count_law is not None
         if self.null == "permutation" or (self.null == "exact" and not has_formula):
             units = (calls if by_accuracy else scores).units()
-            pvalue = resampled_pvalue(self._excess_in_y(key, units), sum_tolerance(units.rows))
+            pvalue = resampled_pvalue(self._excess_in_y(key, units), sum_tolerance(units.rows), self.permutations)
         elif by_accuracy:
             pvalue = PValue.from_formula(self._log_accuracy_tail(false_y, true_y, calls))
         else:  # This is the z test of two equally large samples, with the variance of the pooled scores.
@@ -119,7 +130,8 @@ class HeldOutScores(ResamplingMethod):
 
         gaps, tolerance, advantage, weight = over_samples(scores, of_sample)
         accuracy = (1 + advantage / weight) / 2
-        return accuracy if by_accuracy else gaps[0] / weight / 2, resampled_pvalue(gaps, tolerance), accuracy
+        statistic = accuracy if by_accuracy else gaps[0] / weight / 2
+        return statistic, resampled_pvalue(gaps, tolerance, self.permutations), accuracy
 
     def _log_accuracy_tail(self, false_y: Array, true_y: Array, calls: Batch) -> Array:
         if calls.design.count_law == "binomial":  # This is the exact form of McNemar's test (1947).
@@ -194,8 +206,16 @@ class ClassifierTest(HeldOutScores, AbstractLearner[Scaled[Classifier]]):
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(super().for_witness(shape), train_fraction=witness_fraction(shape), null="exact")
 
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        share = padded_share(self.train_fraction, ClassifierTest.train_fraction, shape, capacity)
+        return super().padded_fields(shape, capacity) | {"train_fraction": share}
+
+    @property
+    def _scaling(self) -> Scaling:
+        return "each" if self.standardize else "common"
+
     def fit(self, key: Array, batch: Batch) -> Fit[Scaled[Classifier]]:
-        scaler = probed_scaler(key, batch.rows, batch.total, per_feature=self.standardize)
+        scaler = _fitted_scaler(key, batch, self._scaling)
         classifier, ok, details = self.train(key, batch.with_rows(scaler(batch.rows)))
         return Fit(Scaled(scaler, classifier), ok, details)
 
@@ -204,18 +224,13 @@ class ClassifierTest(HeldOutScores, AbstractLearner[Scaled[Classifier]]):
         return self.log_odds(model.classifier, model.scaler(rows), len(rows) if count is None else count)
 
     def test(self, key: Array, batch: Batch) -> Outcome:
-        shuffle_key, fit_key, order_key, null_key = subkeys(key, 4)
-        training, held_out = aligned(batch).shuffled(shuffle_key).split(self.train_fraction)
-        # Rounding depends on a row's position in an array, so the position must not tell its sample.
-        place = indices(held_out.capacity)
-        order = xp.where(place < held_out.total, choose(order_key, held_out.total, held_out.capacity), place)
+        keys = _Keys.of(key)
+        training, held_out, order = _split(keys, batch, self.train_fraction)
 
         def scores_of(training: Batch) -> tuple[Array, Details]:
-            model, fitted, details = self.fit(fit_key, held_fixed(training).to_learn_from())
+            model, fitted, details = self.fit(keys.fit, held_fixed(training).to_learn_from())
             log_odds = self.score(model, at(held_out.rows, order), held_out.total)
-            log_odds = set_at(xp.zeros_like(log_odds), order, log_odds, distinct=True)
-            scores = xp.tanh(log_odds / 2)  # This is P(y) - P(x).
-            return xp.where(fitted, scores, xp.nan)[:, None], details | {"model": model}
+            return _as_scores(log_odds, order, fitted), details | {"model": model}
 
         if batch.design.one_contrast:
             scores, details = scores_of(training)
@@ -223,7 +238,108 @@ class ClassifierTest(HeldOutScores, AbstractLearner[Scaled[Classifier]]):
             column = indices(batch.design.room)[None]
             scores = over_samples(training, lambda i: xp.where(column == i, scores_of(contrasting(training, i))[0], 0))
             details = {}
-        return self._judge(null_key, held_out.with_rows(scores), details | {"rows_used": row_counts(*batch.counts)})
+        return self._judge(keys.null, held_out.with_rows(scores), details | {"rows_used": row_counts(*batch.counts)})
+
+    def stages(self) -> tuple[Stage, ...]:
+        """All the classifiers share the first stage and the last, and the last also serves any number of features."""
+        judged = {name: getattr(self, name) for name in ("statistic", "null", "permutations")}
+        unread = {name: getattr(ClassifierTest, name) for name in (*judged, "train_fraction", "standardize")}
+        return (
+            Splitting(self.train_fraction, self._scaling),
+            Learning(dataclasses.replace(self, **unread)),
+            Judging(HeldOutScores(**judged)),
+        )
+
+
+class _Keys(NamedTuple):
+    shuffle: Array
+    fit: Array
+    order: Array
+    null: Array
+
+    @classmethod
+    def of(cls, key: Array) -> Self:
+        return cls(*subkeys(key, 4))
+
+
+def _split(keys: _Keys, batch: Batch, fraction: Fraction) -> tuple[Batch, Batch, Array]:
+    """Return the training rows, the held-out rows, and the order in which to score the latter."""
+    training, held_out = aligned(batch).shuffled(keys.shuffle).split(fraction)
+    # Rounding depends on a row's position in an array, so the position must not tell its sample.
+    place = indices(held_out.capacity)
+    order = xp.where(place < held_out.total, choose(keys.order, held_out.total, held_out.capacity), place)
+    return training, held_out, order
+
+
+def _fitted_scaler(key: Array, batch: Batch, scaling: Scaling) -> Scaler:
+    if scaling == "none":
+        return Scaler(*(xp.full(batch.d, value, xp.float32) for value in (0, 1, 3e38)))
+    return probed_scaler(key, batch.rows, batch.total, per_feature=scaling == "each")
+
+
+def _as_scores(log_odds: Array, order: Array, fitted: Array | bool) -> Array:
+    """Return P(y) - P(x) as a column, with the rows back in their own order."""
+    log_odds = set_at(xp.zeros_like(log_odds), order, log_odds, distinct=True)
+    return xp.where(fitted, xp.tanh(log_odds / 2), xp.nan)[:, None]
+
+
+class Parts(NamedTuple):
+    """The rows are scaled. Those of `held_out` are in the `order` for scoring, and so not sorted by their sample."""
+
+    training: Batch
+    held_out: Batch
+    order: Array
+    ok: Array
+
+
+class Predictions(NamedTuple):
+    """The one column of `held_out` has the log odds, in the `order` for scoring."""
+
+    held_out: Batch
+    order: Array
+    ok: Array
+
+
+@pytree
+class Splitting(Stage[Batch, tuple[Parts, Details]]):
+    """Shuffles, splits and scales."""
+
+    fraction: float = static()
+    scaling: Scaling = static()
+
+    def run(self, key: Array, batch: Batch) -> tuple[Parts, Details]:
+        keys = _Keys.of(key)
+        training, held_out, order = _split(keys, batch, self.fraction)
+        scaler = _fitted_scaler(keys.fit, training, self.scaling)
+        held_out = dataclasses.replace(held_out, rows=scaler(at(held_out.rows, order)))
+        parts = Parts(training.with_rows(scaler(training.rows)), held_out, order, xp.isfinite(batch.rows).all())
+        return parts, {"rows_used": row_counts(*batch.counts)}
+
+
+@pytree
+class Learning(Stage[Parts, tuple[Predictions, Details]]):
+    """Trains a classifier, and scores the held-out rows."""
+
+    trains = True
+
+    method: ClassifierTest = traced()
+
+    def run(self, key: Array, parts: Parts) -> tuple[Predictions, Details]:
+        classifier, ok, details = self.method.train(_Keys.of(key).fit, parts.training)
+        log_odds = self.method.log_odds(classifier, parts.held_out.rows, parts.held_out.total)
+        held_out = dataclasses.replace(parts.held_out, rows=log_odds[:, None], real_d=None)
+        return Predictions(held_out, parts.order, parts.ok & ok), details
+
+
+@pytree
+class Judging(Stage[Predictions, Outcome]):
+    """Turns the held-out scores into a statistic and a p-value."""
+
+    judge: HeldOutScores = traced()
+
+    def run(self, key: Array, predictions: Predictions) -> Outcome:
+        held_out, order, ok = predictions
+        return self.judge.run(_Keys.of(key).null, held_out.with_rows(_as_scores(held_out.rows[:, 0], order, ok)))
 
 
 def check_only_trained(classifier: ClassifierTest, user: str) -> None:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import CALLABLE, PARAMS, function_name, pytree, static, traced
+from c2st_jax.core.loops import DRAWN_CELLS, map_draws
 from c2st_jax.core.method import HostMethod, HostOutcome, Outcome
 from c2st_jax.core.primitives import at
 from c2st_jax.core.protocols import WrapsCode
@@ -157,6 +158,12 @@ class PermutationTest(ResamplingMethod, WrapsCode):
     def title(self) -> str:
         return f"the permutation test of {self.label}"
 
+    def memory(self, shape: Shape) -> int:
+        return super().memory(shape) + 16 * DRAWN_CELLS + 12 * (shape.n + shape.m) * _DRAWS_A_BLOCK
+
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        return {}  # The blocks of draws follow from their number.
+
     def test(self, key: Array, batch: Batch) -> Outcome:
         order_key, null_key = subkeys(key, 2)
         n, m = (int(count) // batch.group for count in batch.counts)
@@ -175,7 +182,7 @@ class PermutationTest(ResamplingMethod, WrapsCode):
             labeller = design.labeller(jax.random.fold_in(null_key, block), (n, m), n + m, draws)
             observed = (block == 0) & (indices(draws) == 0)
             drawn = labeller.label(labeller.start, places, order)[1]
-            return lax.map(of_labelling, jnp.where(observed[:, None], (order < n)[None], drawn.T))
+            return map_draws(of_labelling, jnp.where(observed[:, None], (order < n)[None], drawn.T))
 
         return outcome_of(lax.map(of_block, indices(blocks)).ravel()[: self.permutations + 1])
 

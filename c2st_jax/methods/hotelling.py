@@ -68,6 +68,9 @@ class Hotelling(kit.ResamplingMethod):
         products = (shape.n + shape.m) * shape.d * (int(shape.design.contrasts) * self.permutations + 6 * shape.d)
         return super().numpy_seconds(shape) + 2e-11 * products + 3e-10 * shape.d**3
 
+    def feature_room(self, d: int) -> int:
+        return kit.feature_room(d)  # Whitening leaves out constant features.
+
     def score(self, model: LinearDiscriminant, rows: Array, count: kit.Count | None = None) -> Array:
         """Return Fisher's linear discriminant."""
         return matmul(model.scaler(rows), model.direction) - model.middle
@@ -98,7 +101,7 @@ class Hotelling(kit.ResamplingMethod):
             pvalue = PValue.from_formula(xp.where(rank > 0, kit.log_f_tail(ratio, rank, freedom - rank), 0))
         else:  # T^2 rises with the length of the whitened sum over x.
             lengths = xp.linalg.norm(kit.permuted_sums(key, white, self.permutations), axis=0)
-            pvalue = kit.resampled_pvalue(lengths, tolerance)
+            pvalue = kit.resampled_pvalue(lengths, tolerance, self.permutations)
         direction = matmul(whitening.matrix, shift)
         middle = units.means(matmul(whitening.scaler(units.rows), direction)).mean()
         model = LinearDiscriminant(whitening.scaler, direction, middle)
@@ -112,4 +115,5 @@ class Hotelling(kit.ResamplingMethod):
             return scale * (kit.permuted_sums(key, chosen, self.permutations) ** 2).sum(0), scale * tolerance**2
 
         squares, rounding = kit.between_samples(white, squared_distances)
-        return xp.float32(white.total) * squares[0], kit.resampled_pvalue(xp.sqrt(squares), xp.sqrt(rounding))
+        pvalue = kit.resampled_pvalue(xp.sqrt(squares), xp.sqrt(rounding), self.permutations)
+        return xp.float32(white.total) * squares[0], pvalue

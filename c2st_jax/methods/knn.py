@@ -7,15 +7,18 @@ from jax import Array
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import NONE, at_least, pytree, static
 from c2st_jax.core.method import Fit
+from c2st_jax.core.padded import Padded, room_of, value_of
 from c2st_jax.core.random import coin
 from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, train_rows
-from c2st_jax.kit.base import MAX_QUADRATIC_ROWS, MAX_ROWS, check_quadratic_size
+from c2st_jax.kit.base import MAX_QUADRATIC_ROWS, MAX_ROWS, check_quadratic_size, feature_room
 from c2st_jax.kit.classifier import ClassifierTest
 from c2st_jax.numerics.neighbours import ACCELERATOR_CELLS, CPU_QUERIES, neighbour_votes
 
 # The model is the training rows themselves, and the log odds that a tied vote gives.
 Voters = tuple[Batch, Array]
+# The room for k only guides the first guess of a search.
+_K_ROOMS = (64, 512, 2**30)
 
 
 @pytree
@@ -70,14 +73,20 @@ class KnnC2ST(ClassifierTest[Voters]):
         pairs = 0 if shape.d == 1 else (shape.n + shape.m) ** 2 / 4 * int(shape.design.contrasts)
         return super().numpy_seconds(shape) + pairs * (6e-9 + 2e-11 * shape.d)
 
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        return super().padded_fields(shape, capacity) | ({"k": Padded.within(self.k, _K_ROOMS)} if self.k else {})
+
+    def feature_room(self, d: int) -> int:
+        return feature_room(d)
+
     def train(self, key: Array, batch: Batch) -> Fit[Voters]:
         # One coin settles every tied vote, so that equal rows get equal answers.
         return Fit((batch, xp.where(coin(key), xp.float32(1e-9), xp.float32(-1e-9))), True, {})
 
     def log_odds(self, classifier: Voters, rows: Array, count: Count) -> Array:
         training, tie_break = classifier
-        k = self.k or _isqrt(training.total)
-        y_votes = neighbour_votes(training, rows, count, k, self.k or math.isqrt(training.capacity))
+        k = value_of(self.k) if self.k else _isqrt(training.total)
+        y_votes = neighbour_votes(training, rows, count, k, room_of(self.k or math.isqrt(training.capacity)))
         ratio = as_float(training.n) / as_float(training.m)
         for_y, for_x = y_votes * ratio, as_float(k) - y_votes
         smoothing = 0.25 * (1 + ratio)  # Half of an average vote for each side keeps a unanimous vote finite.

@@ -20,6 +20,7 @@ from c2st_jax.core.errors import Field, Message
 from c2st_jax.core.fields import one_of, overridden, pytree, static
 from c2st_jax.core.loops import fold_blocks, in_blocks
 from c2st_jax.core.method import Outcome
+from c2st_jax.core.padded import room_of, value_of
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.primitives import add_at, at, replace_if
 from c2st_jax.core.runners import lax, on_numpy, xp
@@ -193,7 +194,7 @@ class EcdfTest(RankTest):
         permutes = permutes & (tied | (unequal & (lattice.size < _ASYMPTOTIC_SIZE)))
         if lattice.capacity > _MOST_PERMUTED_ROWS:
             coarse = as_float((pooled.tie_end - pooled.tie_start).max()) > _COARSE_TIE * as_float(pooled.total)
-            decisive = pvalue.log < -math.log(self.permutations + 1)
+            decisive = pvalue.log < -xp.log(as_float(value_of(self.permutations) + 1))
             permutes = permutes | (~counts & coarse & ~decisive & (pooled.total > _MOST_PERMUTED_ROWS))
         return replace_if(permutes, permuted, pvalue)
 
@@ -218,7 +219,7 @@ class EcdfTest(RankTest):
             heights = xp.where(tie_ends[block][:, None], lattice.height(x_rows, ranks[:, None]), 0)
             return x_rows[-1], xp.maximum(highest, heights.max(0)), xp.minimum(lowest, heights.min(0))
 
-        zeros = xp.zeros(self.permutations + 1, xp.int32)
+        zeros = xp.zeros(room_of(self.permutations) + 1, xp.int32)
         start = zeros, lattice.height(zeros, zeros), lattice.height(zeros, zeros)
         if batch.group == 1:
             _, highest, lowest = fold_relabellings(
@@ -233,7 +234,7 @@ class EcdfTest(RankTest):
         heights = self._combine(highest, lowest)
         # A height that is a float is still exact while it fits in the 23 bits of the mantissa.
         tolerance = 0 if heights.dtype == xp.int32 else xp.where(lattice.span < 2**23, 0, 4 * EPS * lattice.span)
-        return resampled_pvalue(heights, tolerance)
+        return resampled_pvalue(heights, tolerance, self.permutations)
 
 
 @pytree
@@ -368,7 +369,8 @@ class MannWhitney(RankTest):
 
         def permuted() -> PValue:
             units = batch.with_rows(at(ranks, pooled.find(keys))[:, None]).units()
-            return resampled_pvalue(xp.abs(permuted_sums(key, units, self.permutations)[0]), sum_tolerance(units.rows))
+            sums = xp.abs(permuted_sums(key, units, self.permutations)[0])
+            return resampled_pvalue(sums, sum_tolerance(units.rows), self.permutations)
 
         def counted(wanted: Array, reaches: tuple[int, ...]) -> PValue:
             sizes = xp.where(wanted, few, 1), xp.where(wanted, total - few, 1)  # A vmap loops to the largest.

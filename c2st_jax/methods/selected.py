@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import operator
+from typing import Self
 
 from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import Rule, pytree, static
 from c2st_jax.core.method import Fit
+from c2st_jax.core.protocols import TakesShapedRows
 from c2st_jax.core.random import subkeys
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, train_rows
@@ -67,6 +70,14 @@ class SelectedC2ST(ClassifierTest[Choice]):
             check_only_trained(candidate, self.title)
             inner = dataclasses.replace(candidate, train_fraction=_INNER_FRACTION, statistic="accuracy", null="exact")
             inner.validate(Shape(n, m, shape.d))
+
+    def for_row_shape(self, row_shape: tuple[int, ...]) -> Self:
+        shaped = [c.for_row_shape(row_shape) if isinstance(c, TakesShapedRows) else c for c in self.candidates]
+        return (
+            self
+            if all(map(operator.is_, shaped, self.candidates))
+            else dataclasses.replace(self, candidates=tuple(shaped))
+        )
 
     @property
     def trains(self) -> bool:

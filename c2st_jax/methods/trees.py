@@ -8,20 +8,22 @@ whole numbers, so those sums are exact in any order and on any device.
 import dataclasses
 from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import NON_NEGATIVE, POSITIVE, at_least, pytree, static, traced
 from c2st_jax.core.limits import MOST_TREE_DEPTH, MOST_TREES
-from c2st_jax.core.loops import at_width, block_rows, half_and_full_width, map_blocks
-from c2st_jax.core.method import Fit
-from c2st_jax.core.primitives import add_at, at, matmul
+from c2st_jax.core.loops import at_width, block_rows, half_and_full_width, map_blocks, scan_up_to
+from c2st_jax.core.method import Details, Fit
+from c2st_jax.core.padded import Padded, value_of
+from c2st_jax.core.primitives import add_at, at, matmul, repeat
 from c2st_jax.core.runners import lax, nn, on_numpy, xp
 from c2st_jax.core.sizes import Count, as_float, indices, least, remainder
-from c2st_jax.kit.classifier import ClassifierTest, Scaled
+from c2st_jax.kit.base import feature_room
+from c2st_jax.kit.classifier import ClassifierTest, Scaling
 from c2st_jax.numerics.ranks import FEWEST_TIED, places_among, sort_keys, sorted_columns
-from c2st_jax.numerics.scaling import Scaler
 
 # A column offers each tree this many splits. The last asks whether the value is tied, and the others cut its ranks.
 _SPLITS_A_COLUMN = 8
@@ -34,6 +36,8 @@ _UNIT = 2.0**11
 _GOLDEN_STEP = 159
 # Bisection finds a rank among this many rows in 11 steps.
 _REFERENCE_ROWS = 2047
+# Room for a tree costs only the memory of its nodes.
+_TREE_ROOMS = (256, 4096)
 
 
 class Splits(NamedTuple):
@@ -116,27 +120,34 @@ class TreeC2ST(ClassifierTest[Forest]):
         """The witness gets a heavier penalty, which shrinks the leaves that hold few rows."""
         return dataclasses.replace(super().for_witness(shape), regularization=self.regularization + 20)
 
-    def fit(self, key: Array, batch: Batch) -> Fit[Scaled[Forest]]:
-        # Trees need no scaling, and its rounding could merge distinct values.
-        unscaled = Scaler(*(xp.full(batch.d, value, xp.float32) for value in (0, 1, 3e38)))
-        forest, ok, details = self.train(key, batch)
-        return Fit(Scaled(unscaled, forest), ok, details)
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        return super().padded_fields(shape, capacity) | {"trees": Padded.within(self.trees, _TREE_ROOMS)}
+
+    def feature_room(self, d: int) -> int:
+        return feature_room(d)
+
+    def trimmed(self, details: Details, d: int) -> Details:
+        return {name: values[:, :d] if name == "split_gain" else values for name, values in details.items()}
+
+    @property
+    def _scaling(self) -> Scaling:
+        return "none"  # Trees need no scaling, and its rounding could merge distinct values.
 
     def train(self, key: Array, batch: Batch) -> Fit[Forest]:
         leading = batch.leading(_REFERENCE_ROWS)
         reference = sorted_columns(leading.rows, leading.total)
 
         def of_width(width: int) -> Tree:
-            return self._boost(encode(reference, batch.rows[:width]), batch.n, batch.m, leading.total)
+            return self._boost(encode(reference, batch.rows[:width]), batch, leading.total)
 
         grown = at_width(batch.total, half_and_full_width(batch.capacity), of_width)
         gains = add_at(xp.zeros(batch.d, xp.float32), grown.splits.column, xp.maximum(grown.gains, 0))
         details = {"split_gain": gains / (gains.sum() + 1e-30)}
         return Fit(Forest(reference, grown), xp.isfinite(grown.leaves).all(), details)
 
-    def _boost(self, codes: Array, n: Count, m: Count, reference_count: Count) -> Tree:
+    def _boost(self, codes: Array, batch: Batch, reference_count: Count) -> Tree:
         """Grow the trees one after another on the logistic loss, in which both samples weigh the same."""
-        d, width = codes.shape
+        (d, width), (n, m) = codes.shape, batch.counts
         in_turns = width > _MOST_ROWS
         all_used = n + m <= _MOST_ROWS
         x_rows, y_rows = (xp.where(all_used, rows, least(rows, _MOST_ROWS // 2)) for rows in (n, m))
@@ -147,7 +158,8 @@ class TreeC2ST(ClassifierTest[Forest]):
         rate, penalty = xp.float32(self.learning_rate), xp.float32(self.regularization)
 
         def add_tree(log_odds: Array, number: Array) -> tuple[Array, Tree]:
-            columns = indices(min(d, _MOST_COLUMNS))
+            # Padding repeats the last real column, and so never offers a better split.
+            columns = xp.minimum(indices(min(d, _MOST_COLUMNS)), value_of(batch.features) - 1)
             if d > _MOST_COLUMNS:
                 columns = (number * _MOST_COLUMNS + columns) % d
             used_codes, used_log_odds = codes, log_odds
@@ -164,15 +176,18 @@ class TreeC2ST(ClassifierTest[Forest]):
             tree = tree._replace(leaves=rate * xp.clip(tree.leaves, -4, 4))
             return log_odds + (predict(tree, codes) if in_turns else at(tree.leaves, leaf)), tree
 
-        return lax.scan(add_tree, xp.zeros(width, xp.float32), indices(self.trees))[1]
+        return scan_up_to(self.trees, add_tree, xp.zeros(width, xp.float32))
 
     def log_odds(self, classifier: Forest, rows: Array, count: Count) -> Array:
         def of_block(rows: Array) -> Array:
             codes = encode(classifier.reference, rows)
             if on_numpy():
                 return predict(classifier.trees, codes).sum(0)
-            start = xp.zeros(len(rows), xp.float32)
-            return lax.scan(lambda total, tree: (total + predict(tree, codes), None), start, classifier.trees)[0]
+
+            def add(number: Array, total: Array) -> Array:
+                return total + predict(jax.tree.map(lambda field: at(field, number), classifier.trees), codes)
+
+            return repeat(value_of(self.trees), add, xp.zeros(len(rows), xp.float32))
 
         return map_blocks(of_block, rows, block_rows(len(rows), cpu=4096, accelerator=2**16), count)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from c2st_jax.core.platform import on_cpu
+from c2st_jax.core.platform import on_cpu, traced_platform
 from c2st_jax.core.primitives import matmul, repeat
 from c2st_jax.core.runners import lax, on_numpy, xp
 
@@ -70,4 +70,15 @@ _combine_rows.defjvps(
 
 def principal_axes(rows: Array) -> tuple[Array, Array]:
     """Return `eigh` of `rows.T @ rows`. This calls LAPACK, so a method that uses it must keep `cpu_width` at 1."""
-    return xp.linalg.eigh(matmul(rows.T, rows))
+    return eigh(matmul(rows.T, rows))
+
+
+def eigh(matrices: Array) -> tuple[Array, Array]:
+    """Return the rising eigenvalues and the eigenvectors of symmetric matrices.
+
+    Above 256 columns a TPU's default algorithm takes one matrix at a time, and Jacobi's takes a whole batch.
+    """
+    if traced_platform() == "tpu":
+        return lax.linalg.eigh(matrices, implementation=lax.linalg.EighImplementation.JACOBI)[::-1]
+    values, vectors = xp.linalg.eigh(matrices)
+    return values, vectors

@@ -15,10 +15,11 @@ from jax import Array
 
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.loops import block_rows, fold_blocks, in_blocks
+from c2st_jax.core.padded import Size, masked, room_of, value_of
 from c2st_jax.core.primitives import at, matmul, reduce_over, set_at
 from c2st_jax.core.random import cell_words, choose, random_words, scramble, subkeys, swap_or_not
 from c2st_jax.core.runners import xp
-from c2st_jax.core.sizes import Count, ceil_div, indices, least, mean_of, quotient, rows_of_units
+from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, least, mean_of, quotient, rows_of_units
 
 T = TypeVar("T")
 AddBlock = Callable[["Relabelled", T], T]
@@ -43,25 +44,29 @@ class PValue(NamedTuple):
         return cls(xp.asarray(log, xp.float32), xp.int32(0))
 
 
-def resampled_pvalue(statistics: Array, tolerance: Array | float) -> PValue:
+def resampled_pvalue(statistics: Array, tolerance: Array | float, permutations: Size | None = None) -> PValue:
     """Rank the observed statistic among B resampled ones, where larger means more different.
 
     Args:
         statistics: (1 + B,) values, with the observed one first.
         tolerance: how far rounding can move a statistic. A resample that falls short by no more than this reaches it.
+        permutations: B, if further values follow the resamples as padding.
 
     Returns:
         (1 + c) / (1 + B), where c resamples reach the observed value (Phipson and Smyth, 2010). Any NaN gives NaN.
     """
-    reached = xp.sum(statistics >= statistics[0] - tolerance, dtype=xp.float32)
-    log = xp.where(xp.isnan(statistics).any(), xp.nan, xp.log(reached / len(statistics)))
-    return PValue(log, xp.int32(len(statistics) - 1))
+    draws = len(statistics) if permutations is None else permutations + 1
+    reached = xp.sum(masked(statistics >= statistics[0] - tolerance, draws, fill=False), dtype=xp.float32)
+    log = xp.where(
+        masked(xp.isnan(statistics), draws, fill=False).any(), xp.nan, xp.log(reached / as_float(value_of(draws)))
+    )
+    return PValue(log, xp.int32(value_of(draws) - 1))
 
 
-def resampling_rows(capacity: int, resamples: int) -> int:
+def resampling_rows(capacity: int, resamples: Size) -> int:
     """Choose the rows of a block that has a cell for each resample."""
-    cpu = max(_CPU_CELLS >> resamples.bit_length(), _FEWEST_BLOCK_ROWS)
-    accelerator = max(_ACCELERATOR_CELLS >> resamples.bit_length(), _FEWEST_BLOCK_ROWS)
+    cpu = max(_CPU_CELLS >> room_of(resamples).bit_length(), _FEWEST_BLOCK_ROWS)
+    accelerator = max(_ACCELERATOR_CELLS >> room_of(resamples).bit_length(), _FEWEST_BLOCK_ROWS)
     return block_rows(capacity, cpu=cpu, accelerator=accelerator)
 
 
@@ -79,12 +84,12 @@ class Relabelled(NamedTuple):
 
 
 def fold_relabellings(
-    key: Array, batch: Batch, add: AddBlock[T], state: T, permutations: int, size: int, order: Array | None = None
+    key: Array, batch: Batch, add: AddBlock[T], state: T, permutations: Size, size: int, order: Array | None = None
 ) -> T:
     """Run `state = add(block, state)` over blocks of `size` units, which are visited in `order`, in bounded memory."""
     of_units = batch.units()
     design, counts, total, capacity = of_units.design, of_units.counts, of_units.total, of_units.capacity
-    is_observed = (indices(permutations + 1) == 0)[None]
+    is_observed = (indices(room_of(permutations) + 1) == 0)[None]
     labeller = design.labeller(key, counts, capacity, permutations + 1)
 
     def add_block(number: Array, carried: tuple[Array, T]) -> tuple[Array, T]:
@@ -99,7 +104,7 @@ def fold_relabellings(
     return fold_blocks(add_block, (labeller.start, state), total, size, capacity)[1]
 
 
-def relabellings(key: Array, batch: Batch, permutations: int, size: int, order: Array | None = None) -> Array:
+def relabellings(key: Array, batch: Batch, permutations: Size, size: int, order: Array | None = None) -> Array:
     """Redraw the labels of a batch's units, which are its rows or groups, as its design allows.
 
     Args:
@@ -112,13 +117,13 @@ def relabellings(key: Array, batch: Batch, permutations: int, size: int, order: 
     Returns:
         (blocks, size, 1 + permutations) booleans, true for x and false for y and padding. Draw 0 is the observed one.
     """
-    start = xp.zeros((ceil_div(batch.capacity // batch.group, size), size, permutations + 1), bool)
+    start = xp.zeros((ceil_div(batch.capacity // batch.group, size), size, room_of(permutations) + 1), bool)
     return fold_relabellings(
         key, batch, lambda block, labels: set_at(labels, block.number, block.is_x), start, permutations, size, order
     )
 
 
-def permuted_sums(key: Array, batch: Batch, permutations: int) -> Array:
+def permuted_sums(key: Array, batch: Batch, permutations: Size) -> Array:
     """Add up the rows that count as x under each of the `relabellings`, without storing the labels.
 
     Args:
@@ -133,7 +138,7 @@ def permuted_sums(key: Array, batch: Batch, permutations: int) -> Array:
     def add(block: Relabelled, sums: Array) -> Array:
         return sums + matmul(at(batch.rows, block.units).T, block.is_x.astype(xp.float32))
 
-    start = xp.zeros((batch.d, permutations + 1), xp.float32)
+    start = xp.zeros((batch.d, room_of(permutations) + 1), xp.float32)
     return fold_relabellings(key, batch, add, start, permutations, resampling_rows(batch.capacity, permutations))
 
 
@@ -203,10 +208,10 @@ def draw_rows(key: Array, count: Count, capacity: int, most: int) -> tuple[Array
     return choose(key, count, min(capacity, most), capacity), least(count, most)
 
 
-def flipped_sums(key: Array, values: Array, count: Count, flips: int) -> Array:
+def flipped_sums(key: Array, values: Array, count: Count, flips: Size) -> Array:
     """Return the (k, 1 + flips) sums under random signs of (rows, k) values, which are zero from row `count` on."""
     size = resampling_rows(len(values), flips)
-    resampled = (indices(flips + 1) > 0)[None]
+    resampled = (indices(room_of(flips) + 1) > 0)[None]
     flip_words, row_words = cell_words(key, flips + 1, len(values))
     words, parts = in_blocks(row_words, size), in_blocks(values, size)
 
@@ -214,12 +219,12 @@ def flipped_sums(key: Array, values: Array, count: Count, flips: int) -> Array:
         negative = (scramble(words[block][:, None] + flip_words[None]) >> 31 == 1) & resampled
         return sums + matmul(parts[block].T, xp.where(negative, xp.float32(-1), xp.float32(1)))
 
-    return fold_blocks(add, xp.zeros((values.shape[1], flips + 1), xp.float32), count, size, len(values))
+    return fold_blocks(add, xp.zeros((values.shape[1], len(flip_words)), xp.float32), count, size, len(values))
 
 
-def sign_flip_pvalue(statistics: Array, values: Array, log_bound: Array | None) -> PValue:
+def sign_flip_pvalue(statistics: Array, values: Array, flips: Size, log_bound: Array | None) -> PValue:
     """Rank statistics of the `flipped_sums` of these values, unless a proven bound on the tail is decisive."""
-    pvalue = resampled_pvalue(statistics, sum_tolerance(values))
+    pvalue = resampled_pvalue(statistics, sum_tolerance(values), flips)
     if log_bound is None:
         return pvalue
     # The bound decides if no flip reached the statistic and it is below 1e-6. This stays valid: at levels above the
@@ -255,11 +260,12 @@ class Pairings(NamedTuple):
     order: Array
     shift: Array
     rows: Count
+    permutations: Size
     group: int = 1
 
     @property
     def order_count(self) -> Count:
-        return ceil_div(len(self.order), quotient(self.rows, self.group))
+        return ceil_div(value_of(self.permutations) + 1, quotient(self.rows, self.group))
 
     def partners(self, order: Count, shift: Count, rows: Array) -> Array:
         """Return the row of y for each of these rows of x. A row of padding gets some real row."""
@@ -267,18 +273,19 @@ class Pairings(NamedTuple):
         return at(self.orders, order * self.rows + xp.where(moved < self.rows, moved, moved - self.rows))
 
 
-def draw_pairings(key: Array, rows: Count, capacity: int, permutations: int, group: int = 1) -> Pairings:
+def draw_pairings(key: Array, rows: Count, capacity: int, permutations: Size, group: int = 1) -> Pairings:
     """Return the observed pairing and so many others. Groups move whole, and keep the order of their rows."""
     if group > 1:
         units = draw_pairings(key, quotient(rows, group), capacity // group, permutations)
-        return Pairings(rows_of_units(units.orders, group), units.order, units.shift * group, rows, group)
+        return Pairings(rows_of_units(units.orders, group), units.order, units.shift * group, rows, permutations, group)
     order_key, choice_key = subkeys(key, 2)
-    most_orders = ceil_div(permutations + 1, FEWEST_ROWS)
-    candidates = ceil_div(permutations + 1, rows) * rows
+    room = room_of(permutations)
+    most_orders = (permutations + FEWEST_ROWS) // FEWEST_ROWS
+    candidates = ceil_div(value_of(permutations) + 1, rows) * rows
     # Only samples smaller than the number of permutations need more than the observed order.
-    place = indices(permutations + min(capacity, permutations))
-    owner = xp.minimum(place // rows, most_orders - 1)
+    place = indices(room + min(capacity, room))
+    owner = xp.minimum(place // rows, value_of(most_orders) - 1)
     drawn = swap_or_not(order_key, place % rows, rows, capacity, (most_orders,), lambda words: at(words, owner))
     orders = xp.concatenate([xp.where(place < rows, place, drawn), indices(capacity)[len(place) :]])
-    chosen = xp.pad(1 + choose(choice_key, candidates - 1, permutations, permutations + capacity), (1, 0))
-    return Pairings(orders, chosen // rows, chosen % rows, rows)
+    chosen = xp.pad(1 + choose(choice_key, candidates - 1, room, room + capacity), (1, 0))
+    return Pairings(orders, chosen // rows, chosen % rows, rows, permutations)

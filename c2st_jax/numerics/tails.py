@@ -53,7 +53,7 @@ def _log_discrete_tail(up: Array, down: Array, k: Array, last: Array) -> Array:
     return log_tail - log_total
 
 
-def log_chi2_tail(statistic: Array, dof: int) -> Array:
+def log_chi2_tail(statistic: Array, dof: int | Array) -> Array:
     """Half of the statistic follows a gamma law, whose density is integrated."""
     shape = xp.float32(dof / 2)
 

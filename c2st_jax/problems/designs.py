@@ -1,13 +1,17 @@
 """Problems whose rows come in pairs, in strata or from several samples. `drawn_as` tells a test which it is."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from c2st_jax.core.batch import Shape
 from c2st_jax.core.designs import INDEPENDENT, PAIRED, Design, Stratified, design_of_samples, pair_of
 from c2st_jax.core.fields import BOOLEAN, FINITE, POSITIVE, at_least, between, pytree, static, traced
 from c2st_jax.core.limits import FEATURE_COUNT, MOST_SAMPLES
+from c2st_jax.core.padded import Share, ratio_of
 from c2st_jax.core.primitives import at
 from c2st_jax.core.problem import AbstractProblem
 from c2st_jax.core.sizes import C, Count, as_float, indices, train_rows
@@ -114,8 +118,19 @@ class StratifiedShift(Synthetic):
 
     def _ends(self, rows: C, trend: int) -> list[C]:
         """Return the row at which each stratum but the last ends. The shares fall if `trend` is -1, and rise if 1."""
-        shares = np.cumsum(float(self.imbalance) ** (trend * np.linspace(-0.5, 0.5, self.strata)))
-        return [train_rows(rows, share) for share in shares[:-1] / shares[-1]]
+        if isinstance(self.imbalance, Share):
+            shares = jax.tree.map(lambda counts: counts[int(trend > 0)], self.imbalance)
+            return cast(list[C], train_rows(rows, shares))
+        return [train_rows(rows, share) for share in self._shares(trend)]
+
+    def _shares(self, trend: int) -> np.ndarray:
+        totals = np.cumsum(float(self.imbalance) ** (trend * np.linspace(-0.5, 0.5, self.strata)))
+        return totals[:-1] / totals[-1]
+
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        """A sampler gets the shares of the rows before each end, those of x and then those of y."""
+        ratios = np.array([[ratio_of(share) for share in self._shares(trend)] for trend in (-1, 1)], np.int32)
+        return {"imbalance": Share(*np.moveaxis(ratios, -1, 0))}
 
     def drawn_as(self, n: int, m: int) -> Design:
         return Stratified.of(self._counts(n, -1), self._counts(m, 1)) if self.stratified else INDEPENDENT

@@ -17,7 +17,7 @@ from c2st_jax.core.arguments import Sweep
 from c2st_jax.core.batch import Shape
 from c2st_jax.core.designs import INDEPENDENT
 from c2st_jax.core.errors import naming, warn
-from c2st_jax.core.fields import at_least, field_values, suggest, with_fields
+from c2st_jax.core.fields import at_least, settable_values, suggest, with_fields
 from c2st_jax.core.limits import MOST_CELLS, MOST_SETTINGS, check_limit, check_room
 from c2st_jax.core.method import AbstractMethod, HostMethod, Method
 from c2st_jax.core.problem import AbstractProblem, HostProblem, Problem
@@ -27,6 +27,7 @@ from c2st_jax.engine.chunks import chunk_function
 from c2st_jax.engine.devices import Chunking, without_mesh
 from c2st_jax.engine.execution import Recipe
 from c2st_jax.engine.reports import KeepableOutcomes
+from c2st_jax.inference.choice import for_row_shape, takes_shaped_rows
 from c2st_jax.inference.run import set_up
 
 PROBLEM = "problem"
@@ -101,7 +102,7 @@ def expand_all(
         if len({(bool(targets[key].problems), targets[key].field) for key in keys}) < len(keys):
             raise ValueError(f"Two keys of the sweep set the same field for {label!r}: {keys}. Keep one.")
         owners = {key: problems[name] if targets[key].problems else cases[name].methods[label] for key in keys}
-        unswept = {key: field_values(owner)[targets[key].field] for key, owner in owners.items()}
+        unswept = {key: settable_values(owner)[targets[key].field] for key, owner in owners.items()}
         for (n, m), swept in itertools.product(sizes, _points(sweep, unswept)):
             problem_fields = {targets[key].field: swept[key] for key in keys if targets[key].problems}
             method_fields = {targets[key].field: swept[key] for key in keys if targets[key].methods}
@@ -109,7 +110,8 @@ def expand_all(
                 problem = adapted_problem(with_fields(problems[name], problem_fields))
                 shape = _shape_of(problem, n, m, feature_counts)
                 shape = shapes.setdefault(shape, shape)  # Settings of one shape share its design's arrays.
-                method = set_up(with_fields(cases[name].methods[label], method_fields), shape)
+                given = with_fields(cases[name].methods[label], method_fields)
+                method = set_up(_for_rows_of(given, problem, n, m), shape)
             settings.append(Setting(label, method, problem, shape, swept, name))
     return settings
 
@@ -121,6 +123,14 @@ def _shape_of(problem: AbstractProblem, n: int, m: int, feature_counts: dict[Has
         feature_counts[kind] = problem.feature_count(n, m)
     design = problem.drawn_as(n, m)
     return Shape(n, sum(design.sizes(n, m)[1:]), feature_counts[kind], design=design)
+
+
+def _for_rows_of(method: Method, problem: AbstractProblem, n: int, m: int) -> Method:
+    """Tell a method's network the shape of the rows that the problem draws, if they are no vectors."""
+    if not takes_shaped_rows(method):
+        return method
+    row_shape = problem.row_shape(n, m)
+    return for_row_shape(method, row_shape) if len(row_shape) > 1 else method
 
 
 def check_trials(settings: int, trials: int) -> None:
@@ -186,8 +196,8 @@ def target_of(
 ) -> Target:
     """Find what a key such as "shift" or "c2st_nn.epochs" sets. An error starts with the words of `subject`."""
     owner, _, field = str(key).rpartition(".")
-    labels = {label for label, method in methods.items() if owner in ("", label) and field in field_values(method)}
-    names = {name for name in problems if owner in ("", PROBLEM, name) and field in field_values(problems[name])}
+    labels = {label for label, method in methods.items() if owner in ("", label) and field in settable_values(method)}
+    names = {name for name in problems if owner in ("", PROBLEM, name) and field in settable_values(problems[name])}
     if labels and names:
         raise ValueError(
             f"{subject}{key!r} is a field of both the problem and a method. "
@@ -197,8 +207,8 @@ def target_of(
         return Target(labels, names, field)
     if key in ("n", "m"):
         raise ValueError(f"Sizes are not swept. Give a list as {key}= instead.")
-    valid = list(dict.fromkeys(name for problem in problems.values() for name in field_values(problem)))
-    valid += [f"{label}.{name}" for label, method in methods.items() for name in field_values(method)]
+    valid = list(dict.fromkeys(name for problem in problems.values() for name in settable_values(problem)))
+    valid += [f"{label}.{name}" for label, method in methods.items() for name in settable_values(method)]
     raise ValueError(f"{subject}{key!r} is no field of the problem or the methods. {suggest(str(key), valid)}")
 
 

@@ -18,9 +18,10 @@ from c2st_jax.core.problem import Problem
 from c2st_jax.core.random import Seed
 from c2st_jax.core.values import snapshot
 from c2st_jax.data.samples import as_joint_sample, as_samples
+from c2st_jax.data.tables import flatten_rows
 from c2st_jax.engine.adapters import adapted_problem
 from c2st_jax.engine.execution import Execution
-from c2st_jax.inference.choice import DEFAULT_METHOD, as_labelled, suited_to
+from c2st_jax.inference.choice import DEFAULT_METHOD, as_labelled, for_row_shape, suited_to
 from c2st_jax.problems import JointResample, Resample
 from c2st_jax.studies import grid, stopping
 from c2st_jax.studies.grid import PROBLEM, ProblemWithMethods, Setting
@@ -160,7 +161,10 @@ def with_checked_data(problem: Problem, methods: Mapping[str, Method]) -> tuple[
     elif isinstance(problem, Resample):
         has_y = problem.y is not None
         y = problem.y if has_y else problem.x
-        samples = as_samples(problem.x, y, nan_policy="propagate", paired=has_y and problem.paired)
+        given, row_shape = flatten_rows([problem.x, y])
+        if row_shape is not None:
+            methods = {label: for_row_shape(method, row_shape) for label, method in methods.items()}
+        samples = as_samples(*given, nan_policy="propagate", paired=has_y and problem.paired)
         checked = dataclasses.replace(problem, x=samples.x, y=samples.y if has_y else None, paired=bool(problem.paired))
     else:
         return ProblemWithMethods(problem, methods), False

@@ -13,11 +13,16 @@ import pytest
 from support import study
 
 import c2st_jax as cj
+from c2st_jax.apps.posteriors import SbibmFold
 from c2st_jax.core import limits as host
+from c2st_jax.core.platform import tracing_for
 from c2st_jax.engine import devices as resources
 from c2st_jax.engine import jobs, local, programs
+from c2st_jax.engine.chunks import chunk_function
 from c2st_jax.engine.devices import Chunking, Machine, choose_chunking, jax_settings
 from c2st_jax.engine.execution import Recipe
+from c2st_jax.engine.reports import Report
+from c2st_jax.numerics.linear import principal_axes
 from c2st_jax.studies.grid import expand, job_groups
 
 PROBLEM = cj.problems.MeanShift(2, 0.5)
@@ -255,3 +260,65 @@ def test_the_default_network_trains_for_at_most_20000_steps(rows):
         data = jax.ShapeDtypeStruct((rows, 1), np.float32)
         jax.eval_shape(lambda data, n=n: counts.append(method._minibatches(cj.Batch(data, (n, rows - n)))[-1]), data)
     assert 0 < method.epochs * max(counts) <= 20_000
+
+
+@pytest.mark.parametrize("trials", [200, 1000, 5000, 10**5])
+def test_each_of_eight_devices_gets_a_chunk(trials):
+    chunking = choose_chunking(
+        cj.methods.NeuralC2ST(), cj.Shape(200, 200, 2), trials, gpu(64e9)._replace(devices=8), None
+    )
+    assert 8 <= trials / chunking.size < max(16, trials / 2000)
+
+
+def loops_of(task, shape, platform="gpu"):
+    """The lengths of the loops in a trace, with None for one whose length is unknown, and the trace."""
+
+    def loops(part):
+        if isinstance(part, tuple | list):
+            return [length for item in part for length in loops(item)]
+        operations = getattr(part, "eqns", ())
+        own = [op.params.get("length") for op in operations if op.primitive.name in ("scan", "while")]
+        return own + loops([list(op.params.values()) for op in operations])
+
+    with tracing_for(platform):
+        function, arguments = chunk_function(task, shape, Report())
+        traced = jax.jit(lambda *given: function(*given)).trace(*arguments)
+    return loops(traced.jaxpr), traced
+
+
+def test_strata_are_relabelled_in_few_steps():
+    shape = cj.Shape(3000, 3000, 2, design=cj.problems.StratifiedShift().drawn_as(3000, 3000))
+    on_gpu, on_cpu = (max(filter(None, loops_of(cj.methods.Hotelling(), shape, kind)[0])) for kind in ("gpu", "cpu"))
+    assert on_gpu < 64 < on_cpu
+
+
+def test_an_epoch_of_sbibms_network_has_a_known_length():
+    lengths = loops_of(SbibmFold(0, 5), cj.Shape(5000, 5000, 2))[0]
+    assert 40 in lengths  # 8,000 rows in batches of 200
+    assert lengths.count(None) == 1  # the epochs
+
+
+def test_a_users_statistic_takes_many_permutations_at_once_if_they_fit(rng):
+    def of_means(x, y):
+        return abs(x.mean() - y.mean())
+
+    def of_all_pairs(x, y):
+        return abs(x - y.T).mean()
+
+    small, large = (
+        loops_of(cj.methods.PermutationTest(f), cj.Shape(1000, 1000, 1))[0] for f in (of_means, of_all_pairs)
+    )
+    assert max(filter(None, small)) < 50 < max(filter(None, large))
+    x, y = rng.normal(size=(2, 30))
+    with tracing_for("gpu"):
+        outcome = jax.jit(cj.methods.PermutationTest(of_means))(jax.random.key(0), x, y + 9)
+    assert (outcome.statistic, np.exp(outcome.log_pvalue)) == pytest.approx((of_means(x, y + 9), 0.001), rel=1e-5)
+
+
+def test_a_tpu_takes_wide_eigenproblems_in_one_batch():
+    with tracing_for("tpu"):
+        traced = jax.jit(jax.vmap(lambda rows: principal_axes(rows))).trace(np.zeros((4, 400, 300), np.float32))
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "@Eigh" in text
+    assert "stablehlo.while" not in text
+    assert [part.shape for part in traced.out_info] == [(4, 300), (4, 300, 300)]

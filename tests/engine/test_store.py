@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -201,3 +202,47 @@ def test_a_study_with_more_programs_than_may_live_gives_the_same_pvalues(monkeyp
     monkeypatch.setattr(programs, "_live", type(programs._live)())
     monkeypatch.setattr(programs, "MOST_LIVE", 1)
     np.testing.assert_array_equal(pvalues(), expected)
+
+
+def test_an_accelerators_programs_are_named_without_its_number_or_its_host(monkeypatch):
+    def card(number, kind="H100"):
+        return SimpleNamespace(platform="gpu", device_kind=kind, id=number, client=SimpleNamespace(platform_version=""))
+
+    name = store.name_of("program", card(0))
+    monkeypatch.setattr(store, "_processor", lambda: ["another"])
+    monkeypatch.setattr(store, "core_count", lambda: 99)
+    assert store.name_of("program", card(7)) == name != store.name_of("program", card(0, "A100"))
+
+
+ON_FOUR_DEVICES = """
+import jax, numpy as np, c2st_jax as cj
+from c2st_jax.engine import programs
+jax.config.update("jax_num_cpu_devices", 4)
+built, used, build, call = [], set(), programs.Program.build, programs.Program.__call__
+programs.Program.build = lambda *given: built.append(1) or build(*given)
+def watched(program, *arguments):
+    output = call(program, *arguments)
+    used.update(jax.tree.leaves(output)[0].devices())
+    return output
+programs.Program.__call__ = watched
+problem = cj.problems.MeanShift()
+found = [cj.power(problem, "hotelling", n=20, trials=256, rng=0, workers=w, progress=False) for w in (4, 1)]
+print(len(built), len(used), np.array_equal(found[0].statistics, found[1].statistics))
+"""
+
+
+@pytest.mark.cpu
+def test_devices_of_one_kind_compile_a_program_once(tmp_path):
+    environment = os.environ | {"C2ST_CACHE": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", ON_FOUR_DEVICES], env=environment, text=True) == "2 4 True\n"
+
+
+def test_a_program_that_cannot_be_serialised_warns_once(folder, monkeypatch):
+    def refuse(_):
+        raise ValueError("Compilation does not support serialization")
+
+    monkeypatch.setattr("jax.experimental.serialize_executable.serialize", refuse)
+    store._warn_once_of_no_serialising.cache_clear()
+    with pytest.warns(UserWarning, match="each run compiles it again") as caught:
+        run(), run(gain=3.0)
+    assert len(caught) == 1

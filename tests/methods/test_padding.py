@@ -38,7 +38,11 @@ def in_a_larger_batch(task, pairs, group=1, mixed=False, design=INDEPENDENT):
     counts = np.array([[len(x), len(y)] for x, y in pairs], np.int32)
     rows[np.arange(capacity) >= counts.sum(1, keepdims=True)] = np.nan
     designs = jax.tree.map(lambda leaf: np.stack([leaf] * len(pairs)), design.in_groups(group).padded(capacity))
-    arguments = stack([task] * len(pairs)), trial_keys(0, np.zeros(len(pairs)))[1], rows, (counts, designs)
+    arguments = (
+        stack([task] * len(pairs)),
+        trial_keys(0, np.zeros(len(pairs)))[1],
+        cj.Batch(rows, tuple(counts.T), design=designs),
+    )
     run = jax.jit(ChunkFunction(flatten(task)[1], len(pairs) if mixed else 1, Outcomes(), None, mixed))
     if mixed:
         return run(*arguments, len(pairs))

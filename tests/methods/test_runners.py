@@ -61,9 +61,11 @@ def assert_runners_agree(call, name):
         on_numpy = call(*samples(name, seed))
         with compiling():
             compiled = call(*samples(name, seed))
-        assert on_numpy.statistic == pytest.approx(compiled.statistic, rel=2e-3, abs=1e-5)
+        # A network's kinks start on rows, so one rounding error decides a gradient. Its scores run from -1 to 1.
+        statistic_error, pvalue_error = (3e-4, 0.04) if name == "c2st_score" else (1e-5, 0.0031)
+        assert on_numpy.statistic == pytest.approx(compiled.statistic, rel=2e-3, abs=statistic_error)
         # Other permutations would move the p-value by about 0.02. Rounding moves it by a permutation or two.
-        assert on_numpy.pvalue == pytest.approx(compiled.pvalue, abs=0.0031)
+        assert on_numpy.pvalue == pytest.approx(compiled.pvalue, abs=pvalue_error)
         assert on_numpy.permutations == compiled.permutations
         assert list(on_numpy.details) == list(compiled.details)
         for detail, value in compiled.details.items():

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from c2st_jax.core.padded import mean_along
 from c2st_jax.core.primitives import at, matmul
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import indices
@@ -55,8 +56,8 @@ def gather_evidence(data: Deviates, basis: Basis, rows: Rows, shares: Shares) ->
     z_scores = [at(data.z, np.concatenate([family.rows.ravel() for family in singles.values()]))]
     if totals:  # Their terms are correlated, so the relabellings standardise them.
         added = xp.concatenate([at(data.z, family.rows).sum(1) for family in totals.values()])
-        added = added - lax.stop_gradient(added).mean(1, keepdims=True)
-        z_scores.append(added * lax.rsqrt((lax.stop_gradient(added) ** 2).mean(1, keepdims=True) + 1e-3))
+        added = added - mean_along(lax.stop_gradient(added), data.draws)
+        z_scores.append(added * lax.rsqrt(mean_along(lax.stop_gradient(added) ** 2, data.draws) + 1e-3))
 
     sums = [_sum_of_squares(family, data.z) for family in squares.values()]
     sums.extend(form[None] for form in data.neighbours)

@@ -15,7 +15,8 @@ from jax import Array
 
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.designs import Strata
-from c2st_jax.core.loops import at_width, in_blocks, pad_rows, widths_up_to
+from c2st_jax.core.loops import at_width, in_blocks, pad_rows
+from c2st_jax.core.padded import Size, masked, room_of, value_of
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.primitives import at, map_together, matmul
 from c2st_jax.core.random import choose, subkeys
@@ -23,6 +24,7 @@ from c2st_jax.core.runners import lax, nn, on_numpy, special, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, round_up
 from c2st_jax.methods.fused.features import Basis, Features, coordinates, featurise
 from c2st_jax.numerics.distances import squared_distances
+from c2st_jax.numerics.linear import eigh
 from c2st_jax.numerics.permutations import Relabelled, fold_relabellings
 from c2st_jax.numerics.tails import evidence_of_deviate, evidence_of_squares
 
@@ -59,6 +61,7 @@ class Deviates(NamedTuple):
     z: Array  # each feature's gap
     spectra: Array  # each kernel's whitened gaps, leading first
     neighbours: Array  # as in `Gaps`
+    draws: Size  # the real relabellings
 
 
 class Gaps(NamedTuple):
@@ -73,18 +76,19 @@ class Gaps(NamedTuple):
     neighbours: Array  # quadratic forms, with no rows when the data come in groups
     stratified: bool  # whether the gaps are within strata, and so vary less than the units do
     by_stratum: Array | None  # `_sums_by_stratum` at unit variance, if there are strata
+    draws: Size  # the real relabellings
 
     def deviates(self, layout: Features[np.ndarray]) -> Deviates:
         gaps, spectra = self.gaps, matmul(self.whiteners, _of_kernels(self.gaps, self.whiteners.shape[:2]))
         if self.stratified:
-            gaps = _at_unit_variance(gaps) * xp.sqrt(self.pooled.variance)
-            spectra = _at_unit_variance(spectra) * self.clarities[..., None]
+            gaps = _at_unit_variance(gaps, self.draws) * xp.sqrt(self.pooled.variance)
+            spectra = _at_unit_variance(spectra, self.draws) * self.clarities[..., None]
         # The feature matrix holds the marks, then the squares, and then all the others.
         squares, others = layout.squares.min(), layout.scores.min()
         parts = {_mark_deviates: np.s_[:squares], _square_deviates: np.s_[squares:others], _deviates: np.s_[others:]}
         z = [form(gaps[i], Moments(*(a[i] for a in self.pooled)), *self.units) for form, i in parts.items()]
         joined = xp.concatenate(lax.optimization_barrier(z))
-        return Deviates(lax.optimization_barrier(joined), spectra, self.neighbours)
+        return Deviates(lax.optimization_barrier(joined), spectra, self.neighbours, self.draws)
 
 
 class _Sums(NamedTuple):
@@ -96,10 +100,10 @@ class _Sums(NamedTuple):
     by_stratum: Array | None
 
 
-def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch, permutations: int) -> Gaps:
+def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch, permutations: Size) -> Gaps:
     units, strata, stratified = batch.units(), batch.strata(), batch.design.stratified
     n, total = as_float(units.design.x_count(units.counts)), as_float(batch.total // batch.group)
-    sums = _add_up(key, basis, layout, batch, strata, permutations + 1)
+    sums = _add_up(key, basis, layout, batch, strata, permutations)
     means, squares, cubes = sums.powers[..., None] / total
     variances = xp.maximum(squares - means**2, 0) + 1e-5
     pooled = Moments(means, variances, (cubes - 3 * means * variances - means**3) * variances**-1.5)
@@ -114,11 +118,13 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
     within = xp.maximum(sums.squares / sizes[None] - sample_means**2, 0).mean(1) + 1e-5
     neighbours, by_stratum = sums.neighbours / strata.information, sums.by_stratum
     if by_stratum is not None:
-        by_stratum = _at_unit_variance(by_stratum * lax.rsqrt(strata.information + 1))
-    return Gaps(gaps, pooled, within, (x_units, y_units), *axes, neighbours, stratified, by_stratum)
+        by_stratum = _at_unit_variance(by_stratum * lax.rsqrt(strata.information + 1), permutations + 1)
+    return Gaps(gaps, pooled, within, (x_units, y_units), *axes, neighbours, stratified, by_stratum, permutations + 1)
 
 
-def _add_up(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch, strata: Strata, draws: int) -> _Sums:
+def _add_up(
+    key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch, strata: Strata, permutations: Size
+) -> _Sums:
     order_key, null_key = subkeys(key, 2)
     group, kernel_shape = batch.group, basis.kernel_means.shape
     groups, count = batch.rows.reshape(-1, group, batch.d), batch.total // group
@@ -154,7 +160,7 @@ def _add_up(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch
         )
 
     zeros = functools.partial(xp.zeros, dtype=xp.float32)
-    features = layout.kernels.max() + 1
+    features, draws = layout.kernels.max() + 1, room_of(permutations) + 1
     start = _Sums(
         in_x=zeros((features, draws)),
         powers=zeros((3, features)),
@@ -164,7 +170,7 @@ def _add_up(key: Array, basis: Basis, layout: Features[np.ndarray], batch: Batch
         by_stratum=zeros((2, min(batch.d, MOST_COLUMNS), BINS, draws)) if batch.design.large_strata else None,
     )
     size = max(min(_rows_a_block(batch.capacity), batch.capacity) // group, 1)
-    return fold_relabellings(null_key, batch, add, start, draws - 1, size, order)
+    return fold_relabellings(null_key, batch, add, start, permutations, size, order)
 
 
 def _rows_a_block(capacity: int) -> int:
@@ -185,17 +191,16 @@ def _whiteners(covariances: Array, count: Count) -> tuple[Array, Array]:
 
     def of_width(width: int) -> tuple[Array, Array]:
         matrices = covariances[:, :width, :width]
-        if on_cpu():  # A CPU takes one matrix at a time, for the reason that numerics.linear gives.
-            eigenvalues, vectors = lax.map(lambda matrix: tuple(xp.linalg.eigh(matrix)), matrices)
-        else:
-            eigenvalues, vectors = xp.linalg.eigh(matrices)
+        # A CPU takes one matrix at a time, for the reason that numerics.linear gives.
+        eigenvalues, vectors = lax.map(eigh, matrices) if on_cpu() else eigh(matrices)
         floor = 1e-6 * eigenvalues[:, -1:] + 1e-8
         axes = (vectors * lax.rsqrt(xp.maximum(eigenvalues, 0) + floor)[:, None]).swapaxes(1, 2)[:, ::-1]
         clarities = (xp.maximum(eigenvalues - floor, 0) / (xp.abs(eigenvalues) + floor))[:, ::-1]
         rest = 0, size - width
         return xp.pad(axes, [(0, 0), rest, rest]), xp.pad(clarities, [(0, 0), rest])
 
-    return at_width(count, widths_up_to(size, 64, 128), of_width)
+    # The work is cubic in the width, so an accelerator too gains from the narrower ones.
+    return at_width(count, [*(width for width in (64, 128) if width < size), size], of_width)
 
 
 def _spatial_order(basis: Basis, rows: Array, count: Count) -> Array:
@@ -242,11 +247,11 @@ def uneven_evidence(z: Array) -> Array:
     return special.logsumexp(xp.logaddexp(of_many, of_one), axis=0) + math.log(_UNEVEN_SHARE / (4 * z.shape[1]))
 
 
-def _at_unit_variance(gaps: Array) -> Array:
+def _at_unit_variance(gaps: Array, draws: Size) -> Array:
     """Scale each relabelling by all the others. That treats them alike, so the test stays exact."""
     squares = lax.stop_gradient(gaps) ** 2
-    total = squares.sum(-1, keepdims=True)
-    others = xp.maximum(total - squares, 1e-6 * total) / (gaps.shape[-1] - 1)
+    total = masked(squares, draws, -1).sum(-1, keepdims=True)
+    others = xp.maximum(total - squares, 1e-6 * total) / as_float(value_of(draws) - 1)
     return gaps * lax.rsqrt(others + _LEAST_VARIANCE)
 
 

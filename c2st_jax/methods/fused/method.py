@@ -17,6 +17,7 @@ from c2st_jax.core.fields import BOOLEAN, at_least, pytree, static
 from c2st_jax.core.limits import MOST_LANDMARKS
 from c2st_jax.core.loops import map_blocks
 from c2st_jax.core.method import Details, Outcome
+from c2st_jax.core.padded import Size, mean_along
 from c2st_jax.core.primitives import at, gradient, matmul
 from c2st_jax.core.protocols import Finding
 from c2st_jax.core.random import subkeys
@@ -130,7 +131,9 @@ class Fused(ResamplingMethod):
         by_stratum = 2 * BINS * min(shape.d, MOST_COLUMNS) if shape.design.large_strata else 0
         features = feature_count(shape.d, self.landmarks) + by_stratum
         cells = features * (self.permutations + max(BLOCK_ROWS, shape.group))
-        return super().memory(shape) + 20 * cells + 80 * min(self.landmarks, REFERENCE_ROWS, shape.n + shape.m) ** 2
+        # A GPU's eigensolver takes a workspace that the compiler does not see. The 96 allows 8 times each matrix.
+        of_kernels = (80 + 96) * min(self.landmarks, REFERENCE_ROWS, shape.n + shape.m) ** 2
+        return super().memory(shape) + 20 * cells + of_kernels
 
     def numpy_seconds(self, shape: Shape) -> float:
         rows, landmarks = shape.n + shape.m, min(self.landmarks, shape.n + shape.m)
@@ -205,7 +208,7 @@ class Fused(ResamplingMethod):
         details: Details = {"rows_used": row_counts(*batch.counts)}
         if not batch.design.one_contrast:
             fused = _among_several(self._surveyor(key, batch), batch)
-            return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE), details)
+            return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE, self.permutations), details)
         batch = aligned(batch)
         survey = self._surveyor(key, batch)(batch)
         # This is minus the logarithm of the weighted harmonic mean of the p-values (Wilson, 2019).
@@ -218,7 +221,7 @@ class Fused(ResamplingMethod):
             fused = xp.logaddexp(fused, special.logsumexp(uneven, axis=0))
             if self.explains:
                 details["uneven_shares"] = xp.exp(uneven[:, 0] - fused[0])
-        return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE), details)
+        return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE, self.permutations), details)
 
 
 def _among_several(survey: Callable[[Batch], Survey], batch: Batch) -> Array:
@@ -285,17 +288,20 @@ def _effect_size(batch: Batch, survey: Survey) -> Array:
     # and the shift of a normal law for which the label would explain as much of some feature's variance.
     gaps, layout = survey.gaps, survey.layout
     squares, squared_gaps = survey.deviates.z**2, (gaps.gaps[:, 0] * gap_scale(*gaps.units)) ** 2
-    beyond_chance = _share_beyond_chance(squares[:, 0], squares.max(0))
+    beyond_chance = _share_beyond_chance(squares[:, 0], squares.max(0), gaps.draws)
     of_columns = (_squared_column_shifts(batch) * at(beyond_chance, layout.values[0])).max()
     explained = beyond_chance * squared_gaps / (squared_gaps + 4 * gaps.within)
     of_axes = at(squares, layout.axes).sum(0)
-    jointly = at(squared_gaps / gaps.within, layout.axes).sum() * _share_beyond_chance(of_axes[0], of_axes)
+    jointly = at(squared_gaps / gaps.within, layout.axes).sum() * _share_beyond_chance(of_axes[0], of_axes, gaps.draws)
     of_means = xp.sqrt(xp.maximum(of_columns, xp.minimum(jointly, _MOST_INFERRED**2)))
     return xp.maximum(of_means, xp.interp(explained.max(), *_normal_shifts()))
 
 
-def _share_beyond_chance(observed: Array, relabelled: Array) -> Array:
-    return xp.maximum(1 - (relabelled[1:].mean() + 2 * relabelled[1:].std()) / (observed + 1e-12), 0)
+def _share_beyond_chance(observed: Array, relabelled: Array, draws: Size) -> Array:
+    others, count = relabelled[1:], draws - 1
+    mean = mean_along(others, count)
+    spread = xp.sqrt(mean_along((others - mean) ** 2, count))
+    return xp.maximum(1 - (mean + 2 * spread)[0] / (observed + 1e-12), 0)
 
 
 def _squared_column_shifts(batch: Batch) -> Array:

@@ -8,11 +8,11 @@ from jax import Array
 
 from c2st_jax.core import sizes
 from c2st_jax.core.batch import Batch, Shape
-from c2st_jax.core.fields import check_fields, field_values, pytree, static, traced
+from c2st_jax.core.fields import check_fields, field_values, is_built_in, pytree, static, traced
 from c2st_jax.core.loops import pad_rows
 from c2st_jax.core.method import AbstractLearner, AbstractMethod, Details, Outcome, check_groups
 from c2st_jax.core.primitives import at, repeat
-from c2st_jax.core.protocols import Classifies, HasLengths, RestoresDetails
+from c2st_jax.core.protocols import Classifies, HasLengths, PadsFields, RestoresDetails
 from c2st_jax.core.random import choose, subkeys
 from c2st_jax.core.rescaling import Invariance, Rescaling
 from c2st_jax.core.runners import xp
@@ -72,6 +72,15 @@ class Independence(AbstractMethod, Generic[M]):
 
     def restore(self, details: Details, units: Rescaling) -> Details:
         return self.method.restore(details, units) if isinstance(self.method, RestoresDetails) else details
+
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        """The method's own split is not used here, and its locations would have to be trimmed."""
+        method = self.method
+        if not (is_built_in(method) and isinstance(method, PadsFields)):
+            return {}
+        fields = method.padded_fields(shape, capacity)
+        padded = {name: fields[name] for name in fields.keys() - {"train_fraction", "n_locations"}}
+        return {"method": dataclasses.replace(method, **padded)}
 
     def memory(self, shape: Shape) -> int:
         return self.method.memory(dataclasses.replace(shape, n=shape.n + shape.m, m=shape.n + shape.m))
@@ -165,7 +174,7 @@ class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
         statistic = statistics[0] / 2 if is_classifier else statistics[0]
         if is_classifier:
             details |= {"accuracy": (1 + advantages(calls)[0]) / 2}
-        pvalue = resampled_pvalue(statistics, 32 * EPS * (1 if by_accuracy else largest))
+        pvalue = resampled_pvalue(statistics, 32 * EPS * (1 if by_accuracy else largest), pairings.permutations)
         ok = fitted & xp.isfinite(scores).all()
         return report(details["accuracy"] if by_accuracy else statistic, pvalue, details, ok)
 
@@ -179,6 +188,9 @@ class HalvedRows(Independence[AbstractMethod]):
     @property
     def invariance(self) -> Invariance:
         return None  # Fields that are compiled in cannot be converted.
+
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        return {}
 
     @property
     def exact_sizes(self) -> bool:

@@ -12,6 +12,7 @@ from c2st_jax.core.fields import pytree
 from c2st_jax.core.limits import MOST_HSIC_PERMUTATIONS, check_limit
 from c2st_jax.core.loops import at_width, half_and_full_width, map_blocks
 from c2st_jax.core.method import Details, Outcome
+from c2st_jax.core.padded import masked
 from c2st_jax.core.primitives import at, repeat
 from c2st_jax.core.random import subkeys
 from c2st_jax.core.runners import xp
@@ -67,9 +68,12 @@ class KernelIndependence(Independence[K]):
         n = as_float(count)
         statistics = traces / n**2
         y_size = zero_padding(xp.abs(y_entries(indices(len(x)), indices(len(x)))), count).max()
-        tolerance = 16 * EPS * (xp.abs(statistics).max() + x_size * y_size / n**2.5) + EPS**1.5
+        tolerance = (
+            16 * EPS * (masked(xp.abs(statistics), pairings.permutations + 1).max() + x_size * y_size / n**2.5)
+            + EPS**1.5
+        )
         details = {name: xp.stack([x_details[name], y_details[name]]) for name in x_details}
-        return report(statistics[0], resampled_pvalue(statistics, tolerance), details)
+        return report(statistics[0], resampled_pvalue(statistics, tolerance, pairings.permutations), details)
 
 
 @pytree

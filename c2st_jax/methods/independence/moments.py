@@ -11,6 +11,7 @@ from c2st_jax.core.batch import Shape
 from c2st_jax.core.fields import pytree
 from c2st_jax.core.loops import block_rows, fold_blocks, in_blocks, map_blocks, pad_rows
 from c2st_jax.core.method import Outcome
+from c2st_jax.core.padded import mean_along
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.primitives import at, map_in_batches, matmul
 from c2st_jax.core.random import subkeys
@@ -63,7 +64,8 @@ class CanonicalCorrelations(Independence[Hotelling]):
         of_x, of_y = (whiten(rows, count).rows for rows in (x, y))
         pairings = draw_pairings(key, count, len(x), self.method.permutations, self.group)
         traces = _over_pairings(pairings, of_x, of_y, lambda sums: (sums**2).sum(_MATRIX))
-        return report(traces[0], resampled_pvalue(xp.sqrt(traces), 64 * EPS * (1 + xp.sqrt(traces[0]))), {})
+        tolerance = 64 * EPS * (1 + xp.sqrt(traces[0]))
+        return report(traces[0], resampled_pvalue(xp.sqrt(traces), tolerance, pairings.permutations), {})
 
 
 @pytree
@@ -89,7 +91,7 @@ class FusedIndependence(Independence[Fused]):
         families["smooth"] = _smooth_evidence(pairings, of_x.smooth, of_y.smooth)
         total = sum(_WEIGHTS[kind] for kind in families)
         fused = special.logsumexp(xp.stack([families[kind] + math.log(_WEIGHTS[kind] / total) for kind in families]), 0)
-        return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE), {})
+        return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE, pairings.permutations), {})
 
 
 class _Expansion(NamedTuple):
@@ -165,7 +167,9 @@ def _single_evidence(pairings: Pairings, of_x: _Expansion, of_y: _Expansion) -> 
         families["all pairs"] = evidence_of_squares(families["all pairs"], of_x.single.shape[1] * of_y.single.shape[1])
     if "spreads" in families:  # Its terms are correlated, so the pairings standardise it.
         spreads = families["spreads"]
-        families["spreads"] = evidence_of_deviate(spreads * lax.rsqrt((spreads**2).mean() + 1e-3))
+        families["spreads"] = evidence_of_deviate(
+            spreads * lax.rsqrt(mean_along(spreads**2, pairings.permutations + 1) + 1e-3)
+        )
     return families
 
 

@@ -15,7 +15,7 @@ from c2st_jax.core.primitives import at, matmul
 from c2st_jax.core.rescaling import Invariance, Rescaling
 from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float
-from c2st_jax.kit.base import ResamplingMethod, check_quadratic_size
+from c2st_jax.kit.base import ResamplingMethod, check_quadratic_size, feature_room, padded_share
 from c2st_jax.numerics.distances import KERNEL, Kernel, gram, has_bandwidth, median_distance, tile_rows, tiled_memory
 from c2st_jax.numerics.permutations import draw_rows, relabellings
 from c2st_jax.numerics.scaling import Scaler, probed_scaler
@@ -26,6 +26,8 @@ ROUGH_MEDIAN_ROWS = 96
 # A witness keeps this many rows, so that it takes time linear in the rows that it scores.
 _WITNESS_ROWS = 8192
 _SCORING_ROWS = 256
+# Features cost little beside the permutations, so their rooms are coarse.
+_TILED_FEATURE_ROOMS = (1, 2, 3, 4, 16, 64, 128)
 
 Tiles = Callable[[Array, Array], Array]
 
@@ -65,6 +67,10 @@ class KernelMethod(ResamplingMethod):
         if self.standardize is None and isinstance(self.bandwidth, str):
             return dataclasses.replace(self, standardize=True)
         return self
+
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        share = padded_share(self.train_fraction, type(self).train_fraction, shape, capacity)
+        return super().padded_fields(shape, capacity) | {"train_fraction": share}
 
     def in_units(self, units: Rescaling) -> Self:
         if self.standardize or isinstance(self.bandwidth, str):
@@ -153,6 +159,9 @@ class TiledMethod(ResamplingMethod):
     def numpy_seconds(self, shape: Shape) -> float:
         a_pair = 3e-9 + 1e-11 * shape.d + 1.6e-11 * self.permutations / shape.group**2
         return super().numpy_seconds(shape) + (shape.n + shape.m) ** 2 * a_pair * int(shape.design.contrasts)
+
+    def feature_room(self, d: int) -> int:
+        return feature_room(d, _TILED_FEATURE_ROOMS)
 
     def _relabellings(self, key: Array, batch: Batch, order: Array | None = None) -> Array:
         """Return the `relabellings`, in blocks that are as long as the side of a tile."""

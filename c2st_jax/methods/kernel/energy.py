@@ -84,7 +84,7 @@ class Energy(TiledMethod):
         distances, tolerance = between_samples(batch, of_two)
         statistic = xp.maximum(distances[0], 0) / (1 if self.standardize else scaler.gain[0])
         model = MeanKernels.of(batch.shuffled(shuffle_key), scaler, xp.float32(1))
-        return report(statistic, resampled_pvalue(distances, tolerance), {"model": model})
+        return report(statistic, resampled_pvalue(distances, tolerance, self.permutations), {"model": model})
 
     def score(self, model: MeanKernels, rows: Array, count: Count | None = None) -> Array:
         """Return the mean distance from each row to x, less that to y."""

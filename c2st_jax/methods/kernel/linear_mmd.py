@@ -12,7 +12,7 @@ from c2st_jax.core.primitives import at
 from c2st_jax.core.random import subkeys
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, indices, least, most, quotient, remainder, zero_padding
-from c2st_jax.kit.base import check_split, held_fixed, report, row_counts
+from c2st_jax.kit.base import check_split, feature_room, held_fixed, report, row_counts
 from c2st_jax.methods.kernel.base import MMD, MeanKernels, leading_median
 from c2st_jax.numerics.distances import paired_kernel, radial_kernel
 from c2st_jax.numerics.permutations import EPS, PValue, flipped_sums, group_means, sign_flip_pvalue, swap_at_random
@@ -78,6 +78,10 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
     def memory(self, shape: Shape) -> int:
         return super().memory(shape) + 48 * _TUNING_CELLS
 
+    def feature_room(self, d: int) -> int:
+        tunes_alike = feature_room(d) * _TUNING_TERMS <= _TUNING_CELLS
+        return feature_room(d) if tunes_alike and isinstance(self.kernel, str) else d
+
     def fit(self, key: Array, batch: Batch) -> Fit[MeanKernels]:
         """Choose the bandwidth and keep the witness, from two samples of one size."""
         return self._fit(key, batch, batch)
@@ -113,7 +117,7 @@ class LinearMMD(MMD, AbstractLearner[MeanKernels]):
             return PValue.from_formula(xp.where(error == 0, 0, log_normal_tail(mean / error)))
         sums = flipped_sums(key, h[:, None], terms, self.permutations)[0]
         log_bound = _LOG_TAIL_FACTOR + log_normal_tail(h.sum() / xp.linalg.norm(h))
-        return sign_flip_pvalue(sums, h[:, None], log_bound if self.null == "auto" else None)
+        return sign_flip_pvalue(sums, h[:, None], self.permutations, log_bound if self.null == "auto" else None)
 
     def _most_powerful(self, batch: Batch) -> Array:
         """Return the bandwidth at which mean(h) / sd(h) is largest (Gretton et al., Optimal Kernel Choice, 2012)."""

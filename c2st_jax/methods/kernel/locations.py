@@ -18,12 +18,13 @@ from c2st_jax.core.fields import BOOLEAN, NON_NEGATIVE, NONE, POSITIVE, Rule, at
 from c2st_jax.core.limits import MOST_LOCATIONS, MOST_MATRIX_FEATURES, MOST_STEPS, check_limit
 from c2st_jax.core.loops import at_width, half_and_full_width
 from c2st_jax.core.method import AbstractLearner, Details, Fit, Outcome
+from c2st_jax.core.padded import Padded, value_of
 from c2st_jax.core.primitives import matmul
 from c2st_jax.core.random import subkeys
 from c2st_jax.core.rescaling import Rescaling
 from c2st_jax.core.runners import lax, training_loop, xp
 from c2st_jax.core.sizes import Count, as_float, indices, mean_of
-from c2st_jax.kit.base import check_split, held_fixed, report, row_counts, witness_fraction
+from c2st_jax.kit.base import check_split, feature_room, held_fixed, report, row_counts, witness_fraction
 from c2st_jax.methods.kernel.base import Coordinates, KernelMethod, leading_median
 from c2st_jax.numerics.linear import combine_rows, diagonal_mask, solve, whitener
 from c2st_jax.numerics.permutations import PValue, flipped_sums, group_means, sign_flip_pvalue, swap_at_random
@@ -42,6 +43,7 @@ _LOG_TAIL_FACTOR = 1.5
 _DIVERGED = 1e3
 # A named kernel is zero long before this, and gradients stay finite up to it.
 _FARTHEST = 1e9
+_LOCATION_ROOMS = (1, 5, 10, 20, 40)
 _LOCATIONS = Rule(
     lambda v: np.ndim(v) in (1, 2) and np.asarray(v).dtype.kind in "iuf" and bool(np.isfinite(v).all()),
     "a finite (n_locations, d) array",
@@ -88,7 +90,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
 
     @abc.abstractmethod
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
-        """Return the (features, rows) features of rows from `_lift`."""
+        """Return the (features, rows) features of rows from `_lift`. Those of a padded location are zero."""
 
     @abc.abstractmethod
     def _reported_locations(self, parameters: Parameters, coordinates: Coordinates) -> Array:
@@ -151,6 +153,20 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         floats_a_step = 2 * min(shape.n, shape.m) * (self._location_count * self.features_per_location + shape.d)
         return max(2**14 // floats_a_step, 1)
 
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        fields = super().padded_fields(shape, capacity) | {"steps": Padded.turns(self.steps)}
+        if self.init_locations is None:
+            fields["n_locations"] = Padded.within(self.n_locations, _LOCATION_ROOMS)
+        return fields
+
+    def feature_room(self, d: int) -> int:
+        has_fields_of_d = self.init_locations is not None or self.full_matrix or self.per_feature
+        return feature_room(d) if isinstance(self.kernel, str) and not has_fields_of_d else d
+
+    def trimmed(self, details: Details, d: int) -> Details:
+        count = self._location_count
+        return {name: values[:, :count, :d] if name == "locations" else values for name, values in details.items()}
+
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(super().for_witness(shape), train_fraction=witness_fraction(shape))
 
@@ -192,14 +208,15 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
         return report(statistic, self._pvalue(null_key, z, pairs, statistic), details, converged)
 
     def _pvalue(self, key: Array, z: Array, pairs: Count, statistic: Array) -> PValue:
+        freedom = value_of(self._location_count) * self.features_per_location
         if self.null == "asymptotic":
-            return PValue.from_formula(log_chi2_tail(statistic, len(z)))
+            return PValue.from_formula(log_chi2_tail(statistic, freedom))
         # Flipping signs leaves z z' alone, and the statistic grows with the length of the whitened sum.
         squares = matmul(z, z.T)
         white = matmul(whitener(self._regularised(squares, squares, pairs)), z).T * lax.rsqrt(as_float(pairs - 1))
         lengths = xp.linalg.norm(flipped_sums(key, white, pairs, self.permutations), axis=0)
-        log_bound = _LOG_TAIL_FACTOR + log_chi2_tail(lengths[0] ** 2, len(z))
-        return sign_flip_pvalue(lengths, white, log_bound if self.null == "auto" else None)
+        log_bound = _LOG_TAIL_FACTOR + log_chi2_tail(lengths[0] ** 2, freedom)
+        return sign_flip_pvalue(lengths, white, self.permutations, log_bound if self.null == "auto" else None)
 
     def _lift(self, rows: Array) -> Array:
         """Return each row u as a column (u, its squares or their sum, 1). A CPU vectorises over the last axis."""
@@ -309,7 +326,7 @@ class LocationTest(KernelMethod, AbstractLearner[Discriminant]):
                 return surrogate
             return surrogate + _PENALTY * (parameters.transform**2).sum() / as_float(pairs)
 
-        return minimise(loss, start, self.steps, self.learning_rate)
+        return minimise(loss, start, value_of(self.steps), self.learning_rate)
 
     def _given_locations(self) -> Array:
         return xp.asarray(self.init_locations, xp.float32).reshape(self._location_count, -1)

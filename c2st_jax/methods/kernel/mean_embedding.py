@@ -9,6 +9,7 @@ from jax import Array
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.fields import pytree
 from c2st_jax.core.method import Details
+from c2st_jax.core.padded import masked, room_of
 from c2st_jax.core.primitives import matmul, set_at
 from c2st_jax.core.protocols import HasLocations
 from c2st_jax.core.random import coin, random_normal
@@ -114,19 +115,21 @@ class MeanEmbedding(LocationTest, HasLocations[Discriminant]):
         drawn = means[:, None] + spread * lax.rsqrt(as_float(count))
         # With an odd count, a coin decides which sample gives the extra location.
         drawn = xp.where(coin(key), drawn, drawn[::-1])
-        return drawn.swapaxes(0, 1).reshape(-1, batch.d)[: self.n_locations]
+        return drawn.swapaxes(0, 1).reshape(-1, batch.d)[: room_of(self.n_locations)]
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
         locations, lifted = self._transformed(parameters, lifted)
         if not isinstance(self.kernel, str):
-            return gram(self.kernel, locations, lifted[: locations.shape[1]].T, xp.exp(parameters.log_bandwidth[0]))
+            values = gram(self.kernel, locations, lifted[: locations.shape[1]].T, xp.exp(parameters.log_bandwidth[0]))
+            return masked(values, self._location_count)
         # In bandwidths, |u - v|^2 is -2 v.u + u.u + v.v, which is linear in the lifted row.
         precision = xp.exp(-2 * parameters.log_bandwidth)[None]
         weighted = locations * precision
         terms = -2 * weighted, xp.tile(precision, (len(locations), 1)), (weighted * locations).sum(1, keepdims=True)
         squared = combine_rows(xp.concatenate(terms, axis=1), lifted)
         values = radial_kernel(self.kernel, squared if self.kernel == "gaussian" else xp.maximum(squared, 1e-12))
-        return values if parameters.heights is None else values * parameters.heights[:, None]
+        values = values if parameters.heights is None else values * parameters.heights[:, None]
+        return masked(values, self._location_count)
 
     def _with_heights(self, parameters: Parameters, lifted: Array) -> Parameters:
         if not self._scales_peaks:

@@ -68,6 +68,9 @@ class QuadraticMMD(TiledMethod, MMD):
         if self._tunes_bandwidth:
             check_split(shape, self.train_fraction, train=2, test=2)
 
+    def feature_room(self, d: int) -> int:
+        return super().feature_room(d) if isinstance(self.kernel, str) else d
+
     def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, median_key, null_key, probe_key = subkeys(key, 4)
         batch = aligned(batch).shuffled(shuffle_key)
@@ -87,7 +90,7 @@ class QuadraticMMD(TiledMethod, MMD):
         details: Details = self.bandwidth_details(bandwidth, coordinates)
         details["model"] = MeanKernels.of(batch, coordinates.scaler, bandwidth)
         details |= {"rows_used": row_counts(*batch.counts), "rows_tested": row_counts(*tested.counts)}
-        return report(estimates[0], resampled_pvalue(estimates, tolerance), details)
+        return report(estimates[0], resampled_pvalue(estimates, tolerance, self.permutations), details)
 
 
 def unbiased_mmd(kernel: Kernel, bandwidth: Array, batch: Batch, labels: Array) -> tuple[Array, Array]:

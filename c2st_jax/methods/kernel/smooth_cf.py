@@ -5,6 +5,7 @@ from jax import Array
 
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.fields import one_of, pytree, static
+from c2st_jax.core.padded import masked
 from c2st_jax.core.primitives import matmul, sin_cos
 from c2st_jax.core.random import random_normal
 from c2st_jax.core.runners import xp
@@ -69,12 +70,14 @@ class SmoothCF(LocationTest):
     def _first_locations(self, key: Array, batch: Batch, coordinates: Coordinates) -> Array:
         if self.init_locations is not None:
             return self._given_locations()
-        return random_normal(key, self.n_locations, batch.d)
+        return masked(random_normal(key, self.n_locations, batch.features), batch.features, axis=1)
 
     def _features(self, parameters: Parameters, lifted: Array) -> Array:
         inverse, d = xp.exp(-parameters.log_bandwidth), parameters.locations.shape[1]
         frequencies, lifted = self._transformed(parameters, lifted)
-        waves = sin_cos(matmul(frequencies * inverse[None], lifted[:d]))
+        waves = [
+            masked(wave, self._location_count) for wave in sin_cos(matmul(frequencies * inverse[None], lifted[:d]))
+        ]
         return xp.concatenate(waves) * xp.exp(-0.5 * matmul(inverse**2, lifted[d:-1]))[None]
 
     def _handicaps(self, batch: Batch, median: Array) -> Array:

@@ -23,7 +23,7 @@ import pandas as pd
 
 from c2st_jax.core.batch import Shape
 from c2st_jax.core.designs import INDEPENDENT
-from c2st_jax.core.fields import field_values
+from c2st_jax.core.fields import field_values, inner_values
 from c2st_jax.core.method import AbstractMethod, HostMethod, Task
 from c2st_jax.core.platform import tracing_for
 from c2st_jax.core.primitives import as_key
@@ -39,6 +39,7 @@ from c2st_jax.engine.patches import is_unpatched
 from c2st_jax.engine.programs import Constants, trace_digest
 from c2st_jax.engine.python_code import Known, Reading
 from c2st_jax.engine.reports import KeepableOutcomes
+from c2st_jax.inference.choice import method_of
 from c2st_jax.studies.grid import Setting, keys_told_by_type
 from c2st_jax.studies.storage.encoding import Json, encode, is_numeric_array
 
@@ -128,6 +129,8 @@ class Identifier:
 
     def _method(self, setting: Setting, swept: list[str]) -> PartIdentity:
         method = setting.method
+        inner = inner_values(method_of(method))  # A description has these within the module.
+        swept = ["module" if field in inner else field for field in swept]
         part = PartIdentity("method", setting.label, self._describe(method), swept)
         if not isinstance(method, HostMethod) and not self._needs_fingerprint(method):
             return part
