@@ -45,6 +45,11 @@ def repeat_small_steps(count: Count, body: Callable[[Array, T], T], state: T) ->
     return repeat(ceil_div(count, xp.int32(_STEPS_A_TURN)), turn, state)
 
 
+def set_apart(outputs: T) -> T:
+    """Keep XLA from fusing the making of large arrays into their copying to a stack, which it does not vectorise."""
+    return jax.tree.map(lambda array: lax.optimization_barrier(array) if array.size > 1000 else array, outputs)
+
+
 def scan_up_to(size: Size, step: Callable[[T, Array], tuple[T, Output]], state: T) -> Output:
     """Return the stacked outputs of `state, output = step(state, i)` for each i below the size, and zeros past it."""
     if not isinstance(size, Padded):
@@ -53,7 +58,7 @@ def scan_up_to(size: Size, step: Callable[[T, Array], tuple[T, Output]], state: 
 
     def add(i: Array, carried: tuple[T, Output]) -> tuple[T, Output]:
         state, output = traced_once(carried[0], i)
-        return state, jax.tree.map(lambda stacked, new: replace_row(stacked, i, new), carried[1], output)
+        return state, jax.tree.map(lambda stacked, new: replace_row(stacked, i, new), carried[1], set_apart(output))
 
     shapes = traced_once.eval_shape(state, xp.int32(0))[1]
     return repeat(size.value, add, (state, jax.tree.map(lambda a: xp.zeros((size.room, *a.shape), a.dtype), shapes)))[1]

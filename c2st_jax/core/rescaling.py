@@ -35,6 +35,7 @@ _SMALLEST = 2.0**-20
 _LARGEST = 2.0**100
 # Steps of the golden ratio give places in a sample that follow no period.
 _SCATTERED = np.arange(64) * 0.6180339887 % 1
+_FEWEST_WIDE = 32  # features
 
 
 class Rescaling(NamedTuple):
@@ -147,7 +148,10 @@ def _centred_cast(pooled: np.ndarray, per_feature: bool) -> tuple[np.ndarray, Re
             offsets = np.where(pooled < origin, -1.0, 1.0) * distances
         else:
             offsets = np.subtract(pooled, origin, out=pooled)
-        extent = np.abs(np.ascontiguousarray(np.swapaxes(offsets, -1, -2))).max(-1)
+        if offsets.shape[-1] < _FEWEST_WIDE:  # NumPy is slow to reduce across short rows.
+            extent = np.abs(np.ascontiguousarray(np.swapaxes(offsets, -1, -2))).max(-1)
+        else:
+            extent = np.maximum(offsets.max(-2), -offsets.min(-2))
         scale = np.ones(extent.shape)
         if (np.abs(_exponent(extent)) > _SAFE_EXPONENT).any():
             scale = _scale(extent, offsets, per_feature)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from c2st_jax.core.batch import Batch, Shape
+from c2st_jax.core.loops import set_apart
 from c2st_jax.core.method import Details, Outcome, PyTree, Stage, Task
 from c2st_jax.core.platform import local_devices, on_cpu
 from c2st_jax.core.primitives import as_key, at, repeat
@@ -93,7 +94,7 @@ def _map_trials(trial: Callable[[list[Array]], T], arrays: list[Array], width: i
     parts = [array.reshape(size // width, *lanes, *array.shape[1:]) for array in arrays]
 
     def add_part(i: Array, outputs: T) -> T:
-        part = run([at(array, i) for array in parts])
+        part = set_apart(run([at(array, i) for array in parts]))
         return jax.tree.map(lambda out, new: lax.dynamic_update_index_in_dim(out, new, i, 0), outputs, part)
 
     blank = jax.tree.map(lambda a: jnp.zeros((size // width, *a.shape), a.dtype), run.eval_shape(_first(parts)))
@@ -128,7 +129,7 @@ def abstract_batch(layouts: Batch, size: int, capacity: int, d: int) -> Batch:
 
 
 def _for_chunk(tree: T, size: int) -> T:
-    return per_trial(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype), tree)
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape[1:]) if a.ndim else (), a.dtype), tree)
 
 
 def stage_function(

@@ -145,16 +145,16 @@ class Execution:
         kind = HostJob if isinstance(tasks[0], HostMethod) else Job
         return kind(tasks, [shape] * len(tasks), source, seed, todo, chunking, report, machine.is_cpu, alone=self.alone)
 
-    @one_notice()
     def test(self, stacks: Sequence[Stack], seed: int) -> list[Results]:
         """Return the results of each stack. The stacks run side by side, and their methods must have been validated."""
         if self.single_call and numpy_runner.suits_numpy((s.method, s.shape, len(s.xs)) for s in stacks):
-            return [self._on_numpy(stack, seed) for stack in stacks]
+            with one_notice():
+                return [self._on_numpy(stack, seed) for stack in stacks]
         if self.alone:  # Each stack is one trial, which runs on the calling thread and keeps the model that it fits.
             jobs = [self._test_job(stack, seed, Outcomes(None)) for stack in stacks]
-            with contextlib.nullcontext() if XLA_HAS_OWN_LAPACK else one_blas_thread():
+            with one_notice(), contextlib.nullcontext() if XLA_HAS_OWN_LAPACK else one_blas_thread():
                 return [job.run(Cells(np.zeros(1, int), np.zeros(1, int)), local_devices()[0]) for job in jobs]
-        with contextlib.closing(Processes(self.workers)) as processes:
+        with one_notice(), contextlib.closing(Processes(self.workers)) as processes:
             return self._gather([self._test_job(stack, seed, Outcomes(EVERY_DETAIL), processes) for stack in stacks])
 
     def map(self, task: Task[T], tables: Sequence[np.ndarray]) -> list[T]:

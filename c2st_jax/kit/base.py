@@ -28,7 +28,7 @@ MAX_ROWS = at_least(1) | NONE
 BYTES_A_PERMUTATION = 1024
 # The usual numbers of permutations and of features waste nothing. Up to four features have kernels of their own.
 _PERMUTATION_ROOMS = (1, 199, 499, 999, 1999, 4999, 9999)
-_FEATURE_ROOMS = (1, 2, 3, 4, 10, 20, 32, 64, 100)
+_FEATURE_ROOMS = (1, 2, 3, 4, 10, 20, 32, 50, 64, 100)
 
 
 @pytree
@@ -144,7 +144,15 @@ def padded_share(fraction: float, usual: float, shape: Shape, capacity: int) -> 
 
 
 def feature_room(d: int, rooms: Sequence[int] = _FEATURE_ROOMS) -> int:
-    """Return the least room that holds d features. Wider data are seldom swept in small steps, and are not padded."""
+    """Choose the number of features that a built-in method's rows are padded to, so that a sweep of d compiles less.
+
+    Args:
+        d: the real features.
+        rooms: the rising choices.
+
+    Returns:
+        The least room that holds d. Wider data are seldom swept in small steps, and are not padded.
+    """
     return next((room for room in rooms if room >= d), d)
 
 

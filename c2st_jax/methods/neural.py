@@ -22,7 +22,16 @@ from c2st_jax.core.runners import lax, nn, training_loop, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, least, mean_of, most, quotient, remainder
 from c2st_jax.kit.base import feature_room
 from c2st_jax.kit.classifier import ClassifierTest
-from c2st_jax.numerics.networks import Network, Variables, anchor_count, discriminative_feature, is_module, relu_network
+from c2st_jax.numerics.networks import (
+    MOST_FOLDED_INPUTS,
+    Network,
+    Variables,
+    anchor_count,
+    as_first_inputs,
+    discriminative_feature,
+    is_module,
+    relu_network,
+)
 from c2st_jax.numerics.training import EarlyStopping, falling_rate, is_optimiser, minimise, train_by_epochs
 
 if TYPE_CHECKING:
@@ -41,6 +50,7 @@ _SHAPE = Rule(
 _SCORING_ROWS = 8192
 _MODULE_SCORING_ROWS = 128
 _WIDTH_ROOMS = (20, 32, 64, 128, 256)
+_FEATURE_ROOMS = (1, 2, 3, 4, 10, 32, 64, 100)
 _BATCH_ROOMS = (2, 4, 8, 16, 32, 64, 128, 256)
 # Training has diverged if a weight passes this, or if the loss on the first few batches has doubled.
 _DIVERGED_WEIGHT = 1e4
@@ -58,16 +68,25 @@ _MOST_NORMALISED_STEPS = 256
 
 
 class Minibatches(NamedTuple):
-    columns: Array  # (batches, d, rows)
+    """Few features are laid out once, as columns for each batch. Many stay in their rows, to be picked at each step."""
+
+    values: Array  # (batches, d, rows), or the (capacity, d) rows
+    places: Array  # (batches, rows)
     signs: Array  # (rows,): -1 for x and 1 for y
     weights: Array  # (rows,): these balance the classes
     used: Count  # how many of the first batches hold rows
 
     def of_step(self, step: Array) -> Array:
-        return at(self.columns, remainder(step, self.used))
+        """Return the (d, rows) columns of a step."""
+        number = remainder(step, self.used)
+        return at(self.values, number) if self.values.ndim == 3 else at(self.values, at(self.places, number)).T
 
     def loss(self, logits: Array) -> Array:
         return -nn.log_sigmoid(self.signs * logits) @ self.weights
+
+    def surrogate_loss(self, logits: Array) -> Array:
+        """Return a value with the gradient of the loss, which needs no logarithm."""
+        return -(logits * lax.stop_gradient(self.signs * self.weights * nn.sigmoid(-self.signs * logits))).sum()
 
 
 @pytree
@@ -224,7 +243,7 @@ class NeuralC2ST(ClassifierTest[Variables]):
         return fields
 
     def feature_room(self, d: int) -> int:
-        return feature_room(d) if self.module is None else d
+        return feature_room(d, _FEATURE_ROOMS) if self.module is None else d
 
     def trimmed(self, details: Details, d: int) -> Details:
         return {name: values[:, :d] if name == "discriminative_feature" else values for name, values in details.items()}
@@ -251,7 +270,7 @@ class NeuralC2ST(ClassifierTest[Variables]):
             return batches.loss(network.logits(variables, batches.of_step(step)))
 
         # Adam's steps are bounded, so a diverged network is often finite, but huge or worse than a coin.
-        steps = indices(min(len(batches.columns), _CHECKED_BATCHES))
+        steps = indices(min(len(batches.places), _CHECKED_BATCHES))
         final = mean_of(map_together(functools.partial(loss, trained), steps), least(batches.used, len(steps)))
         untrained = math.log(2) if self.module is None else xp.maximum(loss(start, steps[0]), math.log(2))
         largest = xp.stack([xp.abs(leaf).max() for leaf in jax.tree.leaves(trained.params)]).max()
@@ -278,23 +297,14 @@ class NeuralC2ST(ClassifierTest[Variables]):
             return batches.loss(logits), state
 
         if self.module is None and self.optimizer is None and validation is None:
-            params = minimise(
-                lambda params, step: loss(start._replace(params=params), step)[0],
-                start.params,
-                steps,
-                self.learning_rate,
-                self.weight_decay,
-            )
-            return start._replace(params=params), epochs
+            return self._descend_plainly(start, batches, steps), epochs
 
         def with_mean_statistics(variables: Variables) -> Variables:
             """A running average is slow to forget its start, so the mean is taken afresh (Wu and Johnson, 2021)."""
             if self.module is None or not jax.tree.leaves(variables.state):
                 return variables
             count = least(batches.used, _CHECKED_BATCHES)
-            states = lax.map(
-                lambda step: loss(variables, step)[1], indices(min(len(batches.columns), _CHECKED_BATCHES))
-            )
+            states = lax.map(lambda step: loss(variables, step)[1], indices(min(len(batches.places), _CHECKED_BATCHES)))
             means = jax.tree.map(
                 lambda a: mean_of(a, count).astype(a.dtype) if xp.issubdtype(a.dtype, xp.floating) else a[0], states
             )
@@ -306,6 +316,17 @@ class NeuralC2ST(ClassifierTest[Variables]):
         return train_by_epochs(
             loss, start, self._optimiser(steps), epochs, batches.used, with_mean_statistics, stopping
         )
+
+    def _descend_plainly(self, start: Variables, batches: Minibatches, steps: Count) -> Variables:
+        """Train our own network with Adam, in steps that are kept as short as they can be."""
+        network = self._network()
+        if batches.values.ndim == 3 and start.params.hidden:
+            batches = batches._replace(values=as_first_inputs(start, batches.values))
+
+        def loss(params: PyTree, step: Array) -> Array:
+            return batches.surrogate_loss(network.logits(start._replace(params=params), batches.of_step(step)))
+
+        return start._replace(params=minimise(loss, start.params, steps, self.learning_rate, self.weight_decay))
 
     def _validation_loss(self, validation: Batch, variables: Variables) -> Array:
         logits = self.log_odds(variables, validation.rows, validation.total)
@@ -340,6 +361,7 @@ class NeuralC2ST(ClassifierTest[Variables]):
         slot, number = indices(min(most_slots, batch.capacity)), indices(most_batches)[:, None]
         is_x = slot < x_rows
         in_x, in_y = number * x_rows + slot[None], number * y_rows + slot[None] - x_rows
-        columns = at(batch.rows, xp.where(is_x[None], remainder(in_x, n), n + remainder(in_y, m))).swapaxes(1, 2)
+        places = xp.where(is_x[None], remainder(in_x, n), n + remainder(in_y, m))
+        values = at(batch.rows, places).swapaxes(1, 2) if batch.d <= MOST_FOLDED_INPUTS else batch.rows
         weights = xp.where(slot < x_rows + y_rows, 0.5 / xp.where(is_x, as_float(x_rows), as_float(y_rows)), 0)
-        return Minibatches(columns, xp.where(is_x, xp.float32(-1), xp.float32(1)), weights, count)
+        return Minibatches(values, places, xp.where(is_x, xp.float32(-1), xp.float32(1)), weights, count)

@@ -29,12 +29,12 @@ _DIRECT_FEATURES = 4
 _ACCELERATOR_TILE = 1024
 
 
-def squared_distances(a: Array, b: Array) -> Array:
-    """Return the (len(a), len(b)) squared distances between rows that are roughly centred."""
+def squared_distances(a: Array, b: Array, a_norms: Array | None = None) -> Array:
+    """Return the (len(a), len(b)) squared distances between roughly centred rows. a's squared norms may be at hand."""
     if a.shape[1] <= _DIRECT_FEATURES:
         terms = [(a[:, j, None] - b[None, :, j]) ** 2 for j in range(a.shape[1])]
         return sum(terms[1:], terms[0])
-    norms = (a**2).sum(1)[:, None] + (b**2).sum(1)[None]
+    norms = ((a**2).sum(1) if a_norms is None else a_norms)[:, None] + (b**2).sum(1)[None]
     squared = norms - 2 * matmul(a, b.T)
     # Equal rows must be at distance zero, not at the product's rounding error, which is a few parts in 1e7.
     return xp.where(squared <= 1e-6 * norms, 0, squared)

@@ -1,7 +1,7 @@
 """Exact k-nearest-neighbour votes between two classes.
 
 Counting the rows within a radius is cheaper than sorting them by distance. So each search finds, for each query, an
-inner ball with fewer than k training rows and an outer one with at least k, between which lies only the k-th distance.
+inner ball with at most k training rows and an outer one with at least k, between which lies only one distance.
 Rows tied at that distance share the votes that are left, so ties favour no class and no row position.
 
 With one feature, the neighbours are a window of the sorted rows. Otherwise NumPy and an accelerator select the k-th
@@ -22,7 +22,7 @@ from jax import Array
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.loops import fold_rows, in_blocks, map_blocks, pad_rows
 from c2st_jax.core.platform import on_cpu
-from c2st_jax.core.primitives import at, count_leading, repeat, smallest_with_rank
+from c2st_jax.core.primitives import at, count_leading, repeat, replace_row, smallest_with_rank
 from c2st_jax.core.runners import lax, on_numpy, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, most, round_up
 from c2st_jax.numerics.distances import squared_distances
@@ -43,6 +43,8 @@ _SLICES = 8
 _MOST_PACKED_FEATURES = 3
 _MOST_UNPACKED_ROWS = 2048
 _LEAF_ROWS = 32
+# A sum of labels has the count of the rows in so many low bits, and that of y above them.
+_COUNT_BITS = 15
 _INFINITY = 0x7F800000  # These are its bits in float32.
 
 
@@ -63,9 +65,9 @@ def _share_ties(inner: Array, inner_y: Array, outer: Array, outer_y: Array, k: C
     return votes + as_float(k - inner) * as_float(outer_y - inner_y) / as_float(xp.maximum(outer - inner, 1))
 
 
-def _distance_bits(rows: Array, real: Array, queries: Array) -> Array:
+def _distance_bits(rows: Array, real: Array, queries: Array, norms: Array | None = None) -> Array:
     """Return the (rows, queries) radii. Padding is out of any reach, and the clip stops NaN from stalling a search."""
-    bits = lax.bitcast_convert_type(squared_distances(rows, queries), xp.int32)
+    bits = lax.bitcast_convert_type(squared_distances(rows, queries, norms), xp.int32)
     return xp.where(real[:, None], xp.clip(bits, 0, _INFINITY), _INFINITY + 1)
 
 
@@ -111,6 +113,12 @@ def _votes_by_selection(training: Batch, queries: Array, count: Count, k: Count)
     return map_blocks(vote, queries, max(ACCELERATOR_CELLS // training.capacity, CPU_QUERIES), count)
 
 
+class _Voters(NamedTuple):
+    rows: Array
+    real: Array
+    norms: Array  # squared
+
+
 class _Ball(NamedTuple):
     radius: Array  # (queries,)
     rows: Array  # how many lie within each radius
@@ -120,11 +128,12 @@ class _DistanceTiles(NamedTuple):
     bits: Array  # (tiles, rows, queries): a block's `_distance_bits`
     used: Count  # how many of the first tiles count
 
-    def measure(self, rows: Array, real: Array, block: Array, tile: Callable[[Array, Array], Array]) -> Self:
+    def measure(self, voters: _Voters, block: Array, tile: Callable[[Array, Array], Array]) -> Self:
         """Overwrite the tiles in use with the distances to a block. `tile(values, t)` picks the rows of tile t."""
 
         def fill(t: Array, bits: Array) -> Array:
-            return lax.dynamic_update_index_in_dim(bits, _distance_bits(tile(rows, t), tile(real, t), block), t, 0)
+            rows, real, norms = (tile(values, t) for values in voters)
+            return replace_row(bits, t, _distance_bits(rows, real, block, norms))
 
         return self._replace(bits=repeat(self.used, fill, self.bits))
 
@@ -143,15 +152,44 @@ class _DistanceTiles(NamedTuple):
 
         return repeat(self.used, add, start)
 
-    def rows_within(self, radius: Array, marked: Array | None = None) -> Array:
-        """Count the rows within each query's radius, or only those that are `marked` in a (tiles, rows, 1) mask."""
+    def rows_within(self, radius: Array, weights: Array | None = None) -> Array:
+        """Count the rows within each query's radius, or add up their (tiles, rows, 1) integer weights."""
 
         def inside(cut: _Cut) -> Array:
             near = cut(self.bits) <= radius[None]
-            return (near if marked is None else near & cut(marked)).astype(xp.int32)
+            return near.astype(xp.int32) if weights is None else xp.where(near, cut(weights), 0)
 
         _, rows, queries = self.bits.shape
         return fold_rows(xp.add, self._fold(inside, xp.add, xp.zeros((rows // _SLICES, queries), xp.int32)))
+
+    def edge(self, inner: _Ball, outer: _Ball, k: Count) -> Array:
+        """Return, from two balls that have been narrowed, the k-th distance or the next.
+
+        That is the nearest distance beyond an inner ball that is one row short, or else the farthest in the outer ball.
+        """
+        is_short = inner.rows == k - 1
+        start, direction = (
+            xp.where(is_short, inner.radius + 1, outer.radius),
+            xp.where(is_short, 1, -1).astype(xp.int32),
+        )
+
+        def steps(cut: _Cut) -> Array:
+            """As unsigned numbers, the steps to the rows that lie the other way wrap round to the largest."""
+            return ((cut(self.bits) - start[None]) * direction[None]).astype(xp.uint32)
+
+        _, rows, queries = self.bits.shape
+        most_steps = xp.full((rows // _SLICES, queries), np.iinfo(np.uint32).max, xp.uint32)
+        return start + direction * fold_rows(xp.minimum, self._fold(steps, xp.minimum, most_steps)).astype(xp.int32)
+
+    def votes(self, edge: Array, labels: Array, k: Count) -> Array:
+        """Return the votes for y, from the balls just inside the `edge` and up to it. `labels` is true for y."""
+        radii, of_y = xp.stack([edge - 1, edge]), labels.astype(xp.int32)
+        if labels.size < 2**_COUNT_BITS:  # One sum then holds both counts.
+            sums = lax.map(functools.partial(self.rows_within, weights=(of_y << _COUNT_BITS) + 1), radii)
+            rows, in_y = sums & (2**_COUNT_BITS - 1), sums >> _COUNT_BITS
+        else:
+            rows, in_y = lax.map(lambda radius: (self.rows_within(radius), self.rows_within(radius, of_y)), radii)
+        return _share_ties(rows[0], in_y[0], rows[1], in_y[1], k)
 
     def bracket(self, k: Count, largest_k: int) -> tuple[Array, Array]:
         """Return a radius that holds no row, and one that reaches the nearest row of each of k or more groups."""
@@ -162,11 +200,16 @@ class _DistanceTiles(NamedTuple):
         high = fold_rows(xp.maximum, xp.where(minima > _INFINITY, 0, minima))
         return fold_rows(xp.minimum, minima) - 1, xp.where(k <= groups, high, _INFINITY)
 
-    def narrow(self, low: Array, high: Array, k: Count, slack: Count = 0) -> tuple[_Ball, _Ball]:
-        """Narrow a `bracket` until the outer ball has k to k + slack rows, or only one tie more than the inner."""
+    def narrow(self, low: Array, high: Array, k: Count, slack: Count = 1) -> tuple[_Ball, _Ball]:
+        """Narrow a `bracket` until the outer ball has k to k + slack rows, or only one tie more than the inner.
+
+        With the least slack it also stops at an inner ball of k - 1 rows. To part the k-th distance from its two
+        neighbours would take as many rounds again, for the unluckiest query of a block.
+        """
 
         def is_open(inner: _Ball, outer: _Ball) -> Array:
-            return (outer.rows > k + slack) & (outer.radius - inner.radius > 1)
+            is_short = (inner.rows == k - 1) & (slack == 1)
+            return (outer.rows > k + slack) & (outer.radius - inner.radius > 1) & ~is_short
 
         def step(state: tuple[Array, _Ball, _Ball]) -> tuple[Array, _Ball, _Ball]:
             rounds, inner, outer = state
@@ -174,7 +217,7 @@ class _DistanceTiles(NamedTuple):
             # Counts grow like a power of the radius, and a float's bits like its logarithm, so log counts are
             # interpolated. Ties defeat that, so each step is kept off the ends, and late rounds halve instead.
             log_inner, log_outer = (xp.log(as_float(ball.rows) + 0.5) for ball in (inner, outer))
-            log_wanted = xp.log(as_float(2 * k + slack + 1) / 2)
+            log_wanted = xp.log(as_float(2 * k + slack) / 2)
             share = xp.where(rounds < 16, (log_wanted - log_inner) / (log_outer - log_inner), 0.5)
             advance = (as_float(gap) * xp.clip(share, 0.1, 0.9)).astype(xp.int32)
             radius = inner.radius + xp.clip(advance, 1, xp.maximum(gap - 1, 1))
@@ -231,7 +274,7 @@ def _packing_order(rows: Array, count: Count) -> Array:
 
 
 def _search_near_leaves(
-    whole: _DistanceTiles, boxes: _LeafBoxes, rows: Array, real: Array, block: Array, k: Count, largest_k: int
+    whole: _DistanceTiles, boxes: _LeafBoxes, voters: _Voters, block: Array, k: Count, largest_k: int
 ) -> _Search:
     """Look twice. The nearest leaves bound each radius roughly, and the leaves within those bounds settle it."""
     tile_rows = whole.bits.shape[1]
@@ -248,13 +291,13 @@ def _search_near_leaves(
             leaves = at(nearest.reshape(-1, tile_rows // _LEAF_ROWS), t)
             return at(in_blocks(values, _LEAF_ROWS), leaves).reshape(tile_rows, *values.shape[1:])
 
-        tiles = _DistanceTiles(tiles.bits, used).measure(rows, real, block, tile)
+        tiles = _DistanceTiles(tiles.bits, used).measure(voters, block, tile)
         low, high = tiles.bracket(k, largest_k)
         high = xp.minimum(high, outer.radius)
-        return tiles, nearest, *tiles.narrow(low, high, k, slack=xp.where(rough, k // 2 + 4, 0))
+        return tiles, nearest, *tiles.narrow(low, high, k, slack=xp.where(rough, k // 2 + 4, 1))
 
     everywhere = _Ball(*xp.full((2, CPU_QUERIES), _INFINITY, xp.int32))
-    return repeat(2, look, (whole, indices(len(rows) // _LEAF_ROWS), everywhere, everywhere))
+    return repeat(2, look, (whole, indices(len(voters.rows) // _LEAF_ROWS), everywhere, everywhere))
 
 
 def _votes_by_search(training: Batch, queries: Array, count: Count, k: Count, largest_k: int) -> Array:
@@ -273,6 +316,7 @@ def _votes_by_search(training: Batch, queries: Array, count: Count, k: Count, la
     padded = pad_rows(rows, capacity), indices(capacity) < training.total, pad_rows(is_y, capacity)
     # Without the barrier XLA fuses the padding into the distances.
     rows, real, is_y, blocks = lax.optimization_barrier((*padded, in_blocks(at(queries, places), CPU_QUERIES)))
+    voters = _Voters(rows, real, (rows**2).sum(1))
     tile_count = xp.int32(ceil_div(training.total, tile_rows))
     boxes = _LeafBoxes.around(rows, training.total) if packs else None
 
@@ -280,15 +324,13 @@ def _votes_by_search(training: Batch, queries: Array, count: Count, k: Count, la
         buffer, votes = state
         tiles, block = _DistanceTiles(buffer, tile_count), at(blocks, number)
         if boxes is None:
-            tiles = tiles.measure(rows, real, block, lambda a, t: lax.dynamic_slice_in_dim(a, t * tile_rows, tile_rows))
+            tiles = tiles.measure(voters, block, lambda a, t: at(in_blocks(a, tile_rows), t))
             inner, outer = tiles.narrow(*tiles.bracket(k, largest_k), k)
             labels = is_y.reshape(-1, tile_rows, 1)
         else:
-            tiles, nearest, inner, outer = _search_near_leaves(tiles, boxes, rows, real, block, k, largest_k)
+            tiles, nearest, inner, outer = _search_near_leaves(tiles, boxes, voters, block, k, largest_k)
             labels = at(in_blocks(is_y, _LEAF_ROWS), nearest).reshape(-1, tile_rows, 1)
-        radii = xp.stack([inner.radius, outer.radius])
-        inner_y, outer_y = lax.map(lambda radius: tiles.rows_within(radius, labels), radii)
-        return tiles.bits, votes.at[number].set(_share_ties(inner.rows, inner_y, outer.rows, outer_y, k))
+        return tiles.bits, replace_row(votes, number, tiles.votes(tiles.edge(inner, outer, k), labels, k))
 
     buffer = xp.zeros((capacity // tile_rows, tile_rows, CPU_QUERIES), xp.int32)
     votes = repeat(ceil_div(count, CPU_QUERIES), vote, (buffer, xp.zeros(blocks.shape[:2], xp.float32)))[1].ravel()

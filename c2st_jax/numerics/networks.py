@@ -27,7 +27,7 @@ Params = TypeVar("Params")
 Layer = tuple[Array, Array] | Array
 
 # A row of ones folds the biases and their gradient into the products. It copies the inputs, so they must be few.
-_MOST_FOLDED_INPUTS = 16
+MOST_FOLDED_INPUTS = 16
 
 
 class Variables(NamedTuple):
@@ -102,7 +102,16 @@ def _affine(layer: Layer, inputs: Array, scale: Array | float) -> Array:
     if isinstance(layer, tuple):
         weights, biases = layer
         return scale * (weights @ inputs) + biases
-    return layer @ xp.concatenate([scale * inputs, xp.ones_like(inputs[:1])])
+    return layer @ (inputs if len(inputs) == layer.shape[1] else _with_ones(scale * inputs))
+
+
+def _with_ones(columns: Array) -> Array:
+    return xp.concatenate([columns, xp.ones_like(columns[..., :1, :])], axis=-2)
+
+
+def as_first_inputs(variables: Variables, columns: Array) -> Array:
+    """Return (..., d, rows) columns of few features as the first layer takes them, so that no step must make them."""
+    return _with_ones(variables.state.first * columns)
 
 
 def _initial_layer(key: Array, inputs: Array, fan_in: Size, width: Size, anchors: Padded) -> Layer:
@@ -113,7 +122,7 @@ def _initial_layer(key: Array, inputs: Array, fan_in: Size, width: Size, anchors
     weights = weights * (length / (xp.linalg.norm(weights, axis=1, keepdims=True) + 1e-30))
     chosen = quotient(indices(len(weights)) * anchors.value, value_of(width))
     biases = -(weights * at(inputs.T, xp.minimum(chosen, anchors.room - 1))).sum(1, keepdims=True)
-    return xp.concatenate([weights, biases], axis=1) if len(inputs) <= _MOST_FOLDED_INPUTS else (weights, biases)
+    return xp.concatenate([weights, biases], axis=1) if len(inputs) <= MOST_FOLDED_INPUTS else (weights, biases)
 
 
 def discriminative_feature(variables: Variables, batch: Batch, width: Size) -> Array:

@@ -17,7 +17,7 @@ from c2st_jax.apps.posteriors import SbibmFold
 from c2st_jax.core import limits as host
 from c2st_jax.core.platform import tracing_for
 from c2st_jax.engine import devices as resources
-from c2st_jax.engine import jobs, local, programs
+from c2st_jax.engine import jobs, local, programs, sources
 from c2st_jax.engine.chunks import chunk_function
 from c2st_jax.engine.devices import Chunking, Machine, choose_chunking, jax_settings
 from c2st_jax.engine.execution import Recipe
@@ -69,6 +69,7 @@ def test_running_out_of_memory_halves_the_chunk_and_loses_nothing(step, error, c
         return real(program, *arguments)
 
     programs._live.clear()
+    monkeypatch.setattr(sources, "cpu_chunk_size", lambda _: 1)  # As on an accelerator, the sampler shrinks too.
     monkeypatch.setattr(programs.Program, step, cramped)
     np.testing.assert_array_equal(draws(), expected)
     assert sizes == {16}
@@ -218,7 +219,7 @@ def test_no_number_of_threads_overcommits_an_accelerator(monkeypatch):
         most.append(len(running))
         running.pop()
 
-    monkeypatch.setattr(job, "program", lambda *_: SimpleNamespace(compile=lambda: None))
+    monkeypatch.setattr(job, "programs", lambda *_: [])
     monkeypatch.setattr(job, "_run", on_device)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: job.run(jobs.Cells(np.zeros(1, int), np.zeros(1, int)), device), range(16)))
@@ -308,7 +309,7 @@ def test_a_users_statistic_takes_many_permutations_at_once_if_they_fit(rng):
     small, large = (
         loops_of(cj.methods.PermutationTest(f), cj.Shape(1000, 1000, 1))[0] for f in (of_means, of_all_pairs)
     )
-    assert max(filter(None, small)) < 50 < max(filter(None, large))
+    assert max(filter(None, small)) < 50 <= max(filter(None, large))
     x, y = rng.normal(size=(2, 30))
     with tracing_for("gpu"):
         outcome = jax.jit(cj.methods.PermutationTest(of_means))(jax.random.key(0), x, y + 9)

@@ -18,7 +18,7 @@ PROBLEM = cj.problems.MeanShift(2, 0.5)
 def test_a_hundred_learning_rates_and_two_effects_compile_once(compiled):
     sweep = {"learning_rate": np.geomspace(1e-4, 0.02, 100), "shift": [0, 1]}
     result = study(PROBLEM, "c2st_nn", n=30, sweep=sweep, trials=1)
-    assert len(compiled) == 2  # the sampler and the method
+    assert len(compiled) == 4  # the sampler, and the three stages
     assert len(result.table) == 200
     assert len(np.unique(result.statistics)) > 2
 
