@@ -173,6 +173,11 @@ def parsed(written):
     return found
 
 
+def without_new_fields(written, old):
+    """A default that is a method may have gained fields."""
+    return written and re.sub(r", (\w+=)[\w.]+", lambda field: field[0] * (field[1] in old), written)
+
+
 def changes(old, new):
     old, new = parsed(old), parsed(new)
     for name, (position, named, default) in old.items():
@@ -182,7 +187,7 @@ def changes(old, new):
             yield f"{name} is gone"
         elif position not in (None, new[name][0]) or named > new[name][1]:
             yield f"{name} has moved"
-        elif default not in (None, new[name][2]):
+        elif default is not None and default != without_new_fields(new[name][2], default):
             yield f"the default of {name} is not {default}"
     # No program builds a result that needs private arguments.
     if not any(name.startswith("_") and default is None for name, (_, _, default) in old.items()):

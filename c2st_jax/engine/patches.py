@@ -31,7 +31,14 @@ _UNTRACED = tuple(
 _PARTS_OF_JAX = ("lax", "nn", "numpy", "numpy.linalg", "random", "scipy.linalg", "scipy.special")
 _LIBRARIES = ("math", "numpy", "optax", "jax", *(f"jax.{name}" for name in _PARTS_OF_JAX))
 # Optax is imported only when it is needed, which leaves users much time to patch these first.
-_OF_OPTAX = ("adam", "apply_updates", "scale_by_adam", "sigmoid_binary_cross_entropy")
+_OF_OPTAX = (
+    "adam",
+    "adamw",
+    "apply_updates",
+    "scale_by_adam",
+    "sigmoid_binary_cross_entropy",
+    "with_extra_args_support",
+)
 _LIBRARY_FOLDERS = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")] + site.getsitepackages()
 _INSTALLED_FOLDERS = [*_LIBRARY_FOLDERS, site.getusersitepackages(), os.path.dirname(os.path.dirname(__file__))]
 _INSTALLED_PREFIXES = ("<frozen", *(folder + os.sep for folder in _INSTALLED_FOLDERS))

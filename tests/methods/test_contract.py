@@ -85,10 +85,11 @@ def test_sizes_and_traced_fields_share_one_program(name, compiled):
     sweep |= {field: [0.001, 0.02] for field in ("learning_rate", "ridge") if field in field_values(method)}
     sweep |= {"bandwidth": [0.5, 1]} if "bandwidth" in field_values(method) else {}
     result = study(cj.problems.MeanShift(features_for(name)), method, n=[43, 90], m=[43, 41], sweep=sweep, trials=24)
-    assert len(compiled) == 2  # the sampler and the method
+    stages = 3 if name.startswith("c2st") else 1  # A classifier splits, learns and judges.
+    assert len(compiled) == 1 + stages  # The one is the sampler.
     assert len(np.unique(result.statistics, axis=0)) > len(result.table) // 2  # the values reach the method
     study(cj.problems.VarianceShift(features_for(name)), method, n=57, sweep=dict(list(sweep.items())[1:]), trials=17)
-    assert len(compiled) == 3  # only another sampler
+    assert len(compiled) == 2 + stages  # Only another sampler is compiled.
 
 
 def tied_rows(name):

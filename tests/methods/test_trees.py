@@ -92,7 +92,7 @@ def test_a_sweep_of_the_rate_and_the_penalty_is_one_program(compiled):
     sweep = {"learning_rate": [1e-3, 0.15], "regularization": [0.0, 5.0]}
     found = study(cj.problems.MeanShift(2, 1.0), "c2st_trees", n=20, sweep=sweep, trials=32)
     assert len({statistics.tobytes() for statistics in found.statistics}) == 4
-    assert len(compiled) <= 2  # the problem, and the method
+    assert len(compiled) <= 4  # These are the problem, and the method's three stages.
 
 
 @pytest.mark.costly
