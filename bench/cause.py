@@ -188,7 +188,10 @@ def percentages(shares: dict[str, float]) -> Row:
 def gan_distances(pair: CausalPair, ensemble: int, seed: int, checkpoint: Path) -> dict[str, np.ndarray]:
     """Return each judge's (2, ensemble) distances. The judges share their GANs through the checkpoint."""
     options = {"generator": "cgan", "ensemble": ensemble, "rng": [seed, pair.id], "checkpoint": checkpoint}
-    return {judge: cj.cause_effect(pair.x, pair.y, judge=judge, **options)._scores.members for judge in PAPER_SINGLE}
+    return {
+        judge: cj.cause_effect(pair.x, pair.y, judge=judge, independent=True, **options)._scores.members
+        for judge in PAPER_SINGLE
+    }
 
 
 def table4_row(scorer: Scorer, name: str, judge: str, scores: np.ndarray, paper: int) -> Row:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import compiling, run_chunk_on_numpy
 
+from c2st_jax.core.notes import taking_notes
 from c2st_jax.core.platform import tracing_for
 from c2st_jax.engine import programs
 from c2st_jax.engine.jobs import Job
@@ -95,3 +96,10 @@ def data_folder():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set C2ST_DATA to a folder with the data sets of docs/evidence/README.md")
     return Path(folder)
+
+
+@pytest.fixture
+def notes():
+    """The notes of whatever the test prepares without an entry point."""
+    with taking_notes() as taken:
+        yield taken

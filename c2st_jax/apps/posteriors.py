@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -13,13 +12,13 @@ from jax import Array, lax
 
 from c2st_jax.core.arguments import Data
 from c2st_jax.core.batch import Batch, Shape
-from c2st_jax.core.errors import warn
 from c2st_jax.core.fields import at_least, pytree, static, traced
 from c2st_jax.core.loops import map_blocks
 from c2st_jax.core.method import Task
+from c2st_jax.core.notes import note, taking_notes, with_notes
 from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.primitives import at
-from c2st_jax.core.random import Seed, as_seed, choose
+from c2st_jax.core.random import Seed, Stream, as_seed, choose
 from c2st_jax.core.sizes import as_float, ceil_div, indices, least, mean_of
 from c2st_jax.core.values import Value
 from c2st_jax.data.samples import as_samples
@@ -45,6 +44,7 @@ class CrossValidatedAccuracy(Value):
         accuracy: the mean over the folds, which `float(result)` also gives.
         fold_accuracies: the accuracy on each fold.
         seed: passing it as `rng` repeats the run.
+        notes: what was done to the data, in one line each.
 
     Examples:
         >>> import numpy as np, c2st_jax as cj
@@ -57,26 +57,35 @@ class CrossValidatedAccuracy(Value):
     accuracy: float
     fold_accuracies: np.ndarray
     seed: int
+    notes: tuple[str, ...] = ()
 
     def __float__(self) -> float:
         return self.accuracy
 
     def __repr__(self) -> str:
         folds = self.fold_accuracies
-        return (
+        return with_notes(
             f"C2ST score {self.accuracy:.3f} over {len(folds)} folds ({folds.min():.3f} to {folds.max():.3f}). "
-            "The folds share training rows, so this has no p-value; c2st() gives one."
+            "The folds share training rows, so this has no p-value; c2st() gives one.",
+            self.notes,
         )
 
 
 def sbibm_c2st(
-    x: Data, y: Data, *, folds: int = 5, rng: Seed = None, nan_policy: str = "raise", workers: int | None = None
+    x: Data,
+    y: Data,
+    *,
+    folds: int = 5,
+    rng: Seed = None,
+    nan_policy: str = "raise",
+    independent: bool = False,
+    workers: int | None = None,
 ) -> CrossValidatedAccuracy:
     """Compute the C2ST score as sbibm does, for comparison with published scores of posterior samples.
 
     Both samples are standardised by x. A network of two ReLU layers of 10 d units is trained as scikit-learn's
-    MLPClassifier would be, and the score is its mean accuracy over shuffled folds. For samples of one size, 0.5 means
-    that it cannot tell them apart. For a p-value, use `two_sample_test`.
+    MLPClassifier would be, and the score is its mean accuracy over shuffled folds. The larger sample is cut to the
+    size of the smaller, so that 0.5 means that it cannot tell them apart. For a p-value, use `two_sample_test`.
 
     Args:
         x: the reference sample: an (n, d) array or a DataFrame.
@@ -84,6 +93,7 @@ def sbibm_c2st(
         folds: the number of folds.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
         nan_policy: as in `two_sample_test`.
+        independent: as in `two_sample_test`.
         workers: how many folds train at once; by default one for each core or device.
 
     Returns:
@@ -101,20 +111,25 @@ def sbibm_c2st(
     at_least(2).check("folds", folds)
     execution = Execution(workers, chunk_size=1 if on_cpu() else None)  # A CPU's folds stop at different times.
     seed = as_seed(rng)
-    samples = as_samples(x, y, nan_policy=nan_policy)
-    n, m = len(samples.x), len(samples.y)
-    if min(n, m) < folds:
-        raise ValueError(f"x and y need at least {folds} rows each for {folds} folds; they have {n} and {m}.")
-    if not math.isclose(n, m, rel_tol=0.05):
-        chance = max(n, m) / (n + m)
-        warn(f"With {n} and {m} rows, equal distributions score {chance:.2f}, not 0.5. Use equal sizes, or c2st().")
-    rows = np.concatenate([samples.x, samples.y], dtype=np.float64)
+    with taking_notes() as notes:
+        samples = as_samples(x, y, nan_policy=nan_policy, independent=independent, seed=seed)
+        n = min(len(samples.x), len(samples.y))
+        if len(samples.x) != len(samples.y):
+            note(f"The larger sample was cut to {n:,} random rows, so that equal distributions score 0.5.")
+    if n < folds:
+        sizes = f"{len(samples.x)} and {len(samples.y)}"
+        raise ValueError(f"x and y need at least {folds} rows each for {folds} folds; they have {sizes}.")
+    draw = Stream.THINNING.generator(seed, 1)
+    cut = [rows[np.sort(draw.choice(len(rows), n, replace=False))] for rows in (samples.x, samples.y)]
+    rows = np.concatenate(cut, dtype=np.float64)
     rows -= rows[0].copy()  # A constant column becomes exactly zero.
     spread = rows[:n].std(0, ddof=1)
     rows = ((rows - rows[:n].mean(0)) / np.where(spread > 0, spread, 1)).astype(np.float32)
     tasks = [SbibmFold(number, folds) for number in range(folds)]
     accuracies = np.asarray(execution.map_settings(tasks, rows[:n], rows[n:], seed), np.float64)
-    return CrossValidatedAccuracy(accuracy=float(accuracies.mean()), fold_accuracies=accuracies, seed=seed)
+    return CrossValidatedAccuracy(
+        accuracy=float(accuracies.mean()), fold_accuracies=accuracies, seed=seed, notes=tuple(notes)
+    )
 
 
 class _FoldTraining(NamedTuple):

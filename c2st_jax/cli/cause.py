@@ -1,6 +1,7 @@
 """Decide which of two columns of a file causes the other."""
 
 import argparse
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -9,11 +10,12 @@ import pandas as pd
 from c2st_jax.apps.causal.direction import GENERATORS, JUDGE_NAMES, cause_effect
 from c2st_jax.cli.files import as_frame, read_table
 from c2st_jax.cli.files.options import ReadOptions, add_reading_arguments, named_columns, used_columns
-from c2st_jax.cli.flags import attributes
-from c2st_jax.cli.output import make_folder, print_json, write_png
+from c2st_jax.cli.flags import add_independent_argument, attributes
+from c2st_jax.cli.output import make_folder, print_json, with_flags, write_png
+from c2st_jax.core.notes import taking_notes
 
 _VERDICT = ("direction", "cause", "score", "interval", "score_xy", "score_yx", "fits", "fit_pvalue_xy", "fit_pvalue_yx")
-_SETTINGS = ("generator", "judge", "ensemble", "rows_used", "seed")
+_SETTINGS = ("generator", "judge", "ensemble", "rows_used", "seed", "notes")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,19 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ensemble", type=int, help="GANs to train in each direction, or draws to judge (default: 100)")
     add("--checkpoint", type=Path, metavar="FOLDER", help="keep the GANs' draws there, and resume from them")
     add("--nan-policy", choices=["raise", "omit"], default="raise", help="'omit' drops rows with missing values")
+    add_independent_argument(parser)
     add("--out", type=Path, metavar="FOLDER", help="write a plot of each pair there")
     add_reading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    xs, ys = zip(*(_read(path, arguments) for path in arguments.files), strict=True)
+    xs, ys, of_files = zip(*(_read(path, arguments) for path in arguments.files), strict=True)
     are_several = len(arguments.files) > 1
     if arguments.out:
         make_folder(arguments.out)
-    options = attributes(arguments, "generator", "checkpoint", "ensemble", "judge", "nan_policy")
+    options = attributes(arguments, "generator", "checkpoint", "ensemble", "judge", "nan_policy", "independent")
     results = cause_effect(xs, ys, rng=arguments.seed, progress=are_several and sys.stderr.isatty(), **options)
     reports = []
     for index, (path, result) in enumerate(zip(arguments.files, results, strict=True)):
+        result = with_flags(dataclasses.replace(result, notes=(*of_files[index], *result.notes)))
         names = {"file": path, "x": result.names[0], "y": result.names[1]}
         reports.append(names | attributes(result, *_VERDICT, *_SETTINGS))
         if not arguments.json:
@@ -50,12 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if pd.isna(results.score).any() else 0
 
 
-def _read(path: Path, arguments: argparse.Namespace) -> tuple[pd.Series, pd.Series]:
+def _read(path: Path, arguments: argparse.Namespace) -> tuple[pd.Series, pd.Series, list[str]]:
     options = ReadOptions.among(vars(arguments))
-    frame = as_frame(read_table(path, options, used_columns(arguments.columns, None)), path)
+    with taking_notes() as notes:
+        frame = as_frame(read_table(path, options, used_columns(arguments.columns, None)), path)
     columns = named_columns([frame], arguments.columns) or list(frame.columns)
     if len(columns) != 2 or columns[0] == columns[1]:
         shown = ", ".join(map(str, frame.columns[:8]))
         raise ValueError(f"{path} needs two different columns. Choose them with --columns X,Y from: {shown}.")
     x, y = (frame[column].rename(f"column {column}" if str(column).isdigit() else column) for column in columns)
-    return x, y
+    return x, y, notes

@@ -4,16 +4,20 @@ import argparse
 import sys
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from c2st_jax.apps.drift.checking import drift_report
+from c2st_jax.apps.drift.checking import FEWEST_TESTED, drift_report
 from c2st_jax.apps.drift.report import DriftReport
 from c2st_jax.cli import flags
 from c2st_jax.cli.files import as_frame, read_pair, read_table
+from c2st_jax.cli.files.layout import NoRows
 from c2st_jax.cli.files.options import ReadOptions, add_reading_arguments, find_column, used_columns
-from c2st_jax.cli.output import check_writable, joined, print_json, write_csv, write_png
+from c2st_jax.cli.output import check_writable, joined, print_json, with_flags, write_csv, write_png
+from c2st_jax.core.notes import taking_notes
+from c2st_jax.data.ordering import in_order
 from c2st_jax.data.tables import listing
+
+_PERIODS = {"hour": "h", "day": "D", "week": "W", "month": "M", "quarter": "Q", "year": "Y"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("first", type=Path, metavar="REFERENCE", help="CSV, TSV, Parquet, xlsx, .npy or .npz")
     add("batches", nargs="*", type=Path, metavar="BATCH", help="files to check against it")
     add("--by", metavar="COLUMN", help="split the last file into batches by this column")
+    add("--every", choices=_PERIODS, help="with --by and a column of dates, make a batch of each such period")
     add("--reference", metavar="VALUE", help="with one file, the value of --by to check against (default: the first)")
     add("--tolerance", type=float, default=0.0, help="the share of rows that may change, such as 0.05 (default: 0)")
     flags.add_verdict_arguments(parser)
     flags.add_column_arguments(parser)
+    add("--groups", metavar="COLUMN", help="a column that labels dependent rows")
+    flags.add_independent_argument(parser)
     add("--out", type=Path, metavar="PATH", help="a page ending in .html, or a folder for it, the tables and the plot")
     add_reading_arguments(parser)
 
@@ -32,12 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.out:
         check_writable(arguments.out.parent if _is_page(arguments.out) else arguments.out)
-    name, reference, batches = _read(arguments)
-    options = flags.attributes(arguments, "alpha", "tolerance")
-    options |= flags.column_options([reference, *batches.values()], arguments)
-    report = drift_report(reference, batches, rng=arguments.seed, progress=sys.stderr.isatty(), **options)
+    with taking_notes():
+        name, reference, batches = _read(arguments)
+        options = flags.attributes(arguments, "alpha", "tolerance", "independent")
+        options |= flags.column_options([reference, *batches.values()], arguments)
+        options["groups"] = flags.label_columns([reference], arguments.groups)
+        report = with_flags(
+            drift_report(reference, batches, rng=arguments.seed, progress=sys.stderr.isatty(), **options)
+        )
     if arguments.json:
-        facts = flags.attributes(report, "drifted", "alpha", "tolerance", "n", "seed")
+        facts = flags.attributes(report, "drifted", "alpha", "tolerance", "n", "seed", "notes")
         tables = {"table": report.table, "changes": report.changes, "columns": report.columns.to_dict("index")}
         print_json(facts | {"reference": name} | tables)
     else:
@@ -57,10 +68,13 @@ def _read(arguments: argparse.Namespace) -> tuple[str, pd.DataFrame, dict[str, p
         raise ValueError("Give a reference and its batches, or one file and --by COLUMN, or two files and --by COLUMN.")
     if arguments.reference is not None and paths:
         raise ValueError(f"--reference names a part of one file, and here the reference is {first}. Leave it out.")
+    if arguments.every and by is None:
+        raise ValueError("--every needs --by, with the column of dates to cut.")
     options = ReadOptions.among(vars(arguments))
     used = used_columns(arguments.columns, arguments.exclude, by)
+    labels = list(filter(None, [arguments.groups, None if arguments.every else by]))
     if not paths:
-        parts = _split(as_frame(read_table(first, options, used), first), by)
+        parts = _split(as_frame(read_table(first, options, used, labels), first), by, arguments.every)
         chosen = next(iter(parts)) if arguments.reference is None else arguments.reference
         if chosen not in parts or len(parts) < 2:
             need = "two values or more" if len(parts) < 2 else f"the value {chosen!r}"
@@ -70,7 +84,11 @@ def _read(arguments: argparse.Namespace) -> tuple[str, pd.DataFrame, dict[str, p
     reference = None
     batches = {}
     for name, path in zip(flags.file_names(paths), paths, strict=True):
-        reading, batch = read_pair(first, path, options, used)
+        try:
+            reading, batch = read_pair(first, path, options, used, labels)
+        except NoRows:  # An empty batch is reported with the rest. An empty reference raises again.
+            batches[name] = as_frame(read_table(first, options, used, labels), first).iloc[:0]
+            continue
         batches[name] = as_frame(batch, path)
         reading = as_frame(reading, first)
         if reference is not None and not reference.equals(reading):
@@ -80,21 +98,33 @@ def _read(arguments: argparse.Namespace) -> tuple[str, pd.DataFrame, dict[str, p
                 "files alike, or settle it with --header, --decimal, --day-first, --month-first or --text"
             )
         reference = reading
-    assert reference is not None
+    if reference is None:
+        raise ValueError(f"No batch has any rows: {listing(batches)}. Check the export.")
     if by is None:
         return str(first), reference, batches
     (whole,) = batches.values()
-    return str(first), reference.drop(columns=find_column(whole, by), errors="ignore"), _split(whole, by)
+    return (
+        str(first),
+        reference.drop(columns=find_column(whole, by), errors="ignore"),
+        _split(whole, by, arguments.every),
+    )
 
 
-def _split(frame: pd.DataFrame, by: str) -> dict[str, pd.DataFrame]:
-    """Batches follow their values' order. Names such as months keep the file's, if each one's rows are together."""
+def _split(frame: pd.DataFrame, by: str, every: str | None) -> dict[str, pd.DataFrame]:
+    """Return the batches in order, under their values as typed, or under the names of their periods."""
     labels = frame.pop(find_column(frame, by))
     if labels.isna().any():
         raise ValueError(f"Column {by!r} is empty in {labels.isna().sum()} rows. Fill them in, or delete them.")
-    codes, values = pd.factorize(labels)
-    if not pd.api.types.is_string_dtype(labels) or (np.diff(codes) < 0).any():
-        codes, values = pd.factorize(labels, sort=True)
+    if every is not None:
+        if labels.dtype.kind != "M":
+            raise ValueError(f"--every needs dates, and column {by!r} holds {listing(labels.head(2).tolist())}.")
+        labels = labels.dt.tz_localize(None).dt.to_period(_PERIODS[every])
+    codes, values = in_order(labels)
+    if len(values) > max(len(labels) / FEWEST_TESTED, 2):
+        fix = "Use a longer period." if every else "If they are times, add --every, as in --every month."
+        raise ValueError(
+            f"Column {by!r} gives {len(values):,} batches for {len(labels):,} rows, too small to test. {fix}"
+        )
     if isinstance(values, pd.DatetimeIndex):
         values = values.astype(str)
     names = [str(value).removesuffix(".0") if isinstance(value, float) else str(value) for value in values]

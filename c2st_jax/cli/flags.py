@@ -7,7 +7,7 @@ import glob
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,11 @@ def add_verdict_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fail-on-difference", action="store_true", help=f"exit with status {DIFFERENCE_FOUND} if one is found")
 
 
+def add_independent_argument(parser: argparse.ArgumentParser) -> None:
+    help_text = "the rows are independent: thin none of them, and keep any copies"
+    parser.add_argument("--independent", action="store_true", help=help_text)
+
+
 def add_column_arguments(parser: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:
     add = parser.add_argument
     add("--columns", action="append", metavar="NAMES", help="use only these columns, separated by commas")
@@ -33,6 +38,12 @@ def add_column_arguments(parser: argparse.ArgumentParser | argparse._ArgumentGro
 
 def column_options(tables: Sequence[object], arguments: argparse.Namespace) -> dict[str, Any]:
     return {flag: named_columns(tables, getattr(arguments, flag)) for flag in ("columns", "exclude")}
+
+
+def label_columns(tables: Sequence[object], text: str | None) -> Hashable | list[Hashable]:
+    """Return the column that a flag names, or a list if it names several."""
+    names = named_columns(tables, None if text is None else [text])
+    return names[0] if names and len(names) == 1 else names
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """What the commands print and write: messages in terms of flags, JSON, tables and plots."""
 
+import dataclasses
 import json
 import math
 import os
@@ -7,7 +8,7 @@ import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,8 @@ from c2st_jax.core.errors import Argument, Field, Message, message_of
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Noted = TypeVar("Noted")
+
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
@@ -25,6 +28,11 @@ def in_flags(message: str | BaseException) -> str:
     """Return the message with each argument that it advises, such as nan_policy='omit', written as a flag."""
     text = message if isinstance(message, str) else message_of(message)
     return "".join(map(_as_flag, text.parts)) if isinstance(text, Message) else text
+
+
+def with_flags(result: Noted) -> Noted:
+    """Return the result with the advice of its notes written as flags."""
+    return dataclasses.replace(result, notes=tuple(map(in_flags, result.notes)))  # type: ignore[attr-defined,type-var]
 
 
 def _as_flag(part: str | Argument) -> str:

@@ -1,7 +1,6 @@
 """Rank generative models by how hard their samples are to tell from real data."""
 
 import argparse
-import dataclasses
 import sys
 import warnings
 from pathlib import Path
@@ -14,10 +13,18 @@ from c2st_jax.apps.ranking.result import Ranking
 from c2st_jax.apps.ranking.scores import STATISTICS
 from c2st_jax.cli.files import Table, read_pair, read_table
 from c2st_jax.cli.files.options import ReadOptions, add_reading_arguments, used_columns
-from c2st_jax.cli.flags import add_column_arguments, attributes, column_options, expanded, file_names
-from c2st_jax.cli.output import in_flags, joined, make_folder, print_json, write_csv, write_png
+from c2st_jax.cli.flags import (
+    add_column_arguments,
+    add_independent_argument,
+    attributes,
+    column_options,
+    expanded,
+    file_names,
+)
+from c2st_jax.cli.output import joined, make_folder, print_json, with_flags, write_csv, write_png
+from c2st_jax.core.notes import taking_notes
 
-_PASSED_ON = ("features", "weights", "image_size", "pixel_range", "standardize", "n", "by", "alpha")
+_PASSED_ON = ("features", "weights", "image_size", "pixel_range", "standardize", "n", "by", "alpha", "independent")
 _MOST_MODELS_DRAWN = 24
 
 
@@ -31,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--image-size", type=int, metavar="SIDE", help="crop and resize images to this many pixels a side")
     add("--pixel-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="of image arrays (default: detected)")
     add_column_arguments(parser)
+    add_independent_argument(parser)
     add("--standardize", action=argparse.BooleanOptionalAction, help="scale each feature (default: unless images)")
     add("--n", type=int, help="samples to score of each model (default: as many as all have, up to 5,000)")
     add("--by", action="append", choices=STATISTICS, help="order by this; may be repeated (default: the strongest)")
@@ -39,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reading_arguments(parser)
 
 
+@taking_notes()
 def run(arguments: argparse.Namespace) -> int:
     real_path, *paths = expanded([arguments.real, *arguments.models])
     names = file_names(paths)
@@ -64,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
         report["least_realistic"] = {model: ranking.least_realistic(model) for model in scored}
         print_json(report)
     else:
-        print(dataclasses.replace(ranking, notes=tuple(map(in_flags, ranking.notes))))
+        print(with_flags(ranking))
     if arguments.out:
         _save(ranking, scored, arguments.out, are_images=isinstance(real, Path) or real.ndim > 2)
     return 0 if ranking.table.mmd.notna().any() else 1

@@ -10,11 +10,13 @@ import pandas as pd
 from c2st_jax.cli import flags
 from c2st_jax.cli.files import Table, as_frame, read_pair, read_table
 from c2st_jax.cli.files.options import ReadOptions, add_reading_arguments, find_column, named_columns, used_columns
-from c2st_jax.cli.output import check_writable, print_json, write_csv, write_png
+from c2st_jax.cli.output import check_writable, print_json, with_flags, write_csv, write_png
 from c2st_jax.core.errors import warn
 from c2st_jax.core.fields import LEVEL, field_values
 from c2st_jax.core.limits import MOST_SAMPLES
 from c2st_jax.core.method import Method
+from c2st_jax.core.notes import note, taking_notes, with_notes
+from c2st_jax.data.ordering import in_order
 from c2st_jax.data.tables import listing
 from c2st_jax.explain.explanation import Explanation
 from c2st_jax.inference.choice import DEFAULT_METHOD, as_method
@@ -26,7 +28,7 @@ from c2st_jax.methods import NAMES
 
 _AnyResult = Result | KSampleResult
 _MOST_PAIRS_SHOWN = 20
-_REPORTED = ("method", "statistic", "pvalue", "log_pvalue", "permutations", "n", "seed", "details")
+_REPORTED = ("method", "statistic", "pvalue", "log_pvalue", "permutations", "n", "seed", "details", "notes")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--set", action="append", default=[], metavar="FIELD=VALUE", help="set a field of the method")
     flags.add_column_arguments(parser)
     add("--groups", metavar="COLUMN", help="a column that labels dependent rows")
+    flags.add_independent_argument(parser)
     add("--paired", action="store_true", help="row i of one sample goes with row i of the other")
-    add("--pair-by", metavar="COLUMN", help="pair the rows that have the same id in this column")
+    add("--pair-by", metavar="NAMES", help="pair the rows that have the same ids in these columns")
     add("--strata", action="append", metavar="NAMES", help="compare only within the levels of these columns")
     add("--nan-policy", choices=["raise", "omit"], default="raise", help="'omit' drops rows with missing values")
     add("--explain", action="store_true", help="also show the features and rows that differ most")
@@ -58,8 +61,9 @@ def run(arguments: argparse.Namespace) -> int:
     # Too few permutations could never reach a small alpha, and a pipeline would always pass.
     if "permutations" not in fields and (usual := field_values(method).get("permutations")):
         method = as_method(method, {"permutations": permutations_for(alpha, usual)})
-    names, tables = _read(arguments)
-    result = _test(names, tables, method, arguments)
+    with taking_notes():
+        names, tables = _read(arguments)
+        result = with_flags(_test(names, tables, method, arguments))
     # The test itself warns if it cannot reach the usual level.
     if result.permutations >= 19 and (message := too_few_permutations(result.method, result.permutations, alpha)):
         warn(message)
@@ -89,13 +93,12 @@ def _read(arguments: argparse.Namespace) -> tuple[list[str], list[Table]]:
     options = ReadOptions.among(vars(arguments))
     if len(files) != (2 if arguments.by is None else 1):
         raise ValueError("Give two files, or one file and --by COLUMN.")
-    labelling = [arguments.by, arguments.groups, arguments.pair_by]
-    columns = arguments.columns + (arguments.strata or []) if arguments.columns else None
-    used = used_columns(columns, arguments.exclude, *labelling)
+    labelling = [*filter(None, [arguments.by, arguments.groups, arguments.pair_by]), *(arguments.strata or [])]
+    used = used_columns(arguments.columns, arguments.exclude)
     if arguments.by is not None:
-        return _split(as_frame(read_table(files[0], options, used), files[0]), arguments)
-    tables = read_pair(files[0], files[1], options, used)
-    if arguments.columns or arguments.exclude or arguments.strata or any(labelling):
+        return _split(as_frame(read_table(files[0], options, used, labelling), files[0]), arguments)
+    tables = read_pair(files[0], files[1], options, used, labelling)
+    if arguments.columns or arguments.exclude or labelling:
         tables = [as_frame(table, path) for table, path in zip(tables, files, strict=True)]
     return [str(path) for path in files], tables
 
@@ -110,7 +113,8 @@ def _split(frame: pd.DataFrame, arguments: argparse.Namespace) -> tuple[list[str
             raise ValueError(f"{cause} Dropping them would shift the pairs, so fill them in, or use --pair-by.")
         if arguments.nan_policy != "omit":
             raise ValueError(f"{cause} Use --nan-policy omit to drop them.")
-    codes, levels = pd.factorize(labels, sort=True)
+        note(f"{cause} They are in no sample, and were left out.")
+    codes, levels = in_order(labels)
     if not 2 <= len(levels) <= MOST_SAMPLES:
         shown = ", ".join(map(str, levels[:5])) + (", ..." if len(levels) > 5 else "")
         raise ValueError(
@@ -123,23 +127,23 @@ def _split(frame: pd.DataFrame, arguments: argparse.Namespace) -> tuple[list[str
 
 
 def _test(names: list[str], tables: list[Table], method: Method, arguments: argparse.Namespace) -> _AnyResult:
-    groups = find_column(tables[0], arguments.groups) if arguments.groups else arguments.groups
-    ids = find_column(tables[0], arguments.pair_by) if arguments.pair_by else arguments.pair_by
-    options = {"rng": arguments.seed, "nan_policy": arguments.nan_policy, "groups": groups}
+    groups, ids = (flags.label_columns(tables, text) for text in (arguments.groups, arguments.pair_by))
+    options = {"rng": arguments.seed, "groups": groups, "paired": arguments.paired if ids is None else ids}
+    options |= flags.attributes(arguments, "nan_policy", "independent")
     options |= flags.column_options(tables, arguments)
     strata = named_columns(tables, arguments.strata)
     if len(tables) == 2:
-        paired = arguments.paired if ids is None else ids
-        return two_sample_test(tables[0], tables[1], method, paired=paired, strata=strata, **options)
-    if arguments.paired or arguments.pair_by or strata:
-        raise ValueError(f"Pairs and strata are for two samples, and --by {arguments.by} gives {listing(names, 5)}.")
+        return two_sample_test(tables[0], tables[1], method, strata=strata, **options)
+    if strata:
+        raise ValueError(f"Strata are for two samples, and --by {arguments.by} gives {listing(names, 5)}.")
     return k_sample_test(dict(zip(names, tables, strict=True)), method, **options)
 
 
 def _as_text(result: _AnyResult, names: list[str], alpha: float) -> str:
+    verdict = with_notes(result._describe(alpha), result.notes)
     if isinstance(result, Result):
-        return f"x is {names[0]}; y is {names[1]}.\n{result._describe(alpha)}"
-    text = f"The samples are {listing(names)}.\n{result._describe(alpha)}"
+        return f"x is {names[0]}; y is {names[1]}.\n{verdict}"
+    text = f"The samples are {listing(names)}.\n{verdict}"
     if result.pvalue <= alpha:
         table = result.pairwise.to_string(index=False, max_rows=_MOST_PAIRS_SHOWN, float_format="{:.3g}".format)
         text += f"\n\nEach two, with Holm's adjustment:\n{table}"

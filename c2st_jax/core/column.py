@@ -2,14 +2,24 @@
 
 import dataclasses
 import datetime
+import functools
 import math
+import re
+from collections import Counter
 from collections.abc import Hashable
 from typing import Self
 
 import numpy as np
 
 UNORDERED_KINDS = ("text", "categories")
+FREE_TEXT = "free text"
 _DAY = 86400  # seconds
+# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+(?:'[a-z]{1,2}\b)?|[\U0001f300-\U0001faff]")
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.lower())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,7 +27,7 @@ class Column:
     """The first `n` values are x's. NaN is missing, and a level is its number in `levels`.
 
     Dates and durations are in seconds. Dates, and integers too wide for a float, count from `origin`.
-    The last `rare` levels each stand for many rare values.
+    The last `rare` levels each stand for many rare values. The values of free text are the lengths of its `texts`.
     """
 
     name: Hashable
@@ -28,6 +38,7 @@ class Column:
     origin: int = 0
     rare: int = 0
     zone: datetime.tzinfo | None = None
+    texts: np.ndarray | None = None
 
     @property
     def is_unordered(self) -> bool:
@@ -39,7 +50,29 @@ class Column:
 
     def where(self, rows: np.ndarray) -> Self:
         """Keeps the rows that a boolean mask marks."""
-        return dataclasses.replace(self, values=self.values[rows], n=int(rows[: self.n].sum()))
+        texts = None if self.texts is None else self.texts[rows]
+        return dataclasses.replace(self, values=self.values[rows], n=int(rows[: self.n].sum()), texts=texts)
+
+    @functools.cached_property
+    def word_counts(self) -> tuple[list[str], np.ndarray]:
+        """The words that several texts have, and the (2, words) counts of the texts of x and of y that have each."""
+        assert self.texts is not None
+        x, y = (
+            Counter(word for text in side for word in set(words_of(text))) for side in np.split(self.texts, [self.n])
+        )
+        words = sorted(word for word, count in (x + y).items() if count > 1)
+        return words, np.array([[side[word] for word in words] for side in (x, y)], int)
+
+    def moved_words(self, most: int) -> tuple[list[str], np.ndarray]:
+        """Returns the words whose share of the texts changed most, some each way, and their (2, words) counts."""
+        words, counts = self.word_counts
+        n, m = (max(np.count_nonzero(~np.isnan(side)), 1) for side in self.sides)
+        # The arcsine of its root gives a share one variance, however rare the word is.
+        moves = np.arcsin(np.sqrt(counts[1] / m)) - np.arcsin(np.sqrt(counts[0] / n))
+        order = np.argsort(-np.abs(moves), kind="stable")
+        order = order[np.abs(moves[order]) > np.abs(moves).max(initial=0) / 2]
+        chosen = np.r_[order[moves[order] > 0][: most // 2], order[moves[order] < 0][: most // 2]]
+        return [words[i] for i in chosen], counts[:, chosen]
 
     def show(self, value: float, scale: float = 0) -> str:
         """Writes a value with enough digits to resolve a tenth of `scale`, or with all of them if that is 0."""

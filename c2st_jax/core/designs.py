@@ -238,6 +238,16 @@ class Design(abc.ABC):
         return self._mapped(lambda array: array[rows])
 
     @property
+    def schemes(self) -> tuple[str, ...]:
+        """The words that a method's `schemes` must all have."""
+        return (self.kind,)
+
+    @property
+    def matched(self) -> bool:
+        """Whether row i of every sample belongs to one subject."""
+        return "pairs" in self.schemes
+
+    @property
     def sample_count(self) -> int:
         """The number of samples."""
         return 2
@@ -588,6 +598,61 @@ class KSamples(_Numbered):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
+class RepeatedMeasures(KSamples):
+    """More than two samples with a unit for each subject. A subject's labels are rotated by a random number of places.
+
+    Rotations form a group, as all permutations do, so the test is exact, and they need one draw for each subject.
+    """
+
+    noun = "repeated measures"
+    schemes = ("several", "pairs")
+
+    @classmethod
+    def of(cls, samples: int, rows: int, group: int) -> Self:
+        """Build it for so many samples of so many rows each."""
+        design = cls._of_runs(np.arange(samples), np.full(samples, rows))
+        subjects = np.tile(np.arange(rows, dtype=np.int32) // group, samples)
+        return dataclasses.replace(
+            design, arrays=design.arrays | {"subjects": subjects}, contrasts=samples, group=group
+        )
+
+    def labeller(self, key: Array, counts: Counts, capacity: int, draws: Size) -> Labeller:
+        # A split may have left a subject only some of its units, so they are counted here.
+        place = indices(capacity)
+        subjects = xp.where(place < sum(counts), self.arrays["subjects"], np.iinfo(np.int32).max)
+        order = xp.argsort(subjects, stable=True)
+        starts, ends = (
+            xp.searchsorted(at(subjects, order), subjects, side=side).astype(xp.int32) for side in ("left", "right")
+        )
+        ranks = set_at(xp.zeros_like(place), order, place, distinct=True) - starts
+        is_chosen = at(self.numbers, order) == self.chosen
+        draw_words, subject_words = cell_words(key, draws, capacity)
+
+        def label(state: Array, places: Array, units: Array) -> tuple[Array, Array]:
+            start, size = at(starts, units)[:, None], at(ends - starts, units)[:, None]
+            turned = at(ranks, units)[:, None] + _lot(at(subject_words, start) + draw_words[None], as_float(size))
+            return state, at(is_chosen, start + xp.where(turned < size, turned, turned - size))
+
+        return Labeller(xp.int32(0), label)
+
+    def shuffle(self, key: Array, counts: Counts, capacity: int) -> Array:
+        place = indices(capacity)
+        side = xp.int32(place >= counts[0]) + (place >= sum(counts))
+        words = at(random_words(key, capacity), xp.minimum(self.arrays["subjects"], capacity - 1))
+        return lax.sort((side, words, place), num_keys=3)[2]
+
+    def describe(self) -> str:
+        return ", as repeated measures"
+
+    def smallest_pvalue(self, n: int, tested: tuple[int, int], symmetric: bool, of_method: float) -> float:
+        return float(self.sample_count) ** (symmetric - tested[0])
+
+    def independent_parts(self, n: int, m: int) -> list[np.ndarray | slice]:
+        return []
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Joint(Design):
     """One sample of two variables, for a test of independence. The first `x_width` columns are one variable.
 
@@ -612,6 +677,9 @@ class Joint(Design):
 
     def smallest_pvalue(self, n: int, tested: tuple[int, int], symmetric: bool, of_method: float) -> float:
         return 0  # Even the fewest rows allowed have more than 20 pairings.
+
+    def independent_parts(self, n: int, m: int) -> list[np.ndarray | slice]:
+        return []
 
 
 INDEPENDENT = Independent()

@@ -19,6 +19,7 @@ MOST_ROWS = 10**8  # of one sample
 MOST_FEATURES = 10**7
 MOST_SAMPLES = 256  # of one test
 MOST_DENSE_CELLS = 5 * 10**8  # of a sparse matrix
+MOST_CHARACTERS = 2 * 10**8  # of a column of text, in all the samples
 MOST_SETTINGS = 10**6  # of a study
 MOST_CELLS = 10**8  # of a study: its settings times its trials
 MOST_PERMUTATIONS = 10**7

@@ -359,10 +359,11 @@ class AbstractMethod(Task[Outcome]):
         shape.design.check(shape.n, shape.m)
         sizes = shape.design.sizes(shape.n, shape.m)
         units = min(sizes) // shape.group
-        if units < self.min_rows:
+        fewest = fewest_rows(self, len(sizes))
+        if units < fewest:
             name = "xy"[sizes.index(min(sizes))] if len(sizes) == 2 else "The smallest sample"
             unit = "rows" if shape.group == 1 else "groups"
-            raise ValueError(f"{name} has {units} {unit}, and {self.title} needs at least {self.min_rows}.")
+            raise ValueError(f"{name} has {units} {unit}, and {self.title} needs at least {fewest}.")
 
     def smallest_pvalue(self, n: int, m: int) -> float:
         """Give a floor on the p-value, so that users can be warned of a test that cannot reject.
@@ -447,6 +448,11 @@ class AbstractLearner(AbstractMethod, Generic[Model]):
         Returns:
             A value for each row.
         """
+
+
+def fewest_rows(method: AbstractMethod, samples: int) -> int:
+    """Return the rows that each of so many samples needs. Of several, each is set against all the rest, so two do."""
+    return method.min_rows if samples <= 2 or method.min_rows > AbstractMethod.min_rows else min(method.min_rows, 2)
 
 
 def check_groups(method: AbstractMethod, group: int) -> None:

@@ -42,6 +42,8 @@ class Stream(enum.IntEnum):
     DISTANCE = 9
     BATCHES = 10
     CAUSAL_TIES = 11
+    THINNING = 12
+    ENCODER_ORDER = 13
     CONFIRMATION = 0xC0F1
 
     def generator(self, seed: int, *more: int) -> np.random.Generator:

@@ -1,7 +1,8 @@
 """Encodes the columns of data frames as numbers, and reads the columns back from the encoded rows.
 
 Numbers stay numbers, dates and durations become seconds, ordered levels become their place in the order, and other
-levels become indicators. A column with missing values gains one more indicator, which marks them.
+levels become indicators. Free text is left to `texts`. A column with missing values gains one more indicator, which
+marks them.
 
 Every code is a function of the pooled values alone, since one that depended on a row's sample or position would create
 a difference between the samples. Below, `parts` are a column's values in each sample, without the missing ones.
@@ -11,7 +12,6 @@ import contextlib
 import datetime
 import hashlib
 import re
-import unicodedata
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -22,14 +22,15 @@ from typing import NamedTuple, Self, TypeGuard
 import numpy as np
 import pandas as pd
 
-from c2st_jax.core.column import UNORDERED_KINDS, Column
-from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.column import FREE_TEXT, UNORDERED_KINDS, Column
+from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.core.limits import check_room
 from c2st_jax.core.rescaling import coarsest_float, rounded_to
+from c2st_jax.data.cells import FEW_LEVELS
+from c2st_jax.data.texts import TextCode, as_text, is_free_text
 
 # These heuristics bound a column's features. Its commonest levels have an indicator each, and the others share hashed
 # groups. Any column may have the few, and it gets up to the most if there is room.
-FEW_LEVELS = 24
 MOST_LEVELS = 100
 _FEW_GROUPS = 8
 MOST_GROUPS = 32
@@ -38,6 +39,7 @@ _FEWEST_TELLING_ROWS = 5  # for an indicator beyond the first FEW_LEVELS
 _ROOM_IN_FEATURES = 1024
 _ROOM_IN_CELLS = 2**24
 
+_MOST_SPELLINGS = 2000  # that are compared
 _EXACT_INTEGERS = 2**53  # in float64
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _ISO_DATE = re.compile(
@@ -49,6 +51,14 @@ _KIND_OF_INFERRED = {
     **dict.fromkeys(["datetime", "datetime64", "date", "period"], "dates"),
     **dict.fromkeys(["timedelta", "timedelta64", "time"], "durations"),
 }
+
+
+class Misfit(ValueError):
+    """The column `label` holds kinds of value in two samples that cannot be compared, as `words` say."""
+
+    def __init__(self, message: str, label: Hashable = None, words: str = "") -> None:
+        super().__init__(message)
+        self.label, self.words = label, words
 
 
 class Code(NamedTuple):
@@ -123,7 +133,13 @@ class Encoder:
         return np.hstack(blocks) if blocks else np.ones((len(frame), 1))
 
 
-def columns_of(rows: np.ndarray, n: int, sources: Sequence[Hashable], encoder: Encoder | None) -> list[Column]:
+def columns_of(
+    rows: np.ndarray,
+    n: int,
+    sources: Sequence[Hashable],
+    encoder: Encoder | None,
+    texts: Mapping[Hashable, np.ndarray] | None = None,
+) -> list[Column]:
     """Reads the user's columns back from pooled encoded rows, of which the first n are x."""
     features = np.array(rows.T, np.float64, order="C")
     if encoder is None or not encoder.codes:
@@ -135,7 +151,11 @@ def columns_of(rows: np.ndarray, n: int, sources: Sequence[Hashable], encoder: E
         if code.fill is not None:
             values[features[0] > 0] = np.nan
             features = features[1:]
-        columns.append(Column(label, values, n, code.kind, code.levels, code.origin, code.rare, code.zone))
+        columns.append(
+            Column(
+                label, values, n, code.kind, code.levels, code.origin, code.rare, code.zone, (texts or {}).get(label)
+            )
+        )
     return columns
 
 
@@ -153,7 +173,11 @@ def _fit_column(label: Hashable, columns: dict[str, pd.Series], room: int) -> Co
     code = _fit_values(label, parts, room)
     if not has_holes:
         return code
-    fill = 0.0 if code.has_levels else _pooled_median([code.values(part) for part in parts.values()])
+    fill = (
+        0.0
+        if code.has_levels or code.kind == FREE_TEXT
+        else _pooled_median([code.values(part) for part in parts.values()])
+    )
     return code._replace(fill=fill)
 
 
@@ -181,7 +205,8 @@ def _kind(label: Hashable, cells: pd.Series) -> str:
     inferred = pd.api.types.infer_dtype(values)
     if inferred == "complex" or (inferred != "string" and not all(map(pd.api.types.is_hashable, values))):
         fault = f"column {label!r} holds lists, arrays or complex numbers"
-        raise ValueError(Message(fault, "; split it into plain columns or pass ", Argument("exclude", label)))
+        fix = Message("; split it into plain columns or pass ", Argument("exclude", label))
+        raise Misfit(Message(fault, fix), label, "holds lists, arrays or complex numbers")
     return _KIND_OF_INFERRED.get(inferred, "numbers" if all(map(_is_number, values)) else "text")
 
 
@@ -194,7 +219,8 @@ def _common_kind(label: Hashable, by_sample: dict[str, pd.Series], kinds: dict[s
     for name in others:
         if kinds[name] != kinds[first]:
             fault = f"column {label!r} holds {kinds[first]} in {first} but {kinds[name]} in {name}"
-            raise ValueError(Message(fault, "; give it one type in both frames or pass ", Argument("exclude", label)))
+            fix = Message("; give it one type in both frames or pass ", Argument("exclude", label))
+            raise Misfit(Message(fault, fix), label, f"held {kinds[first]}, and now holds {kinds[name]}")
     return "categories" if has_categories else kinds[first]
 
 
@@ -259,11 +285,9 @@ def pool_levels(parts: list[pd.Series]) -> Levels:
 
 
 def _level_name(value: object, precision: type | None) -> str:
-    """Gives one name to values that mean the same, such as 1, 1.0 and True, or b"UP" and "UP"."""
-    if isinstance(value, bytes):
-        value = value.decode(errors="backslashreplace")
-    if isinstance(value, str):
-        return unicodedata.normalize("NFC", value)
+    """Gives one name to values that mean the same, such as 1, 1.0 and True, or b"UP" and "UP "."""
+    if isinstance(value, str | bytes):
+        return as_text(value)
     if not _is_number(value):
         return str(pd.Timestamp(value) if isinstance(value, datetime.date | np.datetime64) else value)
     number = value if precision is None else rounded_to(np.array(float(value)), precision).item()
@@ -287,6 +311,15 @@ def _fit_levels(label: Hashable, parts: list[pd.Series], kind: str, room: int) -
     """
     names, numbers, number_of = pool_levels(parts)
     counts = np.bincount(numbers)
+    if kind == "text" and is_free_text(names, counts):
+        text = TextCode.fit(f"Column {label!r}", names, counts)
+        return Code(FREE_TEXT, text.features(str(label)), text.values)
+    first, *others = np.split(numbers, np.cumsum([len(part) for part in parts])[:-1])
+    if twins := next(filter(None, (_respelt(names, first, other) for other in others)), None):
+        warn(
+            f"column {label!r} has {twins[0][:40]!r} in one sample and {twins[1][:40]!r} in the other, which "
+            "count as different levels; if they mean the same, spell them alike, or check the files' encoding"
+        )
     groups = int(np.clip(room // 4, _FEW_GROUPS, MOST_GROUPS))
     common = commonest(counts, int(np.clip(room - groups, FEW_LEVELS, MOST_LEVELS)))
     # The slots are the common levels, then the groups, then the one for levels seen once. Empty slots are dropped.
@@ -302,6 +335,28 @@ def _fit_levels(label: Hashable, parts: list[pd.Series], kind: str, room: int) -
     features = [f"{label}={name}" for name in levels[: len(common)]]
     features += [f"{label} is {name}" for name in levels[len(common) :]]
     return Code(kind, features, partial(_indicators, slot_of, len(used)), levels=levels, rare=len(used) - len(common))
+
+
+def _respelt(names: np.ndarray, x: np.ndarray, y: np.ndarray) -> tuple[str, str] | None:
+    """Finds a level of one sample alone, and one of the other that differs from it in case or accents."""
+    counts = [np.bincount(side, minlength=len(names)) for side in (x, y)]
+    for here, there in (counts, counts[::-1]):
+        only_here = np.flatnonzero((here > 0) & (there == 0))
+        if only_here.size:
+            commonest_there = names[np.argsort(-there)[: min(np.count_nonzero(there), _MOST_SPELLINGS)]]
+            spelling = {_skeleton(name): name for name in commonest_there}
+            for level in only_here[np.argsort(-here[only_here])[:_MOST_SPELLINGS]]:
+                if twin := spelling.get(_skeleton(names[level])):
+                    return names[level], twin
+    return None
+
+
+def _skeleton(name: str) -> str:
+    """Drops case, and if the name is mostly ASCII the other letters, which a wrong encoding mars."""
+    plain = name.casefold().rstrip(".")
+    plain = {"true": "1", "false": "0"}.get(plain, plain)  # The encoder names booleans 1 and 0.
+    latin = re.sub(r"[^ -~]", "", plain)
+    return latin if len(latin) > max(len(plain) / 2, 2) else plain
 
 
 def _look_up(place_of: dict[Hashable, int], unknown: float, cells: pd.Series) -> np.ndarray:
@@ -355,7 +410,7 @@ def _fit_times(label: Hashable, parts: list[pd.Series], kind: str) -> Code:
     indexes = [_time_index(label, part, kind) for part in parts]
     zones = [getattr(index, "tz", None) for index in indexes]
     if len({zone is None for zone in zones}) > 1:
-        raise ValueError(_MIXED_ZONES.format(label))
+        raise Misfit(_MIXED_ZONES.format(label), label, "has dates with a time zone and dates without")
     seconds = [index.asi8 // TICKS_PER_SECOND[index.unit] for index in indexes]
     origin = int(_pooled_median(seconds)) if kind == "dates" else 0
     return Code(kind, [str(label)], partial(_seconds, label, kind, origin), origin=origin, zone=zones[0])
@@ -380,7 +435,7 @@ def _time_index(label: Hashable, cells: pd.Series, kind: str) -> pd.DatetimeInde
         values = [value.start_time for value in values]
     has_zone = _has_zone(values[0])
     if any(_has_zone(value) != has_zone for value in values):
-        raise ValueError(_MIXED_ZONES.format(label))
+        raise Misfit(_MIXED_ZONES.format(label), label, "has dates with a time zone and dates without")
     return pd.to_datetime(values, utc=has_zone, format="ISO8601" if isinstance(values[0], str) else None)
 
 

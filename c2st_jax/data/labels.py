@@ -1,7 +1,7 @@
 """The arguments that label rows (`groups`, `strata` and `paired`), and the order of the rows that each calls for.
 
-`find_labels` reads the labels from arrays or columns. `arrange` then makes groups into blocks of one size, which a test
-can split and permute whole, puts strata one after another, and gives each row of x its partner in y.
+`find_labels` reads the labels from arrays or columns. `arrange` then gives each row of x its partners, makes groups
+into blocks of one size, keeps the rows that are independent, and puts strata one after another.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,12 +10,14 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from c2st_jax.core.designs import PAIRED, Design, Stratified, design_of_samples
-from c2st_jax.core.errors import Argument, Message, warn
-from c2st_jax.core.random import Stream
-from c2st_jax.data.tables import Columns, also_excluding, as_frames, is_table, listing
+from c2st_jax.core.designs import PAIRED, Design, RepeatedMeasures, Stratified, design_of_samples
+from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.notes import note, taking_notes
+from c2st_jax.data import dependence
+from c2st_jax.data.blocks import are_exchangeable, as_blocks
+from c2st_jax.data.bookkeeping import ID_NAME
+from c2st_jax.data.tables import Columns, also_excluding, as_frames, chosen_labels, is_table, listing
 
-_FEWEST_GROUPS = 5
 _BY_ID = Message("If a column names the units, pair by it, as with ", Argument("paired", "id"), ".")
 
 
@@ -27,15 +29,10 @@ class RowLabels(NamedTuple):
 
     @classmethod
     def by_position(cls, argument: str, samples: Mapping[str, object], labels: Sequence[object]) -> Self:
-        """Take one array of labels for each sample, and warn if its index is the sample's in another order."""
+        """Take one array of labels for each sample. Labels that have an index are aligned with their sample's."""
         given = dict(zip(samples, labels, strict=True))
         for name, sample in samples.items():
-            indexes = pandas_indexes(sample, given[name])
-            if len(indexes) == 2 and _are_reordered(*indexes):
-                warn(
-                    f"The {argument} of {name} are read by position, but their index is in another order than "
-                    f"{name}'s. Align them with labels.loc[{name}.index]."
-                )
+            given[name] = aligned(given[name], sample, f"the {argument} of {name}", name)
         return cls(argument, given)
 
     def checked(self, sizes: list[int]) -> list[np.ndarray]:
@@ -84,36 +81,105 @@ def find_labels(
     return samples, exclude, labels
 
 
-def arrange(
-    samples: Sequence[object], kept: list[np.ndarray], labels: Mapping[str, RowLabels], is_paired: bool, seed: int
-) -> tuple[list[np.ndarray] | None, Design, list[int]]:
-    """Return the positions of each sample's rows in the order of their design, that design, and the rows omitted.
+class Arrangement(NamedTuple):
+    """The positions of each sample's rows in the order of their design, and how many of each sample were omitted."""
 
-    `kept` marks the given rows that are usable, and the positions are among those. None means all, in their order.
-    """
+    places: list[np.ndarray]
+    design: Design
+    omitted: list[int]
+    thinned: bool
+
+
+def arrange(
+    samples: Mapping[str, object],
+    rows: list[np.ndarray],
+    kept: list[np.ndarray],
+    labels: Mapping[str, RowLabels],
+    is_paired: bool,
+    independent: bool,
+    seed: int,
+) -> Arrangement:
+    """Lay out the samples. `kept` marks the given rows that are usable, and `rows` and the positions are of those."""
     sizes = [len(mask) for mask in kept]
     groups, ids = labels.get("groups"), labels.get("paired")
     if is_paired:
-        partners = _partners_in_order(samples, *sizes) if ids is None else _partners_by_id(ids, *sizes)
-        return _in_pairs(partners, kept, groups, seed)
+        partners = _partners_in_order(samples, sizes) if ids is None else _partners_by_id(ids, sizes)
+        return _in_pairs(partners, rows, kept, groups, independent, seed)
 
     def of_kept(given: list[np.ndarray]) -> list[np.ndarray]:
         return [of_sample[mask] for of_sample, mask in zip(given, kept, strict=True)]
 
-    counts = [int(mask.sum()) for mask in kept]
-    omitted = np.subtract(sizes, counts).tolist()
-    rows, size = None, 1
+    places, size, thinned = [np.arange(len(own)) for own in rows], 1, False
+    omitted = np.subtract(sizes, [len(own) for own in rows]).tolist()
+    strata = of_kept(labels["strata"].checked(sizes)) if "strata" in labels else []
+    group = None
     if groups is not None:
         group_labels = of_kept(separate_groups(groups, sizes))
-        rows, size = as_blocks(dict(zip(groups.given, group_labels, strict=True)), seed)
-        counts = [len(places) for places in rows]
-    if "strata" not in labels:
-        return rows, design_of_samples(counts).in_groups(size), omitted
-    strata = of_kept(labels["strata"].checked(sizes))
-    if groups is not None:
-        _check_nested(strata, group_labels)
-    rows, design = _by_stratum(strata, rows or [np.arange(count) for count in counts])
-    return rows, design.in_groups(size), omitted
+        if strata:
+            _check_nested(strata, group_labels)
+        with taking_notes(fresh=True) as of_blocks:
+            places, size = as_blocks(dict(zip(samples, group_labels, strict=True)), seed)
+        group = size
+        if size > 1 and not independent and not are_exchangeable(_taken(rows, places), size):
+            places, size, group = dependence.within_groups(rows, group_labels, list(samples), seed), 1, None
+        else:
+            for line in of_blocks:
+                note(line)
+        rows = _taken(rows, places)
+    if not independent:
+        numbers = _taken(numbered(strata), places) if strata else []
+        chosen, thinned = dependence.of_samples(rows, list(samples), seed, group, numbers)
+        places = _taken(places, chosen)
+    design = design_of_samples([len(own) for own in places])
+    if strata:
+        places, design = _by_stratum(strata, places)
+    return Arrangement(places, design.in_groups(size), omitted, thinned)
+
+
+def _taken(arrays: Sequence[np.ndarray], places: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [array[own] for array, own in zip(arrays, places, strict=True)]
+
+
+def aligned(values: object, model: object, subject: str, model_name: str) -> object:
+    """Return a Series or a frame in the order of the model's index, if its own has all those labels in another."""
+    if not isinstance(values, pd.Series | pd.DataFrame) or not isinstance(model, pd.Series | pd.DataFrame):
+        return values
+    if values.index.equals(model.index) or not model.index.isin(values.index).all():
+        return values
+    if values.index.has_duplicates or (model.index.has_duplicates and len(model) == len(values)):
+        raise ValueError(
+            f"The index of {subject} differs from that of {model_name} and repeats labels, so it is unclear which rows "
+            "belong together. Give both one index, or pass plain arrays to match by position."
+        )
+    note(f"The rows of {subject} were matched with those of {model_name} by their index.")
+    return values.iloc[values.index.get_indexer(model.index)]
+
+
+def pairing_column(samples: Mapping[str, object], columns: Columns) -> Hashable | None:
+    """Return a column of ids that the frames hold in different orders, so that rows cannot be paired by position."""
+    frames = list(as_frames(samples).values()) if all(map(is_table, samples.values())) else []
+    if not frames or frames[0].shape[1] < 2 or any(frame.columns.has_duplicates for frame in frames):
+        return None
+    asked = () if columns is None else chosen_labels((label for frame in frames for label in frame), columns, None)
+    for label in frames[0].columns.difference(asked, sort=False):
+        if not all(label in frame for frame in frames):
+            continue
+        is_named, kind = ID_NAME.search(str(label)) is not None, pd.api.types.infer_dtype(frames[0][label])
+        if not (is_named or kind in ("string", "integer")) or not all(frame[label].is_unique for frame in frames):
+            continue
+        first, *others = (pd.Index(frame[label]) for frame in frames)
+        shared = min(first.isin(other).mean() for other in others)
+        if all(map(first.equals, others)) or shared < (0.5 if is_named else 1) or (len(first) < 8 and not is_named):
+            continue
+        if kind == "integer" and not is_named:
+            fault = (
+                f"Column {label!r} holds the same values in every sample, in different orders. If they are ids, pass "
+            )
+            fix = Message(". If they are data, such as ranks, name it in ", Argument("columns"), ".")
+            raise ValueError(Message(fault, Argument("paired", label), fix))
+        note(f"The rows were paired by column {label!r}, whose ids are not in one order in all the samples.")
+        return label
+    return None
 
 
 def numbered(labels: list[np.ndarray]) -> list[np.ndarray]:
@@ -127,11 +193,6 @@ def numbered(labels: list[np.ndarray]) -> list[np.ndarray]:
 
 def pandas_indexes(*values: object) -> list[pd.Index]:
     return [value.index for value in values if isinstance(value, pd.Series | pd.DataFrame)]
-
-
-def _are_reordered(first: pd.Index, second: pd.Index) -> bool:
-    differ = len(first) == len(second) and not first.equals(second)
-    return differ and bool(first.isin(second).all() and second.isin(first).all())
 
 
 def _examples(labels: np.ndarray) -> str:
@@ -156,13 +217,6 @@ def _as_array(labels: object) -> np.ndarray:
     return pd.MultiIndex.from_frame(frame).to_series().mask(frame.isna().any(axis=1).to_numpy()).to_numpy()
 
 
-class Blocks(NamedTuple):
-    """The positions of the rows to use of each sample. Each `size` consecutive ones are one group."""
-
-    rows: list[np.ndarray]
-    size: int
-
-
 def separate_groups(groups: RowLabels, sizes: list[int]) -> list[np.ndarray]:
     """Return the labels of each sample, after checking that no group is in two."""
     labels = groups.complete(sizes)
@@ -175,46 +229,6 @@ def separate_groups(groups: RowLabels, sizes: list[int]) -> list[np.ndarray]:
         fix = Message(" If the rows are in pairs, pass ", Argument("paired", True), ".") if len(labels) == 2 else ""
         raise ValueError(Message(fault, "If these are different groups, give them different labels.", fix))
     return labels
-
-
-def as_blocks(labels: Mapping[str, np.ndarray], seed: int) -> Blocks:
-    """Take equally many consecutive rows from each group, so that groups count equally.
-
-    Groups whose sizes differ between the samples are not exchangeable, and give one row each.
-    """
-    codes = [pd.factorize(groups)[0] for groups in labels.values()]
-    sizes = [np.bincount(code) for code in codes]
-    for name, counts in zip(labels, sizes, strict=True):
-        if len(counts) < _FEWEST_GROUPS:
-            raise ValueError(
-                f"{name} has only {len(counts)} groups, and a test needs at least {_FEWEST_GROUPS} in each sample: "
-                "groups are its independent observations, however many rows they hold."
-            )
-    size = _block_size(sizes) if _are_alike(sizes) else 1
-    rng = Stream.GROUP_BLOCKS.generator(seed)
-    rows = []
-    for code, counts in zip(codes, sizes, strict=True):
-        large = counts >= size
-        starts = (np.cumsum(counts) - counts)[large] + rng.integers(counts[large] - size + 1)
-        rows.append(np.argsort(code, kind="stable")[(starts[:, None] + np.arange(size)).ravel()])
-    return Blocks(rows, size)
-
-
-def _block_size(sizes: list[np.ndarray]) -> int:
-    """Return the size that keeps the most rows. Smaller groups are dropped, but never more than a tenth of them."""
-    pooled = np.sort(np.concatenate(sizes))
-    candidates = pooled[: len(pooled) // 10 + 1]
-    candidates = candidates[candidates <= min(np.sort(counts)[-_FEWEST_GROUPS] for counts in sizes)]
-    return int(candidates[np.argmax(candidates * (len(pooled) - np.arange(len(candidates))))])
-
-
-def _are_alike(sizes: list[np.ndarray]) -> bool:
-    """Test each sample's group sizes against the rest by Kolmogorov-Smirnov, at 5% with Bonferroni's correction."""
-    from scipy.stats import ks_2samp  # This is slow to import.
-
-    tests = len(sizes) if len(sizes) > 2 else len(sizes) - 1
-    rests = (np.concatenate(sizes[:i] + sizes[i + 1 :]) for i in range(tests))
-    return all(ks_2samp(sizes[i], rest, method="asymp").pvalue > 0.05 / tests for i, rest in enumerate(rests))
 
 
 def _check_nested(strata: list[np.ndarray], groups: list[np.ndarray]) -> None:
@@ -244,60 +258,79 @@ def _by_stratum(labels: list[np.ndarray], rows: list[np.ndarray]) -> tuple[list[
         if not kept.all():
             lonely.append(f"{np.count_nonzero(~kept):,} rows of {name}, in {_examples(given[~kept])}")
     if lonely:
-        warn(f"Strata that only one sample has are left out: {'; and '.join(lonely)}.")
+        note(f"Strata that only one sample has were left out: {'; and '.join(lonely)}.")
     return ordered, Stratified.of(np.bincount(strata[0])[shared], np.bincount(strata[1])[shared])
 
 
 def _in_pairs(
-    partners: list[np.ndarray], kept: list[np.ndarray], groups: RowLabels | None, seed: int
-) -> tuple[list[np.ndarray], Design, list[int]]:
+    partners: list[np.ndarray],
+    rows: list[np.ndarray],
+    kept: list[np.ndarray],
+    groups: RowLabels | None,
+    independent: bool,
+    seed: int,
+) -> Arrangement:
     """Arrange the whole pairs. A pair that lost a row is omitted, and the pairs of a group swap together."""
-    in_x, in_y = partners
-    whole = np.flatnonzero(kept[0][in_x] & kept[1][in_y])
+    whole = np.flatnonzero(np.all(_taken(kept, partners), axis=0))
     if not len(whole):
         raise ValueError("Every pair has a missing value, so none is left to test. Exclude the empty columns.")
-    lost = len(in_x) - len(whole)
-    size = 1
+    omitted = [len(partners[0]) - len(whole)] * len(rows)
+    size, thinned = 1, False
     if groups is not None:
-        x_groups, y_groups = numbered(groups.complete([len(mask) for mask in kept]))
-        if (x_groups[in_x] != y_groups[in_y]).any():
+        numbers = np.array(_taken(numbered(groups.complete([len(mask) for mask in kept])), partners))
+        if np.ptp(numbers, axis=0).any():
             raise ValueError("The two rows of a pair must be in one group. Give both the same label.")
-        (chosen,), size = as_blocks({"x": x_groups[in_x[whole]]}, seed)
+        (chosen,), size = as_blocks({"x": numbers[0, whole]}, seed)
         whole = whole[chosen]
     # The partners are positions among the given rows, and the result holds positions among the kept ones.
-    return [kept[0].cumsum()[in_x[whole]] - 1, kept[1].cumsum()[in_y[whole]] - 1], PAIRED.in_groups(size), [lost, lost]
+    places = [mask.cumsum()[own[whole]] - 1 for mask, own in zip(kept, partners, strict=True)]
+    if not independent:
+        of_sets, thinned = dependence.of_pairs(_taken(rows, places), seed, None if groups is None else size)
+        places = _taken(places, of_sets)
+    design = PAIRED.in_groups(size) if len(rows) == 2 else RepeatedMeasures.of(len(rows), len(places[0]), size)
+    return Arrangement(places, design, omitted, thinned)
 
 
-def _partners_in_order(samples: Sequence[object], n: int, m: int) -> list[np.ndarray]:
-    """Pair row i with row i. Indexes that share no label, like two parts of one frame, say nothing against that."""
-    if n != m:
-        raise ValueError(Message(f"Pairs need as many rows of y as of x; got {n:,} and {m:,}. ", _BY_ID))
-    indexes = pandas_indexes(*samples)
-    if len(indexes) == 2 and not indexes[0].equals(indexes[1]) and indexes[0].isin(indexes[1]).any():
-        fault = "x and y have different indexes, so it is unclear which rows belong together. "
-        fix = "Pair them by label with y.loc[x.index], or by position with y.set_axis(x.index). "
-        raise ValueError(Message(fault, fix, _BY_ID))
-    return [np.arange(n), np.arange(n)]
+def _partners_in_order(samples: Mapping[str, object], sizes: list[int]) -> list[np.ndarray]:
+    """Pair row i with row i, or by the index. Indexes that share no label, like parts of one frame, say nothing."""
+    (first, model), *others = samples.items()
+    partners = [np.arange(sizes[0])]
+    for (name, sample), size in zip(others, sizes[1:], strict=True):
+        if size != sizes[0]:
+            fault = f"Pairs need as many rows of {name} as of {first}; got {sizes[0]:,} and {size:,}. "
+            raise ValueError(Message(fault, _BY_ID))
+        places, indexes = np.arange(size), pandas_indexes(model, sample)
+        if len(indexes) == 2 and not indexes[0].equals(indexes[1]) and indexes[0].isin(indexes[1]).any():
+            if not (indexes[0].is_unique and indexes[0].isin(indexes[1]).all()):
+                fault = f"{first} and {name} have different indexes, so it is unclear which rows belong together. "
+                fix = "Pair them by label with y.loc[x.index], or by position with y.set_axis(x.index). "
+                raise ValueError(Message(fault, fix, _BY_ID))
+            places = np.asarray(aligned(pd.Series(places, indexes[1]), model, name, first))
+        partners.append(places)
+    return partners
 
 
-def _partners_by_id(ids: RowLabels, n: int, m: int) -> list[np.ndarray]:
-    """Return the positions in x and in y of the rows that share an id."""
-    labels = ids.checked([n, m])
+def _partners_by_id(ids: RowLabels, sizes: list[int]) -> list[np.ndarray]:
+    """Return the positions in each sample of the rows that share an id."""
+    labels = ids.checked(sizes)
     numbers = np.concatenate(numbered(labels))
-    numbers = np.where(numbers < 0, -1 - np.arange(n + m), numbers)  # A missing id matches no other.
-    x_ids, y_ids = pd.Index(numbers[:n]), pd.Index(numbers[n:])
-    for name, given, index in zip("xy", labels, (x_ids, y_ids), strict=True):
+    numbers = np.where(numbers < 0, -1 - np.arange(len(numbers)), numbers)  # A missing id matches no other.
+    indexes = [pd.Index(own) for own in np.split(numbers, np.cumsum(sizes)[:-1])]
+    for name, given, index in zip(ids.given, labels, indexes, strict=True):
         if index.has_duplicates:
             units = _examples(given[index.duplicated()])
             fault = f"{name} has several rows for the units {units}, so they cannot be paired."
             raise ValueError(Message(fault, " Keep one row for each, or give the column as ", Argument("strata"), "."))
-    partners = y_ids.get_indexer(x_ids)
-    matched = np.flatnonzero(partners >= 0)
-    if not len(matched):
+    partners = np.array([index.get_indexer(indexes[0]) for index in indexes])
+    partners = partners[:, (partners >= 0).all(0)]
+    (first, second, *more), matched = ids.given, partners.shape[1]
+    if not matched:
         raise ValueError(
-            f"No unit is in both samples: x has {_examples(labels[0])}, and y has {_examples(labels[1])}. Give the "
-            "ids one type and spelling."
+            f"No unit is in {'all the' if more else 'both'} samples: {first} has {_examples(labels[0])}, and {second} "
+            f"has {_examples(labels[1])}. Give the ids one type and spelling."
         )
-    if 2 * len(matched) < n + m:
-        warn(f"{n - len(matched):,} rows of x and {m - len(matched):,} of y have no partner, and are left out.")
-    return [matched, partners[matched]]
+    if lonely := [
+        f"{size - matched:,} rows of {name}" for name, size in zip(ids.given, sizes, strict=True) if size > matched
+    ]:
+        note(f"{' and '.join(lonely)} have no partner, and were left out.")
+    return list(partners)

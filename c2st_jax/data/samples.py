@@ -1,40 +1,57 @@
 """The one door for users' samples: it checks and encodes them, and lays them out by group, pair, stratum or sample.
 
-`prepare` gives each sample the same numeric columns. `as_samples` then arranges their rows for the design, in the one
-container that every test takes. `as_joint_sample` does the same for two variables that were measured on the same rows.
+`as_samples` has them prepared, and arranges their rows for the design in the one container that every test takes.
+`as_joint_sample` does the same for two variables that were measured on the same rows.
 """
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
 
+from c2st_jax.core.arguments import Features
 from c2st_jax.core.batch import Shape
-from c2st_jax.core.column import Column
+from c2st_jax.core.column import FREE_TEXT, Column
 from c2st_jax.core.designs import INDEPENDENT, Design, Joint
-from c2st_jax.core.errors import Argument, Message, warn
-from c2st_jax.core.rescaling import coarsest_float, rounded_to
+from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.fields import BOOLEAN
+from c2st_jax.core.notes import note
+from c2st_jax.data import dependence
+from c2st_jax.data.blocks import as_blocks
+from c2st_jax.data.cells import Reader, read_cells
+from c2st_jax.data.copies import are_the_same_rows
 from c2st_jax.data.encoder import Encoder, columns_of
-from c2st_jax.data.labels import RowLabels, arrange, as_blocks, find_labels, numbered, pandas_indexes
-from c2st_jax.data.lookalikes import lookalike_warnings, row_warnings
+from c2st_jax.data.labels import (
+    Arrangement,
+    RowLabels,
+    aligned,
+    arrange,
+    find_labels,
+    numbered,
+    pairing_column,
+    pandas_indexes,
+)
+from c2st_jax.data.prepared import Prepared, encoded_by, prepare
 from c2st_jax.data.tables import (
     Columns,
     as_frames,
     as_matrix,
     as_numeric,
     as_table,
-    chosen_labels,
-    common_width,
     in_pandas,
     is_table,
     listing,
-    refuse_reordered_rows,
     require_finite,
-    select_columns,
-    unusable,
 )
+from c2st_jax.data.texts import as_text
+from c2st_jax.numerics.scaling import has_heavy_tails
+
+# Differences within pairs are stretched if they are below this share of their column's spread.
+_FAINT = 2.0**-10
+_FEW_PAIRS = 12
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,6 +71,11 @@ class Samples:
         encoder: what encoded them, if the samples were tables.
         given: the rows that were passed for each sample.
         omitted: those of them that were dropped for their missing values.
+        thinned: whether rows were dropped for their serial dependence.
+        least_pvalue: what no swap of rows could go below. It is 1 if y is a copy of x.
+        fillers: marks the pooled rows that only repeat others, to fill the block of a small group.
+        texts: the pooled cells of each column of free text.
+        readers: what read the cells of the columns that held values as text.
     """
 
     x: np.ndarray
@@ -68,6 +90,11 @@ class Samples:
     encoder: Encoder | None = None
     given: tuple[int, ...] = ()
     omitted: tuple[int, ...] = ()
+    thinned: bool = False
+    least_pvalue: float = 0.0
+    fillers: np.ndarray | None = None
+    texts: Mapping[Hashable, np.ndarray] = dataclasses.field(default_factory=dict)
+    readers: Mapping[Hashable, Reader] = dataclasses.field(default_factory=dict)
 
     @property
     def shape(self) -> Shape:
@@ -86,6 +113,39 @@ class Samples:
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.x).all() and np.isfinite(self.y).all())
 
+    @functools.cached_property
+    def has_heavy_tails(self) -> bool:
+        return has_heavy_tails(self.pooled)
+
+    @property
+    def used(self) -> tuple[int, int]:
+        """How many of the rows that were given are in x, and how many in y."""
+        of_x, of_y = (0, 0) if self.fillers is None else map(np.count_nonzero, np.split(self.fillers, [len(self.x)]))
+        return len(self.x) - int(of_x), len(self.y) - int(of_y)
+
+    def for_float32(self) -> Self:
+        """Return matched samples in which no difference within a subject is lost beside those between subjects.
+
+        Faint differences within pairs are stretched about each pair's middle. Several samples lose each subject's
+        mean. Neither change looks at the labels, so a permutation test stays exact.
+        """
+        if not self.design.matched or not self.is_finite:
+            return self
+        sides = from_origin(self.pooled).reshape(self.design.sample_count, len(self.x), -1)
+        middles = (sides / len(sides)).sum(0)
+        offsets = sides - middles
+        if len(sides) > 2:
+            return dataclasses.replace(self, x=offsets[0], y=np.concatenate(offsets[1:]))
+        with np.errstate(over="ignore", invalid="ignore"):
+            within = np.abs(sides[1] - sides[0]).mean(0)
+            between = np.median(np.abs(middles - np.median(middles, axis=0)), axis=0)
+        is_faint = (within > 0) & (within < _FAINT * between)
+        if not is_faint.any():
+            return self
+        gains = np.where(is_faint, between, 1) / np.where(is_faint, within, 1)
+        x, y = np.where(is_faint, middles + gains * (sides - sides[::-1]) / 16, sides)
+        return dataclasses.replace(self, x=x, y=y)
+
     def copy(self) -> Self:
         """Return the same samples in arrays of their own, since these may be views of the caller's."""
         indexes = tuple(index.copy(deep=True) for index in self.indexes)
@@ -98,7 +158,7 @@ class Samples:
 
     def columns(self) -> list[Column]:
         """Return the user's columns over the pooled rows."""
-        return columns_of(self.pooled, len(self.x), self.sources, self.encoder)
+        return columns_of(self.pooled, len(self.x), self.sources, self.encoder, self.texts)
 
     def rearranged(self, x_rows: np.ndarray, y_rows: np.ndarray, design: Design) -> Self:
         """Return two samples of these pooled rows. They must keep the groups whole."""
@@ -106,52 +166,109 @@ class Samples:
         x, y = rows[x_rows], rows[y_rows]
         indexes = index[x_rows], index[y_rows]
         design = design.in_groups(self.design.group)
-        return dataclasses.replace(self, x=x, y=y, design=design, names=("x", "y"), indexes=indexes)
+        order = np.r_[x_rows, y_rows]
+        texts = {label: cells[order] for label, cells in self.texts.items()}
+        fillers = None if self.fillers is None else self.fillers[order]
+        return dataclasses.replace(
+            self, x=x, y=y, design=design, names=("x", "y"), indexes=indexes, texts=texts, fillers=fillers
+        )
 
 
-def as_samples(
-    *samples: object,
-    names: Sequence[str] = ("x", "y"),
+class SampleOptions(TypedDict, total=False):
+    """These are the options of `two_sample_test`. With `keeps_all`, no column is left out unasked."""
+
+    nan_policy: str
+    columns: Columns
+    exclude: Columns
+    groups: object
+    paired: object
+    strata: object
+    independent: bool
+    features: Features
+    keeps_all: bool
+    seed: int
+
+
+def as_samples(*samples: object, names: Sequence[str] = ("x", "y"), **options: Unpack[SampleOptions]) -> Samples:
+    """Return two or more samples as a test takes them."""
+    prepared, (places, design, omitted, thinned) = laid_out(dict(zip(names, samples, strict=True)), **options)
+    x, y, *later = prepared
+    least_pvalue = 0.0
+    if design.matched and not later:
+        # Swapping equal rows changes nothing, though a test's rounding or its random ties might.
+        differ = (x.rows != y.rows).reshape(-1, design.group * x.rows.shape[1]).any(1)
+        least_pvalue = 0.5 ** int(differ.sum()) if differ.sum() < min(len(differ), _FEW_PAIRS) else 0.0
+    elif not later and not options.get("independent"):
+        least_pvalue = float(are_the_same_rows(x.rows, y.rows))
+    if least_pvalue == 1:
+        note(f"The rows of {names[1]} are those of {names[0]}, so nothing can tell the two apart.")
+    codes = {} if x.encoder is None else x.encoder.codes
+    return Samples(
+        x=x.rows,
+        y=np.concatenate([sample.rows for sample in prepared[1:]]) if later else y.rows,
+        design=design,
+        names=tuple(names),
+        grouped=options.get("groups") is not None,
+        indexes=(x.labels, y.labels.append([sample.labels for sample in later]) if later else y.labels),
+        features=x.features,
+        sources=x.sources,
+        mixed=x.encoder is not None and x.encoder.mixed,
+        encoder=x.encoder,
+        given=tuple(len(sample.kept) for sample in prepared),
+        omitted=tuple(omitted),
+        thinned=thinned,
+        least_pvalue=least_pvalue,
+        fillers=np.concatenate([pd.Index(own).duplicated() for own in places]) if design.group > 1 else None,
+        texts={label: _texts(prepared, label) for label, code in codes.items() if code.kind == FREE_TEXT},
+        readers=x.readers,
+    )
+
+
+def laid_out(
+    samples: Mapping[str, object],
+    *,
     nan_policy: str = "raise",
     columns: Columns = None,
     exclude: Columns = None,
     groups: object = None,
     paired: object = False,
     strata: object = None,
+    independent: bool = False,
+    features: Features = None,
+    keeps_all: bool = False,
     seed: int = 0,
-) -> Samples:
-    """Return two or more samples as a test takes them. The options are those of `two_sample_test`."""
+) -> tuple[list[Prepared], Arrangement]:
+    """Return the rows to test of each sample, in the order of their design, and how they were chosen."""
+    BOOLEAN.check("independent", independent)
     is_by_id = paired is not None and not isinstance(paired, bool | np.bool_)
     is_paired = is_by_id or bool(paired)
     if is_paired and strata is not None:
         fault = "A pair is compared only with itself, which already holds its stratum fixed. Drop "
         raise ValueError(Message(fault, Argument("strata"), "."))
-    arguments = {"groups": groups, "strata": strata, "paired": paired if is_by_id else None}
-    given, exclude, labels = find_labels(dict(zip(names, samples, strict=True)), exclude, **arguments)
-    prepared = prepare(given, nan_policy, columns, exclude)
+    ids = paired if is_by_id else None
+    if is_paired and not is_by_id:
+        samples = {name: in_pandas(rows) if hasattr(rows, "columns") else rows for name, rows in samples.items()}
+        ids = None if (label := pairing_column(samples, columns)) is None else [label]
+    given, exclude, labels = find_labels(samples, exclude, groups=groups, strata=strata, paired=ids)
+    if features is None:
+        prepared = prepare(given, nan_policy, columns, exclude, keeps_all)
+    else:
+        prepared = prepare(encoded_by(features, given, columns, exclude, seed), nan_policy, keeps_all=True)
+        for i, (sample, source) in enumerate(zip(prepared, given.values(), strict=True)):
+            (index,) = pandas_indexes(source) or [pd.RangeIndex(len(sample.kept))]
+            prepared[i] = sample._replace(labels=index[sample.kept])
     sizes = [len(sample.kept) for sample in prepared]
     for argument in labels.keys() & {"strata", "paired"}:
         has_label = labels[argument].present(sizes, nan_policy)
         prepared = [sample.only(wanted) for sample, wanted in zip(prepared, has_label, strict=True)]
-    places, design, omitted = arrange(samples, [sample.kept for sample in prepared], labels, is_paired, seed)
-    if places is not None:
-        prepared = [sample.at(rows) for sample, rows in zip(prepared, places, strict=True)]
+    rows, kept = [sample.rows for sample in prepared], [sample.kept for sample in prepared]
+    arrangement = arrange(samples, rows, kept, labels, is_paired, independent, seed)
+    return [sample.at(own) for sample, own in zip(prepared, arrangement.places, strict=True)], arrangement
 
-    x, y, *later = prepared
-    return Samples(
-        x=x.rows,
-        y=np.concatenate([sample.rows for sample in prepared[1:]]) if later else y.rows,
-        design=design,
-        names=tuple(names),
-        grouped=groups is not None,
-        indexes=(x.labels, y.labels.append([sample.labels for sample in later]) if later else y.labels),
-        features=x.features,
-        sources=x.sources,
-        mixed=x.encoder is not None and x.encoder.mixed,
-        encoder=x.encoder,
-        given=tuple(sizes),
-        omitted=tuple(omitted),
-    )
+
+def _texts(prepared: list[Prepared], label: Hashable) -> np.ndarray:
+    cells = (cell for sample in prepared for cell in dict(sample.frame.items())[label].astype(object).fillna(""))
+    return np.array([as_text(cell) for cell in cells], object)
 
 
 def rows_like(samples: Samples, given: object) -> np.ndarray:
@@ -159,12 +276,14 @@ def rows_like(samples: Samples, given: object) -> np.ndarray:
     encoder = samples.encoder
     if encoder is not None and is_table(given):
         frame = as_frames({"rows": given})["rows"]
+        if len(encoder.codes) == 1 and not isinstance(in_pandas(given), pd.DataFrame):  # One column needs no name.
+            frame = frame.set_axis(list(encoder.codes), axis=1)
         lacking = [label for label in encoder.codes if label not in frame.columns]
         if lacking and set(samples.features) == set(frame.columns):  # The frame is encoded already.
             return as_matrix(frame[list(samples.features)], "rows")
         if lacking:
             raise ValueError(f"rows lacks the columns {listing(lacking)}, which the samples had.")
-        rows = encoder.transform(frame)
+        rows = encoder.transform(read_cells(frame, samples.readers))
         require_finite(rows, "rows", samples.sources, "The samples had no such value there, so it has no score.")
         return rows
     rows = as_numeric(in_pandas(given), "rows")
@@ -176,92 +295,6 @@ def rows_like(samples: Samples, given: object) -> np.ndarray:
     return rows.reshape(-1, width)
 
 
-class Prepared(NamedTuple):
-    """One sample in numeric columns. The fields that `Samples` also has mean the same here.
-
-    `labels` is the user's index of the `rows`, `kept` marks them among those given, and `frame` is what was encoded.
-    """
-
-    rows: np.ndarray
-    labels: pd.Index
-    kept: np.ndarray
-    features: list[Hashable]
-    sources: list[Hashable]
-    encoder: Encoder | None = None
-    frame: pd.DataFrame = pd.DataFrame()
-
-    def at(self, places: np.ndarray) -> Self:
-        return self._replace(rows=self.rows[places], labels=self.labels[places])
-
-    def only(self, wanted: np.ndarray) -> Self:
-        """Keep only the rows that `wanted` marks among those that were given. If that is all, nothing is copied."""
-        return self if wanted.all() else self.at(wanted[self.kept])._replace(kept=self.kept & wanted)
-
-
-def prepare(
-    given: Mapping[str, object], nan_policy: str = "raise", columns: Columns = None, exclude: Columns = None
-) -> list[Prepared]:
-    """Check samples, which come under the names that messages use. If any is a table, all are encoded together."""
-    if nan_policy not in ("raise", "omit", "propagate"):
-        raise ValueError(f"nan_policy must be 'raise', 'omit' or 'propagate'; got {nan_policy!r}.")
-    if any(map(is_table, given.values())):
-        prepared = _from_frames(select_columns(as_frames(given), columns, exclude), nan_policy)
-    else:
-        prepared = _from_arrays(given, nan_policy, columns, exclude)
-    for message in dict.fromkeys(message for other in prepared[1:] for message in _warnings(prepared[0], other)):
-        warn(message)
-    return prepared
-
-
-def _warnings(x: Prepared, y: Prepared) -> list[Message]:
-    if x.encoder is None:
-        return list(row_warnings(x.rows, y.rows, x.sources))
-    messages = list(lookalike_warnings(x.encoder, x.frame, y.frame))
-    # A column needs only one warning, and one whose holes were filled with a constant would get a false one.
-    named = {part.value for message in messages for part in message.parts if isinstance(part, Argument)}
-    checked = {label for label, code in x.encoder.codes.items() if code.fill is None} - named
-    return [*messages, *row_warnings(x.rows, y.rows, x.sources, np.array([label in checked for label in x.sources]))]
-
-
-def _from_arrays(given: Mapping[str, object], nan_policy: str, columns: Columns, exclude: Columns) -> list[Prepared]:
-    refuse_reordered_rows(given.values())
-    arrays = {name: as_table(values, name) for name, values in given.items()}
-    precision = coarsest_float(getattr(given[name], "dtype", rows.dtype) for name, rows in arrays.items())
-    chosen = np.array(chosen_labels(range(common_width(arrays)), columns, exclude), int)
-    places = slice(None) if columns is None and exclude is None else chosen  # A slice copies nothing.
-    first = next(iter(given.values()))
-    features = [first.name] if isinstance(first, pd.Series) and first.name is not None else chosen.tolist()
-    prepared = []
-    for name, values in given.items():
-        rows = rounded_to(arrays[name][:, places], precision)
-        labels = values.index if isinstance(values, pd.Series) else pd.RangeIndex(len(rows))
-        if nan_policy == "raise":
-            require_finite(rows, name, features)
-        whole = Prepared(rows, labels, np.ones(len(rows), bool), features, features)
-        prepared.append(whole.only(_kept_rows(rows, name, nan_policy)))
-    return prepared
-
-
-def _from_frames(frames: dict[str, pd.DataFrame], nan_policy: str) -> list[Prepared]:
-    kept = {name: _kept_rows(frame, name, nan_policy) for name, frame in frames.items()}
-    frames = {name: frame[kept[name]] for name, frame in frames.items()}
-    encoder = Encoder.fit(frames)
-    prepared = []
-    for name, frame in frames.items():
-        rows = encoder.transform(frame)
-        require_finite(rows, name, encoder.sources, "Replace it with a number, or with NaN to count it as missing.")
-        prepared.append(Prepared(rows, frame.index, kept[name], encoder.features, encoder.sources, encoder, frame))
-    return prepared
-
-
-def _kept_rows(table: np.ndarray | pd.DataFrame, name: str, nan_policy: str) -> np.ndarray:
-    kept = np.asarray(~unusable(table).any(1)) if nan_policy == "omit" else np.ones(len(table), bool)
-    if not kept.any():
-        cause = "Every row has a missing value; exclude the empty columns." if len(kept) else "It needs at least 4."
-        raise ValueError(f"{name} has no rows to test. {cause}")
-    return kept
-
-
 class Variable(NamedTuple):
     """One of the two variables of a test of independence."""
 
@@ -269,18 +302,26 @@ class Variable(NamedTuple):
     features: list[str]
 
 
-def as_joint_sample(x: object, y: object, nan_policy: str, groups: object = None, seed: int = 0) -> Samples:
+def as_joint_sample(
+    x: object, y: object, nan_policy: str, groups: object = None, seed: int = 0, independent: bool = False
+) -> Samples:
     """Return the one sample of a test of independence, with the columns of x before those of y."""
+    BOOLEAN.check("independent", independent)
     (first, second), kept, labels = as_variables(x, y, nan_policy, groups)
     rows = np.concatenate([from_origin(first.rows), from_origin(second.rows)], axis=1)
-    group = 1
+    group, thinned = 1, False
     if labels is not None:
-        (chosen,), group = as_blocks({"x": labels[kept]}, seed)
+        (chosen,), group = as_blocks({"x": labels[kept]}, seed, fills=False)
+        rows = rows[chosen]
+    if not independent:
+        of_x, of_y = np.split(rows, [len(first.features)], axis=1)
+        (chosen,), thinned = dependence.of_variables(of_x, of_y, seed, None if labels is None else group)
         rows = rows[chosen]
     return Samples(
         x=rows,
         y=rows[:0],
         design=Joint(group, x_width=len(first.features)),
+        thinned=thinned,
         grouped=groups is not None,
         features=first.features + second.features,
         given=(len(kept),),
@@ -302,14 +343,17 @@ def as_variables(
         raise ValueError(f"x has {n} rows and y has {m}. Row i of each must describe the same unit.")
     indexes = pandas_indexes(x, y)
     if len(indexes) == 2 and not indexes[0].equals(indexes[1]):
-        raise ValueError(
-            "x and y have different indexes, so it is unclear which rows belong together. Pair them by label with "
-            "y.loc[x.index], or by position with y.set_axis(x.index)."
-        )
+        if not (indexes[0].is_unique and indexes[0].isin(indexes[1]).all()):
+            raise ValueError(
+                "x and y have different indexes, so it is unclear which rows belong together. Pair them by label with "
+                "y.loc[x.index], or by position with y.set_axis(x.index)."
+            )
+        places = np.asarray(aligned(pd.Series(np.arange(m), indexes[1]), x, "y", "x"))
+        tables["y"] = tables["y"].take(places, axis=0)
     labels = None if groups is None else _take_groups(tables, x, groups)
     kept = np.ones(n, bool)
     if nan_policy == "omit":
-        kept &= ~(unusable(tables["x"]).any(1) | unusable(tables["y"]).any(1))
+        kept &= ~np.any([np.asarray(pd.isna(table), bool).any(1) for table in tables.values()], axis=0)
     if kept.sum() < 2:
         raise ValueError(f"x and y have {kept.sum()} complete rows, which is too few.")
     variables = [_as_variable(tables[name][kept], values, name, nan_policy) for name, values in given.items()]
@@ -333,10 +377,9 @@ def _take_groups(tables: dict[str, pd.DataFrame | np.ndarray], x: object, groups
 
 def _variable_table(values: object, name: str) -> pd.DataFrame | np.ndarray:
     """Return a frame or a matrix. A sequence with strings in it becomes a column of categories."""
-    is_typed = is_table(values) or (isinstance(values, np.ndarray) and values.dtype.kind not in "UO")
     sequences = list, tuple, np.ndarray, pd.api.extensions.ExtensionArray
-    if not is_typed and isinstance(values, sequences) and any(isinstance(value, str) for value in values):
-        return pd.DataFrame({name: values})
+    if isinstance(values, sequences) and isinstance(column := in_pandas(values), pd.Series):
+        return column.to_frame(name)
     return as_table(values, name)
 
 

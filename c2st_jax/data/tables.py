@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.errors import Argument, Message, import_extra
 from c2st_jax.core.limits import MOST_DENSE_CELLS, MOST_FEATURES, MOST_ROWS, check_limit, check_room
 
 Columns = Hashable | Iterable[Hashable]  # one name, several, or None for no choice
@@ -108,6 +108,8 @@ def is_table(values: object) -> bool:
     """Says whether the input needs encoding. A numeric Series counts as an array, so NaN in it is an error."""
     if isinstance(values, pd.Series):
         return values.dtype.kind not in "biufc" and not pd.api.types.is_numeric_dtype(values)
+    if _holds_strings(values):
+        return True
     if isinstance(values, np.ndarray):
         return values.dtype.names is not None
     if isinstance(values, Mapping):
@@ -118,11 +120,23 @@ def is_table(values: object) -> bool:
     return hasattr(type(values), "columns") or hasattr(values, "columns")
 
 
+def _holds_strings(values: object) -> bool:
+    if isinstance(values, np.ndarray):
+        values = values.flat[:100].tolist() if values.dtype.kind in "USOT" and values.ndim in (1, 2) else ()
+    sequences = list, tuple, pd.Index, pd.api.extensions.ExtensionArray
+    return isinstance(values, sequences) and any(isinstance(cell, str | bytes) for cell in values[:100])
+
+
 def in_pandas(values: object) -> object:
     """Converts a table of any library to pandas, computing it if it is lazy. Anything else is returned as it is."""
-    if isinstance(values, pd.DataFrame | pd.Series | pd.Index | pd.Categorical) or not is_table(values):
+    if isinstance(values, pd.DataFrame | pd.Series | pd.CategoricalIndex | pd.Categorical) or not is_table(values):
         return values
+    if _holds_strings(values):
+        is_matrix = isinstance(values, np.ndarray) and values.ndim == 2
+        return pd.DataFrame(values) if is_matrix else pd.Series(list(values), dtype=object, name="text")  # type: ignore[call-overload]
     if hasattr(values, "to_pandas"):
+        if type(values).__module__.startswith("polars"):
+            import_extra("pyarrow", "Reading a Polars table", "files")
         return values.to_pandas()
     if isinstance(values, np.ndarray | Mapping):
         return pd.DataFrame(values if isinstance(values, np.ndarray) else dict(values))
@@ -133,6 +147,8 @@ def in_pandas(values: object) -> object:
     table = narwhals.from_native(values, pass_through=True)
     if not isinstance(table, narwhals.DataFrame | narwhals.LazyFrame):
         raise TypeError(f"A {type(values).__name__} has column names that cannot be read. Convert it to pandas.")
+    if table.implementation.is_polars():
+        import_extra("pyarrow", "Reading a Polars table", "files")
     return (table.collect() if isinstance(table, narwhals.LazyFrame) else table).to_pandas()
 
 
@@ -255,9 +271,16 @@ def _can_be_infinite(dtype: np.dtype | pd.api.extensions.ExtensionDtype) -> bool
     return dtype.kind == "f"
 
 
-def require_finite(values: np.ndarray, name: str, columns: Sequence[Hashable], advice: str = OMIT_THEM) -> None:
+def require_finite(
+    values: np.ndarray,
+    name: str,
+    columns: Sequence[Hashable],
+    advice: str = OMIT_THEM,
+    *,
+    allows_infinity: bool = False,
+) -> None:
     """Raises an error that locates the first NaN or infinity in (rows, columns) or (pairs, rows, columns) values."""
-    bad = unusable(values)
+    bad = np.isnan(values) if allows_infinity else unusable(values)
     if bad.any():
         *pair, row, column = np.argwhere(bad)[0]
         kind = "NaN" if np.isnan(values[*pair, row, column]) else "infinity"

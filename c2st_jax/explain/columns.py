@@ -14,7 +14,7 @@ import pandas as pd
 import scipy
 
 from c2st_jax.core.column import Column
-from c2st_jax.numerics.ranks import FEWEST_TIED
+from c2st_jax.numerics.ranks import FEWEST_TIED, signed_ranks
 
 _BINS = 32
 _FEWEST_IN_A_BIN = 8
@@ -93,6 +93,8 @@ def scan_marginal(column: Column, design_effect: float = 1) -> Marginal:
     clues = []
     if n and m and len(x) + len(y) < n + m:
         clues.append(_strongest_set("missing", np.array([[n - len(x)], [m - len(y)]]), n, m, searched=1))
+    if len(x) and len(y) and column.texts is not None and (counts := column.word_counts[1]).size:
+        clues.append(_strongest_set("words", counts, len(x), len(y), searched=counts.shape[1]))
     if len(x) and len(y) and min(x[0], y[0]) < max(x[-1], y[-1]):
         if column.is_unordered:
             clues += _level_clues(marginal.level_counts(), design_effect)
@@ -220,7 +222,7 @@ def scan_pairs(column: Column, group: int, strata: np.ndarray) -> PairedClue:
         differences = {"location": y - x, "spread": np.abs(y - median) - np.abs(x - median)}
         ranks = {}
         for kind, values in differences.items():
-            ranks[kind] = _signed_ranks(np.where(complete, values, 0))
+            ranks[kind] = signed_ranks(np.where(complete, values, 0))
             clues.append(_sign_flip_clue(kind, ranks[kind], group)._replace(differences=values[complete]))
         if strata.any():
             evidence = _uneven_shift_evidence(ranks["location"], strata, group)
@@ -254,10 +256,3 @@ def _stratum_medians(sides: np.ndarray, strata: np.ndarray, group: int) -> np.nd
     """Returns the median of each pair's stratum. A lone pair lies evenly around its own, so such pairs share one."""
     labels = np.tile(np.where(np.bincount(strata)[strata] > group, strata, -1), 2)
     return pd.Series(sides.ravel()).groupby(labels).transform("median").to_numpy()[: len(strata)]
-
-
-def _signed_ranks(differences: np.ndarray) -> np.ndarray:
-    """Returns twice the mid-rank, less one, of each size among those that are not zero, with the difference's sign."""
-    sizes = np.abs(differences)
-    ordered = np.sort(sizes[sizes > 0])
-    return np.sign(differences) * (ordered.searchsorted(sizes) + ordered.searchsorted(sizes, "right"))

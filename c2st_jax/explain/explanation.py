@@ -323,6 +323,7 @@ def explain(
     sample = row_names or np.where(is_y, "y", "x")
     typicality = np.where(is_y, 1, -1) * _centred(scores, given)
     rows = pd.DataFrame({"sample": sample, "score": scores, "typicality": typicality}, index=given.index)
+    rows = rows if given.fillers is None else rows[~given.fillers]
 
     findings = witnesses.findings
     if is_matched and isinstance(test, NamesDifferences):
@@ -410,14 +411,16 @@ def explain_several(kept: KeptTest, names: list[Hashable], sample: Hashable, fol
         raise ValueError(f"sample must be one of {listing(names)}; got {sample!r}.")
     rng = Stream.FOLDS.generator(kept.seed)
     contrasts = (_against_the_rest(samples, number).columns() for number in searched)
-    scans = [find_changes(columns, rng, samples.design.group, scans=len(searched)) for columns in contrasts]
+    pairs = np.zeros(len(samples.x), np.int32) if samples.design.matched else None
+    scans = [
+        find_changes(each, rng, samples.design.group, pair_strata=pairs, scans=len(searched)) for each in contrasts
+    ]
     evidence = np.array([[change.evidence for change in scan] for scan in scans])
     standout = searched[np.logaddexp.reduce(evidence, axis=1).argmax()]
 
     contrast = _against_the_rest(samples, standout)
     results = run_quietly(kept.test, contrast, kept.seed, kept.memory_limit)
-    owners = _owners(samples)
-    row_names = [names[owner] for owner in np.r_[owners[owners != standout], owners[owners == standout]]]
+    row_names = [names[owner] for owner in _owners(samples)[np.concatenate(_rest_and_chosen(samples, standout))]]
     explained = explain(dataclasses.replace(kept, samples=contrast), results, folds, progress, row_names, len(searched))
     features, views = explained.features, explained._views
     line_names = [names[standout]] * len(features)
@@ -448,6 +451,15 @@ def _owners(samples: Samples) -> np.ndarray:
     return np.arange(len(sizes)).repeat(sizes)
 
 
-def _against_the_rest(samples: Samples, number: int) -> Samples:
+def _rest_and_chosen(samples: Samples, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pooled rows of the other samples, and of this one. Repeated measures take turns as its partners."""
     is_chosen = _owners(samples) == number
-    return samples.rearranged(np.flatnonzero(~is_chosen), np.flatnonzero(is_chosen), INDEPENDENT)
+    rest = np.flatnonzero(~is_chosen)
+    if samples.design.matched:
+        rows, others = np.arange(len(samples.x)), samples.design.sample_count - 1
+        rest = rest.reshape(others, -1)[rows // samples.design.group % others, rows]
+    return rest, np.flatnonzero(is_chosen)
+
+
+def _against_the_rest(samples: Samples, number: int) -> Samples:
+    return samples.rearranged(*_rest_and_chosen(samples, number), PAIRED if samples.design.matched else INDEPENDENT)

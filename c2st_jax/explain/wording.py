@@ -20,6 +20,7 @@ from c2st_jax.explain.scan import Change
 _PLAINEST = {"value": 0.9, "ties": 0.9, "location": 0.35, "spread": 0.35, "tail": 0.7}
 _CLEAR = 5.0  # the evidence of a clear change
 _MOST_LEVELS_NAMED = 3
+_MOST_WORDS_NAMED = 6
 _MOST_LINKS_SEARCHED = 20  # for a segment
 _SUMMARIES = ["before", "after", "median_x", "median_y", "iqr_x", "iqr_y", "missing_x", "missing_y"]
 
@@ -73,6 +74,9 @@ def _change_words(change: Change, number: int, columns: Sequence[Column], segmen
         parts.append(f"{'higher' if change.shift.rose else 'lower'} than the other columns predict")
     if change.link is not None:
         parts.append(_link_words(change.link, number, columns, segment))
+    if not parts and change.changed and columns[number].texts is not None:
+        names, _ = columns[number].moved_words(_MOST_WORDS_NAMED)
+        parts.append("the wording changed" + f", most in {', '.join(map(repr, names))}" * bool(names))
     return "; ".join(parts) or ("changed together with other columns" if change.changed else "no clear change")
 
 
@@ -151,16 +155,21 @@ def _marginal_words(marginal: Marginal) -> str:
     clues = [clue for clue in marginal.clues if clue.kind == "missing"]
     if of_values := [clue for clue in marginal.clues if clue.kind != "missing"]:
         clues.append(max(of_values, key=lambda clue: clue.evidence))
+    clues += [clue for clue in marginal.clues if clue.kind == "words" and clue not in clues]
     parts = []
     for clue in clues:
         if clue.evidence <= _CLEAR + 2 and clue.evidence != marginal.evidence:
             continue
         if clue.kind == "missing":
             words = _share_moved("missing values", clue.counts, *map(len, marginal.column.sides))
+        elif clue.kind == "words":
+            names, counts = marginal.column.moved_words(_MOST_WORDS_NAMED)
+            n, m = len(marginal.x), len(marginal.y)
+            words = ", ".join(_share_moved(repr(name), own, n, m) for name, own in zip(names, counts.T, strict=True))
         elif _is_told_by_level(marginal.column):
             words = _level_words(marginal, clue)
         else:
-            words = _value_words(marginal, clue)
+            words = "in characters, " * (marginal.column.texts is not None) + _value_words(marginal, clue)
         parts.append((clue.evidence, words))
     return "; ".join(words for _, words in sorted(parts, reverse=True))
 
@@ -276,6 +285,8 @@ def _summary(marginal: Marginal, sample: int) -> tuple[str, float, float, float]
     elif len(values):
         scale = _scale(values)
         parts.append(f"{column.show(median, scale)} ({column.show(low, scale)} to {column.show(high, scale)})")
+    if len(values) and column.texts is not None:
+        parts[0] += " characters"
     if missing:
         parts.append(f"{_percent(missing)} missing")
     if column.kind != "numbers" or column.levels:

@@ -103,9 +103,13 @@ def with_flat_rows(method: Method, *samples: object, axes: int = 1) -> tuple[Met
 
 
 def suited_to(method: Method, samples: Samples) -> Method:
-    """Return the method as it should see these samples. A distance cannot weigh a salary against a 0/1 category."""
+    """Return the method as it should see these samples.
+
+    A distance cannot weigh a salary against a 0/1 category, and under very heavy tails it sees only the largest values.
+    """
     if not samples.mixed:
-        return method
+        is_heavy = isinstance(method, AddsUpFeatures) and samples.has_heavy_tails
+        return cast(Method, cast(AddsUpFeatures, method).for_mixed_units()) if is_heavy else method
     if isinstance(method, AbstractMethod) and method.invariance == "monotone" and samples.x.shape[1] > 1:
         raise ValueError(_why_not_ranked(samples))
     return cast(Method, method.for_mixed_units()) if isinstance(method, AddsUpFeatures) else method

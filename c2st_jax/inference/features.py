@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from c2st_jax.core.arguments import Data, Labels, MethodLike
+from c2st_jax.core.arguments import Data, Features, Labels, MethodLike
 from c2st_jax.core.batch import Shape
-from c2st_jax.core.designs import Independent
+from c2st_jax.core.column import FREE_TEXT
+from c2st_jax.core.designs import INDEPENDENT, Design
 from c2st_jax.core.errors import warn
 from c2st_jax.core.fields import LEVEL, field_values, one_of
-from c2st_jax.core.method import Method
+from c2st_jax.core.method import AbstractMethod, Method
+from c2st_jax.core.notes import recalling, taking_notes, with_notes
 from c2st_jax.core.protocols import TestsFlags
 from c2st_jax.core.random import Seed, as_seed
+from c2st_jax.core.text import as_html
+from c2st_jax.data.blocks import as_blocks
 from c2st_jax.data.encoder import commonest, pool_levels
-from c2st_jax.data.labels import Blocks, as_blocks, find_labels, separate_groups
-from c2st_jax.data.samples import Prepared, Samples, prepare
-from c2st_jax.data.tables import Columns, as_frames, infinite, is_table, listing, select_columns
+from c2st_jax.data.prepared import KEEP_HOLES, Prepared
+from c2st_jax.data.samples import Samples, from_origin, laid_out
+from c2st_jax.data.tables import Columns, listing
 from c2st_jax.engine.execution import Execution
 from c2st_jax.inference.choice import as_method
-from c2st_jax.inference.run import adjust, run, set_up, stacked, warn_of_dependence
-from c2st_jax.methods import Fused, name_of
+from c2st_jax.inference.run import adjust, run, set_up, stacked, warn_of_pairing
+from c2st_jax.methods import Fused, Hotelling, name_of
 from c2st_jax.numerics.contingency import ContingencyTable, log_fisher_tail, log_table_tail
+from c2st_jax.numerics.ranks import signed_ranks
 
 Pair = tuple[np.ndarray, np.ndarray]
 
@@ -35,7 +40,8 @@ _COLUMNS = ["feature", "column", "statistic", "pvalue", "adjusted_pvalue", "reje
 class _Feature(NamedTuple):
     """One feature of a `column`, with each sample's `values` at the rows marked `present`, or by default at all.
 
-    A whole column of categories has its `indicators`, and its values are then the numbers of its levels.
+    A whole column of categories has its `indicators`, and its values are then the numbers of its levels. One of
+    free text has its encoded features there.
     """
 
     name: Hashable
@@ -43,6 +49,7 @@ class _Feature(NamedTuple):
     values: Pair
     present: Pair | None = None
     indicators: Pair | None = None
+    is_text: bool = False
 
     @classmethod
     def where(cls, present: Pair | None, name: Hashable, column: Hashable, values: Pair) -> Self:
@@ -60,6 +67,21 @@ class _Line(NamedTuple):
     log_pvalue: float = np.nan
 
 
+class NotedTable(pd.DataFrame):
+    """A DataFrame that prints its `notes` below it. Whatever is made from it is a plain DataFrame."""
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.attrs.get("notes", ())
+
+    def __repr__(self) -> str:
+        return with_notes(super().__repr__(), self.notes)
+
+    def _repr_html_(self) -> str | None:
+        table = super()._repr_html_()
+        return table and table + as_html(*(f"Note: {line}" for line in self.notes)) * bool(self.notes)
+
+
 def feature_tests(
     x: Data,
     y: Data,
@@ -72,6 +94,9 @@ def feature_tests(
     columns: Columns = None,
     exclude: Columns = None,
     groups: Labels = None,
+    paired: Hashable = False,
+    independent: bool = False,
+    features: Features = None,
     workers: int | None = None,
     **fields: object,
 ) -> pd.DataFrame:
@@ -79,7 +104,7 @@ def feature_tests(
 
     Each feature is tested on the rows that have a value for it. With a rank test, a feature of two values gets Fisher's
     exact test. Such features include each level of a category and, unless `nan_policy` is "omit", each column's
-    missingness. A column of unordered levels is also tested as a whole.
+    missingness. A column of unordered levels is also tested as a whole, and one of free text only so.
 
     Args:
         x: the first sample: an (n, d) array or a DataFrame.
@@ -93,12 +118,16 @@ def feature_tests(
         columns: the columns to use: a name or a list of names, or positions for an array.
         exclude: the columns to leave out, in the same form.
         groups: as in `two_sample_test`.
+        paired: as in `two_sample_test`. A rank test then becomes Wilcoxon's signed-rank test.
+        independent: as in `two_sample_test`.
+        features: as in `two_sample_test`.
         workers: how many chunks of trials run at once; by default one for each core or device.
         **fields: fields of the method, such as `permutations=9999`.
 
     Returns:
         A DataFrame with a line for each feature, smallest p-value first: `feature`, its `column`, `statistic`,
-        `pvalue`, `adjusted_pvalue`, `reject`, the `test` used, and the rows `n` and `m` that it had.
+        `pvalue`, `adjusted_pvalue`, `reject`, the `test` used, and the rows `n` and `m` that it had. Its
+        `notes` say what was done to the data.
 
     Examples:
         >>> import numpy as np, pandas as pd, c2st_jax as cj
@@ -112,55 +141,58 @@ def feature_tests(
     chosen = as_method(method, fields)
     seed = as_seed(rng)
     execution = Execution(workers, single_call=True)
-    given, exclude, labels = find_labels({"x": x, "y": y}, exclude, groups=groups)
-    samples = _with_all_rows(given, nan_policy, columns, exclude)
-    features = list(_features(samples[0], samples[1], omits=nan_policy == "omit"))
-    sizes = [len(sample.rows) for sample in samples]
-    tests = _tests(features, chosen, sizes, None if groups is None else separate_groups(labels["groups"], sizes), seed)
-    if nan_policy == "omit" and len(tests) < len(features):
-        untested = dict.fromkeys(feature.column for i, feature in enumerate(features) if i not in tests)
+    one_of("raise", "omit", "propagate").check("nan_policy", nan_policy)
+    omits = nan_policy == "omit"
+    with taking_notes() as notes:
+        # No row is omitted, since each feature drops only those in which it is missing.
+        samples, arrangement = laid_out(
+            {"x": x, "y": y},
+            nan_policy=KEEP_HOLES if omits else nan_policy,
+            columns=columns,
+            exclude=exclude,
+            groups=groups,
+            paired=paired,
+            independent=independent,
+            features=features,
+            seed=seed,
+        )
+    design = arrangement.design
+    each = list(_features(samples[0], samples[1], omits))
+    with recalling(notes):
+        tests = _tests(each, chosen, design, [len(sample.rows) for sample in samples], seed)
+    if omits and len(tests) < len(each):
+        untested = dict.fromkeys(feature.column for i, feature in enumerate(each) if i not in tests)
         warn(f"The columns {listing(untested)} have too few values in a sample to test, and their p-values are NaN.")
 
-    counted = {i: _from_counts(features[i], *test) for i, test in tests.items()}
+    counted = {i: _from_counts(each[i], *test) for i, test in tests.items()}
     lines = {i: line for i, line in counted.items() if line is not None}
     others = {i: test for i, test in tests.items() if i not in lines}
     if others:
-        level = alpha / len(features)
+        level = alpha / len(each)
         adds = "permutations" not in fields
         results = run(stacked(others), seed, execution, level=level, adds_permutations=adds, units="features")
         for i, *numbers in zip(others, results.statistic, results.pvalue, results.log_pvalue, strict=True):
-            lines[i] = _Line(name_of(others[i][0]), *numbers)
+            lines[i] = _Line(
+                "wilcoxon" if isinstance(others[i][0], Hotelling) and _is_rank_test(chosen) else name_of(others[i][0]),
+                *numbers,
+            )
     x_rows, y_rows = (sample.rows[np.isfinite(sample.rows).all(1)] for sample in samples)
-    warn_of_dependence({0: Samples(x_rows, y_rows, grouped=groups is not None)})
+    warn_of_pairing({0: Samples(x_rows, y_rows, design, grouped=groups is not None)})
 
-    table = pd.DataFrame([lines.get(i, _Line()) for i in range(len(features))])
+    table = pd.DataFrame([lines.get(i, _Line()) for i in range(len(each))])
     adjusted = adjust(table.pvalue.to_numpy(), correction)
-    used = [tests[i][1].each() if i in tests else feature.values for i, feature in enumerate(features)]
+    used = [tests[i][1].each() if i in tests else feature.values for i, feature in enumerate(each)]
     table = table.assign(
-        feature=[feature.name for feature in features],
-        column=[feature.column for feature in features],
+        feature=[feature.name for feature in each],
+        column=[feature.column for feature in each],
         adjusted_pvalue=adjusted,
         reject=adjusted <= alpha,
         n=[len(sides[0]) for sides in used],
         m=[len(sides[1]) for sides in used],
     )
-    table = table.sort_values("log_pvalue", kind="stable", ignore_index=True)[_COLUMNS]
-    table.attrs["seed"] = seed
+    table = NotedTable(table.sort_values("log_pvalue", kind="stable", ignore_index=True)[_COLUMNS])
+    table.attrs |= {"seed": seed, "notes": tuple(notes)}
     return table
-
-
-def _with_all_rows(given: Mapping[str, object], nan_policy: str, columns: Columns, exclude: Columns) -> list[Prepared]:
-    """Prepare both samples and omit no row, since each feature drops only those in which it is missing or infinite."""
-    if nan_policy == "omit" and any(map(is_table, given.values())):
-        frames = select_columns(as_frames(given), columns, exclude)
-        given = {name: _without_infinity(frame) for name, frame in frames.items()}
-        columns = exclude = None
-    return prepare(given, "propagate" if nan_policy == "omit" else nan_policy, columns, exclude)
-
-
-def _without_infinity(frame: pd.DataFrame) -> pd.DataFrame:
-    cells = infinite(frame)
-    return frame.mask(cells) if cells.any() else frame
 
 
 def _features(x: Prepared, y: Prepared, omits: bool) -> Iterator[_Feature]:
@@ -180,8 +212,14 @@ def _features(x: Prepared, y: Prepared, omits: bool) -> Iterator[_Feature]:
         last = first + len(code.features)
         encoded = x.rows[:, first:last], y.rows[:, first:last]
         first = last if code.fill is None else last + 1  # A column with holes also has an indicator of them.
-        for name, of_x, of_y in zip(code.features, encoded[0].T, encoded[1].T, strict=True):
-            yield _Feature.where(present, name, label, (of_x, of_y))
+        if code.kind == FREE_TEXT:
+            whole = _Feature.where(present, str(label), label, encoded)
+            yield whole._replace(
+                values=(whole.values[0][:, 0], whole.values[1][:, 0]), indicators=whole.values, is_text=True
+            )
+        else:
+            for name, of_x, of_y in zip(code.features, encoded[0].T, encoded[1].T, strict=True):
+                yield _Feature.where(present, name, label, (of_x, of_y))
         if code.has_levels or code.kind == "ordered levels":
             names, numbers, _ = pool_levels([x_column[present[0]], y_column[present[1]]])
             x_levels, y_levels = np.split(numbers, [present[0].sum()])
@@ -195,33 +233,34 @@ def _features(x: Prepared, y: Prepared, omits: bool) -> Iterator[_Feature]:
             yield _Feature(f"{label} is missing", label, (~present[0], ~present[1]))
 
 
+def _is_rank_test(method: Method) -> bool:
+    return isinstance(method, AbstractMethod) and method.invariance == "monotone"
+
+
 def _tests(
-    features: list[_Feature], method: Method, sizes: list[int], groups: list[np.ndarray] | None, seed: int
+    features: list[_Feature], method: Method, design: Design, sizes: list[int], seed: int
 ) -> dict[int, tuple[Method, Samples]]:
     """Return by number the method and the samples of each feature that has enough values."""
-
-    def blocks_of(present: Pair | None) -> Blocks | None:
-        if groups is None:
-            return None
-        of_x, of_y = groups if present is None else (groups[0][present[0]], groups[1][present[1]])
-        return as_blocks({"x": of_x, "y": of_y}, seed)
-
-    complete = blocks_of(None)
-    n, m = sizes if complete is None else map(len, complete.rows)
-    set_up(method, Shape(n, m, 1, 1 if complete is None else complete.size))  # This raises if all the rows are too few.
-    # Levels in groups of rows have no table of counts, so their indicators are tested together.
-    of_levels = Fused(permutations=field_values(method).get("permutations", Fused.permutations))
+    permutations = field_values(method).get("permutations", Fused.permutations)
+    # The paired t test of the signed ranks, under swaps, is Wilcoxon's (1945) test. On a flag it is McNemar's.
+    by_ranks = design.matched and _is_rank_test(method)
+    method = Hotelling(permutations=permutations) if by_ranks else method
+    set_up(method, Shape(sizes[0], sizes[1], 1, design=design))  # This raises if all the rows are too few.
+    # Levels in pairs or groups have no table of counts, so their indicators are tested together, as text is.
+    of_several = Fused(permutations=permutations)
 
     def test_of(feature: _Feature) -> tuple[Method, Samples]:
-        x, y = (values[:, None] for values in feature.values)
-        blocks = complete if feature.present is None else blocks_of(feature.present)
-        if blocks is None:
-            return method, Samples(x, y)
-        test = method
-        if feature.indicators is not None and blocks.size > 1:
-            test = of_levels
-            x, y = feature.indicators
-        return test, Samples(x[blocks.rows[0]], y[blocks.rows[1]], Independent(blocks.size))
+        is_whole = feature.indicators is not None and (feature.is_text or design != INDEPENDENT)
+        x, y = feature.indicators if feature.indicators and is_whole else (side[:, None] for side in feature.values)
+        own = design
+        if feature.present is not None and design != INDEPENDENT:
+            (of_x, of_y), own = _rearranged(feature.present, design, seed)
+            x, y = x[of_x], y[of_y]
+        if by_ranks and not is_whole:
+            x, y = from_origin(np.concatenate([x, y])).reshape(2, -1)
+            ranks = signed_ranks(y / 2 - x / 2)[:, None]
+            x, y = -ranks, ranks
+        return of_several if is_whole else method, Samples(x, y, own)
 
     tests = {}
     for number, feature in enumerate(features):
@@ -234,10 +273,23 @@ def _tests(
     return tests
 
 
+def _rearranged(present: Pair, design: Design, seed: int) -> tuple[list[np.ndarray], Design]:
+    """Return positions among the rows that are `present`, which make whole pairs and blocks again, and their design."""
+    rows = [np.flatnonzero(present[0] & present[1])] if design.matched else [np.flatnonzero(side) for side in present]
+    if design.group > 1:
+        with taking_notes(fresh=True):
+            blocks = as_blocks({name: own // design.group for name, own in zip("xy", rows, strict=False)}, seed)
+        rows = [own[chosen] for own, chosen in zip(rows, blocks.rows, strict=True)]
+        design = design.in_groups(blocks.size)
+    return [side.cumsum()[own] - 1 for side, own in zip(present, (rows[0], rows[-1]), strict=True)], design
+
+
 def _from_counts(feature: _Feature, method: Method, samples: Samples) -> _Line | None:
     """Test a flag or unordered levels, which need only their counts. Return None for any other feature."""
+    if isinstance(method, Fused) and feature.indicators is not None and (feature.is_text or samples.x.shape[1] > 1):
+        return None
     x, y = samples.x[:, 0], samples.y[:, 0]
-    if feature.indicators is not None and samples.design.group == 1:
+    if feature.indicators is not None and samples.design == INDEPENDENT:
         table = ContingencyTable.of(x, y)
         log_pvalue = log_table_tail(table)
         total_variation = np.abs(table.in_x / len(x) - (table.pooled - table.in_x) / len(y)).sum() / 2

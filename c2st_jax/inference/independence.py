@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 from c2st_jax.core.arguments import Data, MethodLike
+from c2st_jax.core.notes import recalling, taking_notes
 from c2st_jax.core.random import Seed, as_seed
 from c2st_jax.data.samples import Samples, as_joint_sample
 from c2st_jax.inference.choice import DEFAULT_METHOD, as_method
@@ -32,6 +33,7 @@ class IndependenceResult(BaseResult):
         n: the rows that were given.
         seed: passing it as `rng` repeats the run.
         details: what the method learned, and the counts of the rows.
+        notes: what was done to the data, in one line each.
 
     Examples:
         >>> import numpy as np, c2st_jax as cj
@@ -79,6 +81,7 @@ def independence_test(
     rng: Seed = None,
     nan_policy: str = "raise",
     groups: ArrayLike | Hashable = None,
+    independent: bool = False,
     memory_limit: float | None = None,
     **fields: object,
 ) -> IndependenceResult:
@@ -96,6 +99,7 @@ def independence_test(
         nan_policy: as in `two_sample_test`. "omit" drops a row from both variables.
         groups: a label for each row, or the name of a column of x or y, when rows are dependent. Whole groups of y
             are then re-paired with those of x.
+        independent: True vouches that the rows are independent, so that none is thinned or dropped as a copy.
         memory_limit: the bytes that the test may need before it is refused; by default the device's.
         **fields: fields of the method, such as `permutations=9999`.
 
@@ -113,10 +117,14 @@ def independence_test(
     """
     chosen = as_method(method, fields)
     seed = as_seed(rng)
-    samples = as_joint_sample(x, y, nan_policy, groups, seed)
-    test = set_up(chosen, samples.shape)
-    results = run_once(test, samples, seed, memory_limit)
+    with taking_notes() as notes:
+        samples = as_joint_sample(x, y, nan_policy, groups, seed, independent)
+    with recalling(notes):
+        test = set_up(chosen, samples.shape)
+        results = run_once(test, samples, seed, memory_limit)
     details = {name: plain(value) for name, value in results.details.items()} | count_left_out(samples)
     (n,) = samples.given
     heading = f"Independence by {test.title} on {n:,} rows"
-    return IndependenceResult._of(test, results, seed, n=n, details=details, _heading=heading, _samples=samples)
+    return IndependenceResult._of(
+        test, results, seed, n=n, details=details, notes=tuple(notes), _heading=heading, _samples=samples
+    )

@@ -10,13 +10,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from c2st_jax.core.arguments import Data, Labels, MethodLike, Name
-from c2st_jax.core.designs import Independent
+from c2st_jax.core.arguments import Data, Features, Labels, MethodLike, Name
+from c2st_jax.core.designs import INDEPENDENT, PAIRED
 from c2st_jax.core.errors import Argument, Message, message_of, warn
 from c2st_jax.core.limits import MOST_SAMPLES
-from c2st_jax.core.method import AbstractMethod, Details
+from c2st_jax.core.method import AbstractMethod, Details, fewest_rows
+from c2st_jax.core.notes import note, recalling, taking_notes
 from c2st_jax.core.random import Seed, as_seed
 from c2st_jax.data.labels import RowLabels
+from c2st_jax.data.ordering import in_order
 from c2st_jax.data.samples import Samples, as_samples
 from c2st_jax.data.tables import Columns, also_excluding, as_frames, is_table, listing
 from c2st_jax.engine.adapters import adapted_method
@@ -25,7 +27,7 @@ from c2st_jax.explain.explanation import Explanation, explain_several
 from c2st_jax.inference.choice import DEFAULT_METHOD, as_method, suited_to, with_flat_rows
 from c2st_jax.inference.fitted import KeptTest
 from c2st_jax.inference.results import BaseResult, count_left_out, plain
-from c2st_jax.inference.run import USUAL_LEVEL, adjust, run, run_once, set_up
+from c2st_jax.inference.run import USUAL_LEVEL, adjust, run, run_once, set_up, stack_of
 
 NamedSamples = dict[Hashable, object]
 
@@ -44,6 +46,7 @@ class KSampleResult(BaseResult):
         sizes: the rows of each sample, by name.
         seed: passing it as `rng` repeats the run.
         details: the counts `rows_unused` and `rows_omitted`, and a classifier's `accuracy`.
+        notes: what was done to the data, in one line each.
 
     Examples:
         >>> import numpy as np, c2st_jax as cj
@@ -94,10 +97,13 @@ def k_sample_test(
     columns: Columns = None,
     exclude: Columns = None,
     groups: Labels = None,
+    paired: Hashable = False,
+    independent: bool = False,
+    features: Features = None,
     memory_limit: float | None = None,
     **fields: object,
 ) -> KSampleResult:
-    """Test whether several independent samples all come from one distribution.
+    """Test whether several samples all come from one distribution.
 
     It gives one p-value for all of them, so it needs no correction. The result's `pairwise` then says which differ.
 
@@ -110,6 +116,9 @@ def k_sample_test(
         columns: the columns to use: a name or a list of names, or positions for an array.
         exclude: the columns to leave out, in the same form.
         groups: a list or dict with the labels of each sample's rows, or a column's name, when rows are dependent.
+        paired: for repeated measures, True if row i of every sample is of one subject, or the name of a column of ids.
+        independent: as in `two_sample_test`.
+        features: as in `two_sample_test`.
         memory_limit: the bytes that the test may need before it is refused; by default the device's.
         **fields: fields of the method, such as `permutations=9999`.
 
@@ -124,20 +133,32 @@ def k_sample_test(
     """
     chosen = as_method(method, fields)
     seed = as_seed(rng)
-    if by is None:
-        named, labels = _from_collection(samples, groups)
-    else:
-        frame = _table_with_column(samples, by)
-        exclude = also_excluding(exclude, [by], [frame])
-        named, labels = _split_by(frame, by, groups, nan_policy)
-    names = [f"sample {name!r}" for name in named]
-    chosen, given = with_flat_rows(chosen, *named.values())
-    pooled = as_samples(
-        *given, names=names, nan_policy=nan_policy, columns=columns, exclude=exclude, groups=labels, seed=seed
-    )
-    _check_sizes(adapted_method(chosen), pooled)
-    test = set_up(suited_to(chosen, pooled), pooled.shape)
-    results = run_once(test, pooled, seed, memory_limit)
+    with taking_notes() as notes:
+        if by is None:
+            named, labels = _from_collection(samples, groups)
+        else:
+            frame = _table_with_column(samples, by)
+            exclude = also_excluding(exclude, [by], [frame])
+            named, labels = _split_by(frame, by, groups, nan_policy)
+        given = list(named.values())
+        if features is None:
+            chosen, given = with_flat_rows(chosen, *given)
+        pooled = as_samples(
+            *given,
+            names=[f"sample {name!r}" for name in named],
+            nan_policy=nan_policy,
+            columns=columns,
+            exclude=exclude,
+            groups=labels,
+            paired=paired,
+            independent=independent,
+            features=features,
+            seed=seed,
+        )
+    with recalling(notes):
+        _check_sizes(adapted_method(chosen), pooled)
+        test = set_up(suited_to(chosen, pooled), pooled.shape)
+        results = run_once(test, pooled, seed, memory_limit)
 
     details: Details = count_left_out(pooled)
     if "accuracy" in results.details:
@@ -150,7 +171,8 @@ def k_sample_test(
         n=sum(pooled.given),
         sizes=dict(zip(named, pooled.given, strict=True)),
         details=details,
-        _heading=f"{test.title} on {len(named)} samples of {sum(pooled.given):,} rows in all",
+        notes=tuple(notes),
+        _heading=f"{test.title} on {len(named)} samples of {sum(pooled.given):,} rows in all{pooled.design.describe()}",
         _pairwise=functools.partial(_pairwise, kept, list(named), "permutations" not in fields),
         _explain=functools.partial(explain_several, kept, list(named)),
     )
@@ -160,7 +182,7 @@ def _from_collection(samples: object, groups: object) -> tuple[NamedSamples, obj
     """Return by name the samples of a dict or a list, and `groups` with any labels in the same order."""
     if isinstance(samples, Mapping):
         named = dict(samples)
-    elif isinstance(samples, list | tuple) and all(np.ndim(sample) or is_table(sample) for sample in samples):
+    elif isinstance(samples, list | tuple) and all(is_table(sample) or np.ndim(sample) for sample in samples):
         named = dict(enumerate(samples))
     else:
         advice = Message("For one table, name the column that tells them apart with ", Argument("by"), ".")
@@ -189,10 +211,10 @@ def _split_by(frame: pd.DataFrame, by: Hashable, groups: object, nan_policy: str
         fault = f"{by!r} is missing in {missing:,} rows, which are in no sample"
         if nan_policy != "omit":
             raise ValueError(Message(fault, ". Label them, or drop them with ", Argument("nan_policy", "omit"), "."))
-        warn(f"{fault} and are left out.")
-    numbers, names = pd.factorize(frame[by], sort=isinstance(frame[by].dtype, pd.CategoricalDtype))
+        note(f"{fault} and were left out.")
+    numbers, names = in_order(frame[by])
     _check_count(len(names), f"{by!r} gives")
-    if np.asarray(groups, object).shape == (len(frame),):
+    if isinstance(groups, pd.Series) or np.asarray(groups, object).shape == (len(frame),):
         (labels,) = RowLabels.by_position("groups", {"samples": frame}, [groups]).checked([len(frame)])
         groups = [labels[numbers == i] for i in range(len(names))]
     return {name: frame[numbers == i] for i, name in enumerate(names.tolist())}, groups
@@ -206,21 +228,22 @@ def _check_count(count: int, source: str) -> None:
 
 def _check_sizes(method: AbstractMethod, samples: Samples) -> None:
     units = [len(rows) // samples.design.group for rows in samples.each()]
-    if min(units) < method.min_rows:
+    fewest = fewest_rows(method, len(units))
+    if min(units) < fewest:
         raise ValueError(
             f"Of the {len(units)} samples, {samples.names[np.argmin(units)]} has only {min(units)} rows, and "
-            f"{method.title} needs at least {method.min_rows} in each. Drop or merge the small samples."
+            f"{method.title} needs at least {fewest} in each. Drop or merge the small samples."
         )
 
 
 def _pairwise(kept: KeptTest, names: list[Hashable], adds_permutations: bool) -> pd.DataFrame:
     kept.check_unchanged()
     rows = kept.samples.each()
-    design = Independent(kept.samples.design.group)
+    design = (PAIRED if kept.samples.design.matched else INDEPENDENT).in_groups(kept.samples.design.group)
     stacks: dict[tuple[int, int], Stack] = {}
     refusals: dict[tuple[int, int], str] = {}
     for i, j in itertools.combinations(range(len(rows)), 2):
-        stack = Stack(kept.test, [rows[i]], [rows[j]], design, np.array([i * len(rows) + j]))
+        stack = stack_of(kept.test, [Samples(rows[i], rows[j], design)], [i * len(rows) + j])
         try:
             kept.test.validate(stack.shape)
             stacks[i, j] = stack

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.core.method import AbstractMethod, Details, PyTree
+from c2st_jax.core.notes import with_notes
 from c2st_jax.core.text import as_html
 from c2st_jax.core.values import Value
 from c2st_jax.data.samples import Samples
@@ -35,6 +36,7 @@ class BaseResult(Value):
     n: int
     seed: int
     details: Details
+    notes: tuple[str, ...] = ()
     _heading: str
 
     @classmethod
@@ -76,10 +78,10 @@ class BaseResult(Value):
         return f"{heading}: {self._measure()}, {pvalue}. {verdict} at the {100 * alpha:g}% level{aside}."
 
     def __repr__(self) -> str:
-        return self._describe(0.05)
+        return with_notes(self._describe(0.05), self.notes)
 
     def _repr_html_(self) -> str:
-        return as_html(repr(self))
+        return as_html(*repr(self).split("\n"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -97,6 +99,7 @@ class Result(BaseResult):
         seed: passing it as `rng` repeats the run.
         details: what the method learned, in the data's units, and the counts `rows_used`, `rows_unused` and
             `rows_omitted`.
+        notes: what was done to the data, such as columns left out or rows thinned, in one line each.
 
     Examples:
         >>> import numpy as np, c2st_jax as cj
@@ -174,6 +177,7 @@ class BatchResult(Value):
         details: by name, what the method learned, with the pairs on the first axis.
         n: the rows of x in each pair.
         m: the rows of y in each pair.
+        notes: what was done to the data, and in which pairs.
 
     Examples:
         >>> import numpy as np, c2st_jax as cj
@@ -190,6 +194,7 @@ class BatchResult(Value):
     details: dict[str, np.ndarray]
     n: np.ndarray | None = None
     m: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
     _groups: np.ndarray | None = None
 
     @property
@@ -213,13 +218,14 @@ class BatchResult(Value):
         return table.rename_axis("pair")
 
     def _repr_html_(self) -> str:
-        return as_html(repr(self), self.table, max_rows=20, float_format="{:.4g}".format)
+        return as_html(*repr(self).split("\n"), self.table, max_rows=20, float_format="{:.4g}".format)
 
     def __repr__(self) -> str:
         failures = "" if self.ok.all() else f" {np.count_nonzero(~self.ok):,} failed."
-        return (
+        return with_notes(
             f"{self.method} on {len(self.pvalue):,} pairs: {int((self.pvalue <= 0.05).sum()):,} differ at the 5% "
-            f"level, with no correction for multiple tests.{failures}"
+            f"level, with no correction for multiple tests.{failures}",
+            self.notes,
         )
 
 
@@ -241,4 +247,4 @@ def describe_pvalue(pvalue: float, log_pvalue: float, resamples: int = 0) -> str
 def count_left_out(samples: Samples) -> dict[str, int]:
     """Return the details that count, over all the samples, the rows that were omitted and those that were not used."""
     omitted = sum(samples.omitted)
-    return {"rows_omitted": omitted, "rows_unused": sum(samples.given) - omitted - len(samples.x) - len(samples.y)}
+    return {"rows_omitted": omitted, "rows_unused": sum(samples.given) - omitted - sum(samples.used)}

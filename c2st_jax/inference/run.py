@@ -16,8 +16,9 @@ from c2st_jax.core.errors import Field, Message, naming, warn
 from c2st_jax.core.fields import field_values, with_fields
 from c2st_jax.core.limits import MOST_PERMUTATIONS
 from c2st_jax.core.method import AbstractMethod, Method, check_groups
-from c2st_jax.core.protocols import Capability, Classifies, ExactTails
-from c2st_jax.data.dependence import dependence_warnings
+from c2st_jax.core.protocols import AddsUpFeatures, Capability, Classifies, ExactTails
+from c2st_jax.data.dependence import TooFewEffectiveRows
+from c2st_jax.data.pairing import pairing_warning
 from c2st_jax.data.samples import Samples
 from c2st_jax.data.tables import listing
 from c2st_jax.engine.adapters import adapted_method
@@ -58,8 +59,8 @@ def set_up(method: Method, shape: Shape) -> AbstractMethod:
     test, design = adapted_method(method), shape.design
     if design.second_variable is not None:
         test = for_independence(test, design.second_variable, design.group)
-    if design.kind not in test.schemes:
-        able = [name for name in NAMES if design.kind in adapted_method(by_name(name)).schemes]
+    if not set(design.schemes) <= set(test.schemes):
+        able = [name for name in NAMES if set(design.schemes) <= set(adapted_method(by_name(name)).schemes)]
         raise ValueError(
             f"{label_of(test)} cannot test {design.noun}. Use one of {', '.join(able)}, or a scikit-learn classifier."
         )
@@ -75,15 +76,22 @@ def stacked(tests: Mapping[int, tuple[Method, Samples]], unit: str = "") -> list
     """
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for number, (method, samples) in tests.items():
-        alike[id(method), samples.shape, samples.x.dtype, samples.y.dtype, samples.mixed].append(number)
+        is_heavy = isinstance(method, AddsUpFeatures) and samples.has_heavy_tails
+        alike[id(method), samples.shape, samples.x.dtype, samples.y.dtype, samples.mixed, is_heavy].append(number)
     stacks = []
     for numbers in alike.values():
         method, first = tests[numbers[0]]
         with naming(f"In {unit} {numbers[0]}: " if unit else ""):
             test = set_up(suited_to(method, first), first.shape)
-        xs, ys = [tests[number][1].x for number in numbers], [tests[number][1].y for number in numbers]
-        stacks.append(Stack(test, xs, ys, first.design, np.array(numbers)))
+        stacks.append(stack_of(test, [tests[number][1] for number in numbers], numbers))
     return stacks
+
+
+def stack_of(test: AbstractMethod, alike: Sequence[Samples], numbers: Sequence[int] = (0,)) -> Stack:
+    """Return the trials of a test on samples of one shape. A method that may not be rescaled gets them as they are."""
+    if test.invariance in ("affine", "similarity"):
+        alike = [samples.for_float32() for samples in alike]
+    return Stack(test, [each.x for each in alike], [each.y for each in alike], alike[0].design, np.array(numbers))
 
 
 def run(
@@ -92,6 +100,7 @@ def run(
     execution: Execution,
     *,
     inspected: Mapping[int, Samples] | None = None,
+    least_pvalues: Sequence[float] = (),
     level: float = USUAL_LEVEL,
     adds_permutations: bool = False,
     units: str = "",
@@ -99,7 +108,8 @@ def run(
     """Run tests that have been set up, and return their results in the order of their trials' numbers.
 
     Args:
-        inspected: by trial, the samples in which to look for signs of dependent rows.
+        inspected: by trial, the samples in which to look for signs of hidden pairs.
+        least_pvalues: the `least_pvalue` of the samples of each test.
         level: the least at which a p-value will be judged, after any correction for the number of tests.
         adds_permutations: whether a test that has the default permutations is run again with more, if they are too
             few for that level.
@@ -109,6 +119,12 @@ def run(
     may_add = [adds_permutations and field_values(s.method).get("permutations") == _USUAL_PERMUTATIONS for s in stacks]
     _add_permutations(stacks, parts, may_add, seed, execution, level)
     results = joined(parts, np.argsort(np.concatenate([stack.trials for stack in stacks])))
+    if any(least_pvalues):
+        least = np.array(least_pvalues)
+        is_below = (results.pvalue < least) & ((results.resamples > 0) | (least == 1))
+        pvalues = np.where(is_below, least, results.pvalue)
+        log_pvalues = np.where(is_below, np.log(np.where(is_below, least, 1)), results.log_pvalue)
+        results = results._replace(pvalue=pvalues, log_pvalue=log_pvalues)
 
     inspected = inspected or {}
     grouped = any(samples.grouped for samples in inspected.values())
@@ -122,10 +138,12 @@ def run(
         if has_floor(stack.method, stack.shape):
             messages.append(too_few_permutations(label_of(stack.method), part.resamples[limited].max(initial=0), level))
         messages.append(_too_few_rows(stack, part, grouped))
+        if messages[-1] and not units and any(samples.thinned for samples in inspected.values()):
+            raise TooFewEffectiveRows(messages[-1])
     warn_of_failures(label_of(stacks[0].method), failed, len(results.pvalue), units, error=error)
     for message in dict.fromkeys(filter(None, messages)):
         warn(message)
-    warn_of_dependence(inspected, units if len(inspected) > 1 else "")
+    warn_of_pairing(inspected, units if len(inspected) > 1 else "")
     return results
 
 
@@ -139,8 +157,8 @@ def _execute(stacks: Sequence[Stack], seed: int, execution: Execution) -> list[R
 
 def run_once(test: AbstractMethod, samples: Samples, seed: int, memory_limit: float | None = None) -> Results:
     """`run` one test that has been set up. The results have no axis of trials, and hold the model that was fitted."""
-    stack = Stack(test, [samples.x], [samples.y], samples.design)
-    return take_trials(run([stack], seed, Execution.for_one_trial(memory_limit), inspected={0: samples}), 0)
+    stacks, execution = [stack_of(test, [samples])], Execution.for_one_trial(memory_limit)
+    return take_trials(run(stacks, seed, execution, inspected={0: samples}, least_pvalues=[samples.least_pvalue]), 0)
 
 
 def run_quietly(test: AbstractMethod, samples: Samples, seed: int, memory_limit: float | None = None) -> Results:
@@ -246,11 +264,11 @@ def _too_few_rows(stack: Stack, results: Results, grouped: bool) -> str | None:
     )
 
 
-def warn_of_dependence(inspected: Mapping[int, Samples], units: str = "", takes_design: bool = True) -> None:
-    """Warn once of each sign that rows are not independent. With `units`, say in which of the samples it was seen."""
+def warn_of_pairing(inspected: Mapping[int, Samples], units: str = "", takes_pairs: bool = True) -> None:
+    """Warn once of each sign that samples are not independent. With `units`, say in which of them it was seen."""
     seen: dict[str, list[int]] = defaultdict(list)
     for number, samples in inspected.items():
-        for message in dependence_warnings(samples, takes_design):
+        if message := pairing_warning(samples, takes_pairs):
             seen[message].append(number)
     for message, numbers in seen.items():
         where = f" Of the {len(inspected):,} {units} that were checked, this was seen in {listing(numbers, 5)}."

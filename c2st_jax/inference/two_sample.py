@@ -7,8 +7,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from c2st_jax.core.arguments import ClassifierLike, Data, Labels, MethodLike
+from c2st_jax.core.arguments import ClassifierLike, Data, Features, Labels, MethodLike
 from c2st_jax.core.method import Details
+from c2st_jax.core.notes import recalling, taking_notes
 from c2st_jax.core.protocols import Classifies
 from c2st_jax.core.random import Seed, as_seed
 from c2st_jax.data.samples import Samples, as_samples
@@ -34,6 +35,8 @@ def two_sample_test(
     groups: Labels = None,
     paired: Hashable = False,
     strata: Labels = None,
+    independent: bool = False,
+    features: Features = None,
     memory_limit: float | None = None,
     **fields: object,
 ) -> Result:
@@ -43,19 +46,23 @@ def two_sample_test(
     tuning. `explain()` on the result then says where the samples differ.
 
     Args:
-        x: the first sample: an (n, d) array or a DataFrame. A 1-D array is one feature.
+        x: the first sample: an (n, d) array, a DataFrame or a list of texts. A 1-D array is one feature.
         y: the second sample, with the same features and any number of rows.
         method: a name from `c2st_jax.methods.NAMES`, a method object, or a scikit-learn classifier.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
         nan_policy: "raise", "omit" (drop the rows) or "propagate" (a NaN p-value). In a DataFrame,
             missingness is a feature unless this is "omit".
-        columns: the columns to use: a name or a list of names, or positions for an array.
+        columns: the columns to use: a name or a list of names, or positions for an array. By default all are, except
+            ids, counters, timestamps and constants of each run.
         exclude: the columns to leave out, in the same form.
         groups: (labels of x's rows, labels of y's rows), or a column's name, when rows are dependent.
         paired: True if row i of x goes with row i of y, or the name of a column of ids to pair the rows by.
         strata: (labels of x's rows, labels of y's rows), or one or more columns' names. The test then asks whether
             the samples differ within the strata, whatever their mix. Hotelling's test and the classifiers see only
             a change that the strata share.
+        independent: True vouches that the rows are independent, so that none is thinned or dropped as a copy.
+        features: a function from rows to an array, such as a sentence embedding, whose output is tested in their place.
+            It is called once, on the rows of all the samples in a random order.
         memory_limit: the bytes that the test may need before it is refused; by default the device's.
         **fields: fields of the method, such as `permutations=9999`.
 
@@ -70,21 +77,26 @@ def two_sample_test(
         >>> cj.two_sample_test(x, y, "ks").pvalue < 1e-6
         True
     """
-    chosen, given = with_flat_rows(as_method(method, fields), x, y)
+    chosen = as_method(method, fields)
+    chosen, given = with_flat_rows(chosen, x, y) if features is None else (chosen, [x, y])
     seed = as_seed(rng)
-    samples = as_samples(
-        *given,
-        nan_policy=nan_policy,
-        columns=columns,
-        exclude=exclude,
-        groups=groups,
-        paired=paired,
-        strata=strata,
-        seed=seed,
-    )
-    test = set_up(suited_to(chosen, samples), samples.shape)
-    results = run_once(test, samples, seed, memory_limit)
-    return _as_result(KeptTest.of(test, samples, seed, memory_limit), results)
+    with taking_notes() as notes:
+        samples = as_samples(
+            *given,
+            nan_policy=nan_policy,
+            columns=columns,
+            exclude=exclude,
+            groups=groups,
+            paired=paired,
+            strata=strata,
+            independent=independent,
+            features=features,
+            seed=seed,
+        )
+    with recalling(notes):
+        test = set_up(suited_to(chosen, samples), samples.shape)
+        results = run_once(test, samples, seed, memory_limit)
+    return _as_result(KeptTest.of(test, samples, seed, memory_limit), results, tuple(notes))
 
 
 def c2st(x: Data, y: Data, classifier: ClassifierLike = "nn", *, rng: Seed = None, **options: object) -> C2STResult:
@@ -121,12 +133,18 @@ def c2st(x: Data, y: Data, classifier: ClassifierLike = "nn", *, rng: Seed = Non
     return result
 
 
-def _as_result(kept: KeptTest, results: Results) -> Result:
+def _as_result(kept: KeptTest, results: Results, notes: tuple[str, ...]) -> Result:
     test, samples = kept.test, kept.samples
     details = _with_row_counts({name: plain(value) for name, value in results.details.items()}, samples)
     n, m = samples.given
     heading = f"{test.title} on {n:,} and {m:,} rows{samples.design.describe()}"
-    fields = {"n": n, "m": m, "_heading": heading, "_explain": functools.partial(explain, kept, results)}
+    fields = {
+        "n": n,
+        "m": m,
+        "notes": notes,
+        "_heading": heading,
+        "_explain": functools.partial(explain, kept, results),
+    }
     # A subclass with a test of its own may report no accuracy.
     if not (isinstance(test, Classifies) and details.keys() >= {"accuracy", "recall", "rows_tested"}):
         return Result._of(test, results, kept.seed, details=details, **fields)
@@ -155,6 +173,7 @@ def _with_row_counts(details: Details, samples: Samples) -> Details:
     """Add what became of the rows of x and of y. A user's method may report anything, under any name."""
     details = {"rows_used": (len(samples.x), len(samples.y))} | details
     counts = {name: details[name] for name in ("rows_used", "rows_tested") if np.shape(details.get(name, ())) == (2,)}
-    used = counts.get("rows_used", (len(samples.x), len(samples.y)))
+    used = np.minimum(counts.get("rows_used", samples.used), samples.used)
+    counts |= {"rows_used": used} if "rows_used" in counts else {}
     counts |= {"rows_omitted": samples.omitted, "rows_unused": np.subtract(samples.given, used) - samples.omitted}
     return details | {name: (int(of_x), int(of_y)) for name, (of_x, of_y) in counts.items()}

@@ -28,7 +28,8 @@ _DRAWS_A_BLOCK = 50
 class NumpyMethod(HostMethod, WrapsCode):
     """A test written in plain Python, such as SciPy's, as a method. In a study it sees the same draws as the others.
 
-    Studies and batches run it in a process for each core. An exception makes a failed trial.
+    Studies and batches run it in a process for each core. An exception makes a failed trial. With `paired=`, row i of
+    x goes with row i of y, and the function must be a paired test, such as `ttest_rel`.
 
     Attributes:
         function: called as `function(x, y, **params)`, on NumPy arrays that are 1-D when there is one feature. It also
@@ -44,6 +45,8 @@ class NumpyMethod(HostMethod, WrapsCode):
         >>> cj.two_sample_test(x, y, method).pvalue < 1e-6
         True
     """
+
+    schemes = ("independent", "pairs")
 
     function: Callable[..., object] = static(rule=CALLABLE)
     params: dict[str, object] | None = static(default=None, rule=PARAMS)

@@ -152,3 +152,10 @@ def rank_cosines(midranks: Array, count: int) -> Array:
     """Return cos(pi j u) for j from 1 to `count` and (d, rows) midranks u, as (d, count, rows)."""
     # These are orthogonal on (0, 1), and play the part of the polynomials in Neyman's (1937) smooth test.
     return sin_cos(math.pi * xp.arange(1, count + 1, dtype=xp.float32)[None, :, None] * midranks[:, None])[1]
+
+
+def signed_ranks(differences: np.ndarray) -> np.ndarray:
+    """Return twice the mid-rank, less one, of each size among those that are not zero, with the difference's sign."""
+    sizes = np.abs(differences)
+    ordered = np.sort(sizes[sizes > 0])
+    return np.sign(differences) * (ordered.searchsorted(sizes) + ordered.searchsorted(sizes, "right"))

@@ -24,6 +24,10 @@ PROBE_ROWS = 27
 WILD = 32.0
 # Wild values are few, or all the same, as a sentinel is. A larger share than this is data of another scale.
 MOST_WILD = 0.2
+# Tails are heavy if this share of the values is wild, and their logarithms pass that bound by so much on average.
+# That mean is one over the tail index (Hill, 1975), and 1 for a Cauchy law.
+_HEAVY_SHARE = 0.08
+_HEAVY_EXCESS = 2.2
 # Smaller strata lose most of their spread with their centre: the rows of a pair become mirror images.
 _FEWEST_UNITS = 4
 
@@ -48,7 +52,14 @@ class Scaler(NamedTuple):
         if self.limit is None:
             return scaled
         excess = xp.abs(scaled) - self.limit[None]
-        return xp.where(excess > 0, xp.copysign(self.limit[None] + xp.log(1 + xp.abs(excess)), scaled), scaled)
+        pulled_in = self.limit[None] + self._slope * (xp.log(self._slope + xp.abs(excess)) - xp.log(self._slope))
+        return xp.where(excess > 0, xp.copysign(pulled_in, scaled), scaled)
+
+    @property
+    def _slope(self) -> Array:
+        """The factor on the logarithm. It is below 1 only for heavy tails, where most values are past the limit."""
+        assert self.limit is not None
+        return xp.where((self.limit > 0) & (self.limit < 0.5), self.limit, 1)[None]
 
     def on_host(self, rows: np.ndarray) -> np.ndarray:
         """Scale a NumPy array outside any test, in its own precision."""
@@ -58,7 +69,8 @@ class Scaler(NamedTuple):
     def inverse(self, scaled: Array) -> Array:
         if self.limit is not None:
             excess = xp.abs(scaled) - self.limit[None]
-            scaled = xp.where(excess > 0, xp.copysign(self.limit[None] + xp.expm1(excess), scaled), scaled)
+            sizes = self.limit[None] + self._slope * xp.expm1(xp.minimum(excess / self._slope, 80))
+            scaled = xp.where(excess > 0, xp.copysign(sizes, scaled), scaled)
         return self.centre[None] + scaled * xp.where(self.gain > 0, 1 / self.gain, 0)[None]
 
 
@@ -93,6 +105,17 @@ def fit_on_host(rows: np.ndarray) -> Scaler:
         return _fit_around(middle, values, xp.ones(len(rows), bool), len(rows), per_feature=True)
 
 
+def has_heavy_tails(rows: np.ndarray) -> bool:
+    """Return whether the resistant scaler would put some column of these rows on a logarithmic scale."""
+    some = rows[:: len(rows) // 2048 + 1].astype(np.float64)
+    with np.errstate(all="ignore"):
+        quartiles = np.sort(some[:: len(some) // 32 + 1], axis=0)
+        middle_half = quartiles[3 * len(quartiles) // 4] - quartiles[len(quartiles) // 4]
+        suspects = some[:, (np.ptp(some, axis=0) > WILD**2 * middle_half) & (middle_half > 0)]
+        limits = fit_on_host(suspects).limit if suspects.size else None
+    return limits is not None and bool(((limits > 0) & (limits < 0.5)).any())
+
+
 def _fit_around(middle: Array, rows: Array, real: Array, count: Count, per_feature: bool) -> Scaler:
     dtype = rows.dtype
     offsets = xp.where(real[:, None], rows - middle[None], 0)
@@ -101,10 +124,19 @@ def _fit_around(middle: Array, rows: Array, real: Array, count: Count, per_featu
     # The typical deviation is the geometric mean of those that are not zero, so flags and sparse counts have one.
     # The bits of a float, read as an integer, are nearly its logarithm.
     integer = np.dtype(f"int{8 * dtype.itemsize}")
-    mean_bits = sizes.view(integer).astype(dtype).sum(0) / xp.maximum((sizes > 0).astype(dtype).sum(0), 1)
+    bits = sizes.view(integer).astype(dtype)
+    mean_bits = bits.sum(0) / xp.maximum((sizes > 0).astype(dtype).sum(0), 1)
     typical = _or_one(mean_bits.astype(integer).view(dtype))
     largest = sizes.max(0)
-    wild_count = ((sizes > WILD * typical[None]) & (sizes < largest[None])).astype(dtype).sum(0)
+    wild = (sizes > WILD * typical[None]) & (sizes < largest[None])
+    wild_count = wild.astype(dtype).sum(0)
+    wild_bits = xp.where(wild, bits, 0).sum(0) / xp.maximum(wild_count, 1)
+    log_wild = xp.log(_or_one(wild_bits.astype(integer).view(dtype)))
+    excess = xp.clip(log_wild - xp.log(WILD * typical), 0, 10)
+    # Heavy tails go on far beyond their wild values' middle, as a second scale does not.
+    is_heavy = (wild_count > _HEAVY_SHARE * count) & (excess > _HEAVY_EXCESS)
+    is_heavy &= xp.log(_or_one(largest)) - log_wild > excess
+    core = typical * xp.exp(-excess)
     typical = xp.where(wild_count > MOST_WILD * count, largest, typical)
 
     tame = (sizes <= WILD * typical[None]) & real[:, None]
@@ -119,7 +151,15 @@ def _fit_around(middle: Array, rows: Array, real: Array, count: Count, per_featu
         spread = xp.broadcast_to(_or_one(xp.sqrt(((spread / widest) ** 2).sum() / varying) * widest), mean.shape)
         extent = xp.broadcast_to(_or_one(extent.max()), mean.shape)
     gain = xp.where(spread > 0, 1 / spread, 0)
-    return Scaler(middle + mean * typical, gain, 2 * extent * gain)
+    if not per_feature:
+        return Scaler(middle + mean * typical, gain, 2 * extent * gain)
+    # Heavy tails are put on a logarithmic scale from their core outward, at about unit variance.
+    limit = 1 / (1 + excess)
+    return Scaler(
+        middle + xp.where(is_heavy, 0, mean * typical),
+        xp.where(is_heavy, limit / core, gain),
+        xp.where(is_heavy, limit, 2 * extent * gain),
+    )
 
 
 def _remedian(values: Array) -> Array:

@@ -26,7 +26,7 @@ def draw_report(table: pd.DataFrame, columns: pd.DataFrame, tolerance: float) ->
 def draw_timeline(table: pd.DataFrame, tolerance: float, ax: Axes | None) -> Figure:
     ax = axes_or_new(ax)
     places = np.arange(len(table))
-    drifted = table.drifted.to_numpy()
+    drifted = table.drifted.to_numpy(bool, na_value=False)
     ax.plot(places, table.estimate, color=GREY, linewidth=1)
     for chosen, colour, label in ((drifted, RED, "drifted"), (~drifted, PALE_BLUE, "no drift found")):
         if chosen.any():

@@ -111,6 +111,8 @@ def draw_change(columns: Sequence[Column], title: str, ax: Axes) -> None:
     """Draw one or two columns, under the words that describe their change."""
     if len(columns) == 2:
         draw_pair(columns[0], columns[1], ax)
+    elif columns[0].texts is not None:
+        _draw_words(columns[0], ax)
     elif is_categorical(columns[0]):
         _draw_bars(columns[0], ax)
     else:
@@ -120,8 +122,8 @@ def draw_change(columns: Sequence[Column], title: str, ax: Axes) -> None:
 
 def draw_single(column: Column, ax: Axes, as_chance: bool) -> None:
     """Draw both samples' histograms, and over them which sample each value favours."""
-    if is_categorical(column):
-        _draw_bars(column, ax)
+    if column.texts is not None or is_categorical(column):
+        (_draw_bars if column.texts is None else _draw_words)(column, ax)
         return
     scale = _Scale.of(column)
     values, label, centre = _balance([column], [scale], _LINE_CELLS, as_chance)
@@ -151,6 +153,18 @@ def _draw_bars(column: Column, ax: Axes) -> None:
     for side, (sample, colour) in enumerate(_COLOURS.items()):
         ax.bar(np.arange(len(names)) + _SHIFTS[side], shares[side], 0.4, color=colour, label=sample)
     _name_ticks(ax.xaxis, names, column)
+    _label_shares(ax)
+
+
+def _draw_words(column: Column, ax: Axes) -> None:
+    words, counts = column.moved_words(_MOST_CATEGORIES)
+    if not words:  # Only the lengths are left to show.
+        _draw_histograms(column, ax)
+        return
+    for side, (sample, colour) in enumerate(_COLOURS.items()):
+        shares = counts[side] / max(np.count_nonzero(~np.isnan(column.sides[side])), 1)
+        ax.bar(np.arange(len(words)) + _SHIFTS[side], shares, 0.4, color=colour, label=sample)
+    _name_ticks(ax.xaxis, words, column)
     _label_shares(ax)
 
 

@@ -155,7 +155,7 @@ def with_checked_data(problem: Problem, methods: Mapping[str, Method]) -> tuple[
         raise TypeError(f"problem must be an instance. Write {problem.__name__}() in place of {problem.__name__}.")
     checked: Resample | JointResample
     if isinstance(problem, JointResample):
-        samples = as_joint_sample(problem.x, problem.y, "propagate")
+        samples = as_joint_sample(problem.x, problem.y, "propagate", independent=True)
         cut = samples.design.second_variable
         checked = dataclasses.replace(problem, x=samples.x[:, :cut], y=samples.x[:, cut:])
     elif isinstance(problem, Resample):
@@ -164,7 +164,10 @@ def with_checked_data(problem: Problem, methods: Mapping[str, Method]) -> tuple[
         given, row_shape = flatten_rows([problem.x, y])
         if row_shape is not None:
             methods = {label: for_row_shape(method, row_shape) for label, method in methods.items()}
-        samples = as_samples(*given, nan_policy="propagate", paired=has_y and problem.paired)
+        # Each trial draws its rows at random, which is all the independence that it needs.
+        samples = as_samples(
+            *given, nan_policy="propagate", paired=has_y and problem.paired, independent=True, keeps_all=not has_y
+        )
         checked = dataclasses.replace(problem, x=samples.x, y=samples.y if has_y else None, paired=bool(problem.paired))
     else:
         return ProblemWithMethods(problem, methods), False

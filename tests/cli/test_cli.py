@@ -189,7 +189,8 @@ def test_a_column_with_three_values(visits, c2st, tmp_path):
     printed = json.loads(c2st(*test, "--json")[1])
     assert printed["sizes"] == {f"region = {name}": 20 for name in "abc"}
     assert {(line["x"][-1], line["y"][-1]) for line in printed["pairwise"][:2]} == {("a", "b"), ("b", "c")}
-    assert "for two samples" in c2st(*test, "--paired")[2]
+    assert "for two samples" in c2st(*test, "--strata", "height")[2]
+    assert "as repeated measures" in c2st(*test, "--paired")[1]
 
 
 def test_pairs_by_position_are_never_shifted_in_silence(visits, c2st, tmp_path):
@@ -199,7 +200,7 @@ def test_pairs_by_position_are_never_shifted_in_silence(visits, c2st, tmp_path):
     assert "would shift the pairs" in c2st("test", "long.csv", "--by", "visit", "--paired", "--nan-policy", "omit")[2]
     for name, frame, blank in zip("ab", visits, (3, 55), strict=True):
         (tmp_path / f"{name}.csv").write_text("\n".join("" if i == blank else str(v) for i, v in frame.weight.items()))
-    assert "skipped the blank lines" in c2st("test", "a.csv", "b.csv", "--paired", "--method", "hotelling")[2]
+    assert "blank lines of a.csv" in c2st("test", "a.csv", "b.csv", "--paired", "--method", "hotelling")[1]
 
 
 def test_decimal_commas_beside_text_columns(visits, c2st):

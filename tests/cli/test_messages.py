@@ -23,21 +23,26 @@ def test_arguments_survive_nesting_and_pickling(kind):
 
 
 def test_a_warning_points_at_the_callers_line():
-    x = pd.DataFrame({"id": range(60), "v": np.random.default_rng(0).normal(size=60)})
-    with pytest.warns(UserWarning, match="exclude='id'") as caught:
-        cj.two_sample_test(x, x[:50] + 60, "hotelling")
+    with pytest.warns(UserWarning, match="never reject") as caught:
+        cj.two_sample_test(*np.random.default_rng(0).normal(size=(2, 60)), "hotelling", permutations=9)
     assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(
     ("command", "advice"),
     [
-        ("test a.csv b.csv --method hotelling --columns row_id,v", "pass --exclude 'Row Id' to leave"),
-        ("test a.csv b.csv --method hotelling --columns v,walk", "Pass --groups to label"),
-        ("test a.csv b.csv --method ks", "with --columns, and drop its missing values with --nan-policy omit."),
+        ("test a.csv b.csv --method hotelling --independent", "name them in --columns to test them"),
+        (
+            "test a.csv b.csv --method hotelling --columns v,walk",
+            "labelled by --groups. If they are independent after all, pass --independent.",
+        ),
+        (
+            "test a.csv b.csv --method ks --independent",
+            "with --columns, and drop its missing values with --nan-policy omit.",
+        ),
         ("test a.csv b.csv --method hotelling --columns v --set permutations=9", "Use --set permutations=999 or"),
-        ("test a.csv b.csv --method mmd_quadratic --set max_rows=9", "set --set max_rows=None."),
-        ("test a.csv b.csv --method c2st_knn --set null=gaussian", "Use --set null='exact'."),
+        ("test a.csv b.csv --method mmd_quadratic --set max_rows=9 --independent", "set --set max_rows=None."),
+        ("test a.csv b.csv --method c2st_knn --set null=gaussian --independent", "Use --set null='exact'."),
         ("test a.csv b.csv --method ks --columns v --groups pair --set null=exact", "use --set null='permutation'."),
         ("cause a.csv --columns v,holes", "Use --nan-policy omit"),
         ("cause a.csv b.csv --columns v,holes", "Use --nan-policy omit"),

@@ -89,7 +89,9 @@ def drift():
     numbers = dict.fromkeys(["pvalue", "adjusted_pvalue", "lower_bound", "estimate"], 0.01)
     table = pd.DataFrame([numbers | {"batch": NAME, "drifted": True, "rows": 9, "changed": (NAME,)}])
     changes = pd.DataFrame([dict.fromkeys(["batch", "column", "change", "before", "after"], NAME)])
-    return made_up(DriftReport, table=table, changes=changes, columns=pd.DataFrame({NAME: {NAME: 1.0}}), tolerance=0)
+    return made_up(
+        DriftReport, table=table, changes=changes, columns=pd.DataFrame({NAME: {NAME: 1.0}}), tolerance=0, notes=(NAME,)
+    )
 
 
 def ranking():
@@ -100,11 +102,11 @@ def ranking():
 
 def cause():
     scores = PairScores(*[0] * 7, seems_independent=False)
-    return made_up(CauseEffectResult, names=(NAME, "y"), interval=(1, 2), judge="mmd", _scores=scores)
+    return made_up(CauseEffectResult, names=(NAME, "y"), interval=(1, 2), judge="mmd", notes=(NAME,), _scores=scores)
 
 
 def batch():
-    return made_up(BatchResult, method=NAME, pvalue=np.ones(1), details={})
+    return made_up(BatchResult, method=NAME, pvalue=np.ones(1), details={}, notes=(NAME,))
 
 
 def benchmark():
@@ -113,7 +115,9 @@ def benchmark():
 
 
 PAGES = {
-    "test": lambda: made_up(KSampleResult, _heading=NAME, sizes={}, details=defaultdict(int))._repr_html_(),
+    "test": lambda: made_up(
+        KSampleResult, _heading=NAME, sizes={}, notes=(NAME,), details=defaultdict(int)
+    )._repr_html_(),
     "batch": lambda: batch()._repr_html_(),
     "study": lambda: invented([NAME])._repr_html_(),
     "benchmark": lambda: benchmark()._repr_html_(),

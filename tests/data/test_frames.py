@@ -8,14 +8,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from c2st_jax.data.encoder import FEW_LEVELS, MOST_GROUPS, Encoder
-from c2st_jax.data.samples import as_samples, as_variables, prepare
+from c2st_jax.data.prepared import prepare
+from c2st_jax.data.samples import as_samples, as_variables
 from c2st_jax.data.tables import select_columns
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("notes")]
 
 
 def encode(in_x, in_y, name="a"):
-    return as_samples(pd.DataFrame({name: in_x}), pd.DataFrame({name: in_y}))
+    return as_samples(pd.DataFrame({name: in_x}), pd.DataFrame({name: in_y}), independent=True)
 
 
 def pooled(encoded):
@@ -121,7 +122,7 @@ def test_codes_ignore_sample_and_order():
         }
     )
     order = rng.permutation(120)
-    first = as_samples(frame[:60], frame[60:])
+    first = as_samples(frame[:60], frame[60:], independent=True)
     second = as_samples(frame.iloc[order[:25]], frame.iloc[order[25:]])
     assert first.features == second.features
     assert_array_equal(pooled(first)[order], pooled(second))
@@ -200,9 +201,7 @@ def test_durations_are_seconds():
 @pytest.mark.parametrize(
     ("in_x", "in_y", "message"),
     [
-        ([1.0], [-np.inf], "y has infinity in column 'a'"),
-        ([Decimal("Infinity")], [1], "x has infinity"),
-        ([1, 2], ["1", "2"], "'a' holds numbers in x but text in y"),
+        ([1, 2], ["u", "v"], "'a' holds numbers in x but text in y"),
         (pd.Categorical(["u"]), [1], "'a' holds text in x but numbers in y"),
         (DAYS, pd.to_datetime(DAYS, utc=True), "'a' has dates with a time zone"),
         ([[1], [2]], [[1], [2]], "'a' holds lists"),
@@ -212,46 +211,3 @@ def test_durations_are_seconds():
 def test_bad_columns(in_x, in_y, message):
     with pytest.raises(ValueError, match=message):
         encode(in_x, in_y)
-
-
-SHUFFLED = np.random.default_rng(0).permutation(200)
-
-
-@pytest.mark.parametrize(
-    "values",
-    [
-        np.arange(200),
-        np.arange(200.0) % 100,
-        SHUFFLED,
-        2**62 + np.arange(200),
-        1.7e9 + 60.5 * np.arange(200),
-        pd.date_range("2024-01-01", periods=200, freq="h"),
-        [f"user-{i}" for i in SHUFFLED],
-        [str(i / 7) for i in SHUFFLED],
-    ],
-)
-def test_ids_and_timestamps_warn(values):
-    with pytest.warns(UserWarning, match="column 'a' .*exclude='a'"):
-        encode(values[:100], values[100:])
-
-
-def test_sparse_ids_warn_by_name():
-    with pytest.warns(UserWarning, match="row id"):
-        encode(SHUFFLED[:100] * 977, SHUFFLED[100:] * 977, name="order_id")
-
-
-def test_ordinary_columns_do_not_warn():
-    rng = np.random.default_rng(0)
-
-    def sample(shift):
-        return pd.DataFrame(
-            {
-                "reaction_time": np.sort(rng.normal(size=100)),
-                "far": np.sort(rng.normal(shift, size=100)),
-                "price": np.sort(rng.integers(10**7, size=100)),
-                "age": rng.integers(18, 90, size=100),
-                "born": pd.to_datetime(rng.integers(10**9, size=100), unit="s"),
-            }
-        )
-
-    assert as_samples(sample(0), sample(100)).x.shape == (100, 5)

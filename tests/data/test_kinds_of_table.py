@@ -15,7 +15,7 @@ from c2st_jax.data.samples import as_samples, as_variables
 from c2st_jax.inference.batch import _as_stacks, _each_pair
 from c2st_jax.problems import NumpySampler
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("notes")]
 
 FRAME = pd.DataFrame({"a": [1.0, 2, 3, 4], "b": [50.0, 60, 70, 80]})
 FORMS = {
@@ -39,7 +39,8 @@ def assert_alike(x, y, **options):
 
 
 def as_batches(xs, ys):
-    return np.array([(pair.x, pair.y) for pair in _each_pair(xs, ys, as_samples, "raise")]).swapaxes(0, 1)
+    _, pairs = _each_pair(xs, ys, None, {"nan_policy": "raise"})
+    return np.array([(pair.x, pair.y) for pair in pairs.values()]).swapaxes(0, 1)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -76,18 +77,12 @@ def test_so_are_frames_categories_and_a_samplers_draws():
     assert as_samples(np.float32([1, 2]), [1, 1e300]).y.max() == 1e300
 
 
-def test_values_that_went_through_float32_unseen_warn(rng):
-    x, y = rng.choice([0.1, 0.2, 0.3], (2, 50))
-    with pytest.warns(UserWarning, match="column 0 .* float32"):
-        as_samples(np.float64(np.float32(x)), y)
-
-
-@pytest.mark.parametrize("other", [[b"UP", "é".encode()], ["UP", "e\u0301"]])
+@pytest.mark.parametrize("other", [[b"UP", "é".encode()], ["UP", "e\u0301"], ["UP ", " é"]])
 def test_one_text_is_one_level(other):
     assert assert_alike(column(["UP", "é"]), column(other)).features == ["a=UP", "a=é"]
 
 
-@pytest.mark.parametrize("other", ["ZÜRICH", "Zürich ", "ZÃ¼rich"])
+@pytest.mark.parametrize("other", ["ZÜRICH", "ZÃ¼rich"])
 def test_levels_spelt_another_way_warn(other):
     with pytest.warns(UserWarning, match="'Zürich' in one sample"):
         as_samples(column(["Zürich", "Rome"]), column([other, "Rome"]))
@@ -101,13 +96,6 @@ def test_iso_dates_held_as_text_are_dates(written, dtype, rng):
     text = column(days.a.dt.strftime(written)).astype(dtype)
     assert assert_alike(text, days).features == ["a", "a is missing"]
     assert_array_equal(as_samples(text, text).x, as_samples(days, days).x)
-
-
-@pytest.mark.parametrize(("written", "stray"), [("%d/%m/%Y", "01/01/2024"), ("%Y-%m-%d", "unknown")])
-def test_other_dates_held_as_text_warn(written, stray, rng):
-    text = [*pd.date_range("2024-01-01", periods=40).strftime(written), stray]
-    with pytest.warns(UserWarning, match="mostly dates.*to_datetime"):
-        as_samples(column(rng.choice(text, 200)), column(text * 3))
 
 
 def test_the_year_9999_is_the_latest():
@@ -136,17 +124,6 @@ def test_orders_that_disagree_leave_plain_levels():
     assert assert_alike(x, y).features == ["a=u", "a=v"]
 
 
-@pytest.mark.parametrize("steps", [([0.31], [0.27]), ([0.31, 0.3], [0.27, 0.33]), (["old"], ["new"])])
-def test_a_setting_of_each_run_warns(steps, rng):
-    x, y = (pd.DataFrame({"mu": rng.normal(size=100), "step": np.repeat(own, 100 // len(own))}) for own in steps)
-    with pytest.warns(UserWarning, match="'step' holds a different constant.*exclude='step'"):
-        as_samples(x, y)
-    as_samples(x, y.assign(step=x.step))
-    if x.step.dtype == float:
-        with pytest.warns(UserWarning, match="column 1 holds a different constant"):
-            as_samples(x.to_numpy(), y.to_numpy())
-
-
 def test_each_pair_and_column_of_a_batch_has_its_own_precision():
     wide = np.array([0.1, 0.2, 0.3])
     assert_array_equal(*as_batches([np.float32(wide), wide], [wide, wide]))
@@ -172,7 +149,7 @@ def test_dates_and_booleans_in_two_forms():
     ("cells", "omitted"),
     [
         (pa.array(["a", "b", None]).dictionary_encode(), 4),
-        (pa.array([1.5, np.inf, None]).dictionary_encode(), 8),
+        (pa.array([1.5, np.inf, None]).dictionary_encode(), 4),
         (pa.array([1, 2, None], pa.decimal128(5, 2)), 4),
         (pa.array([b"a", b"b", None]), 4),
         (pa.array([1, 2, None], pa.time32("s")), 4),

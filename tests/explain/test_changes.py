@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:column .* (constant|timestamp)",
 
 
 def scan(x, y, **options):
-    samples = as_samples(x, y, **options)
+    samples = as_samples(x, y, independent=True, keeps_all=True, **options)
     columns = columns_of(np.concatenate([samples.x, samples.y]), len(samples.x), samples.sources, samples.encoder)
     return tabulate(find_changes(columns, np.random.default_rng(0), samples.design.group))[0]
 
@@ -32,7 +32,7 @@ def people(rng, rows=600, west=0.1):
 def test_redundant_blatant_columns_all_come_first(name, rng):
     x, y = rng.normal(size=(2, 200, 10))
     x[:, 7:], y[:, 7:] = 0, 1
-    features = cj.two_sample_test(x, y, name, rng=0).explain().features
+    features = cj.two_sample_test(x, y, name, columns=range(10), rng=0).explain().features
     assert features.feature[:3].tolist() == [7, 8, 9]
     assert features.importance[:3].min() > 0.95 > 0.2 > features.importance[3]
     assert features.loc[0, ["median_x", "median_y", "iqr_x", "missing_y"]].tolist() == [0, 1, 0, 0]

@@ -107,3 +107,10 @@ def test_sbibm_score_agrees_with_scikit_learn(data_folder):
     x = pd.read_csv(data_folder / "sbibm/two_moons/num_observation_1/reference_posterior_samples.csv.bz2").to_numpy()
     x, y = x[:5000], x[5000:] + 0.5 * x.std(0)
     assert cj.sbibm_c2st(x, y, rng=0).accuracy == pytest.approx(scikit_score(x, y), abs=0.02)
+
+
+@pytest.mark.costly
+def test_the_sbibm_score_of_equal_laws_is_a_half_at_unequal_sizes(rng):
+    result = cj.sbibm_c2st(rng.normal(size=1800), rng.normal(size=200), rng=0)
+    assert result.accuracy == pytest.approx(0.5, abs=0.1)
+    assert "cut to 200 random rows" in str(result)

@@ -23,9 +23,9 @@ def test_each_column_drops_only_its_own_holes(form, rng):
     x[x[:, 0] > 0, 1], y[0, 1] = np.nan, np.inf
     table = by_feature(form(x), form(y), nan_policy="omit").sort_index()
     kept = x[x[:, 0] <= 0, 1]
-    expected = [stats.ks_2samp(x[:, 0], y[:, 0]).pvalue, stats.ks_2samp(kept, y[1:, 1]).pvalue]
+    expected = [stats.ks_2samp(x[:, 0], y[:, 0]).pvalue, stats.ks_2samp(kept, y[:, 1]).pvalue]
     np.testing.assert_allclose(table.pvalue, expected, rtol=1e-3)
-    assert table[["n", "m"]].to_numpy().tolist() == [[200, 200], [len(kept), 199]]
+    assert table[["n", "m"]].to_numpy().tolist() == [[200, 200], [len(kept), 200]]
 
 
 def test_holes_move_only_the_missingness(rng):

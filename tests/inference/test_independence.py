@@ -150,7 +150,7 @@ def test_the_plot_finds_the_dependent_features(rng):
 
 def test_missing_values(rng):
     x, y = rng.normal(size=(2, ROWS + 2))
-    x[3], y[5] = np.nan, np.inf
+    x[3], y[5] = np.nan, np.nan
     with pytest.raises(ValueError, match=r"x has NaN.*row 3"):
         cj.independence_test(x, y)
     options = {"method": "hotelling", "permutations": 199, "rng": 0}
@@ -168,7 +168,7 @@ def test_missing_values(rng):
         (np.arange(9), np.arange(9), "ks", "multivariate method"),
         (np.arange(5), np.arange(5), "c2st_nn", "needs no split"),
         (np.eye(9), np.arange(9), "hotelling", "more rows than"),
-        (pd.Series(range(9)), pd.Series(range(9))[::-1], "auto", "different indexes"),
+        (pd.Series(range(9)), pd.Series(range(9), range(1, 10)), "auto", "different indexes"),
     ],
 )
 def test_bad_input(x, y, method, message):
@@ -176,15 +176,14 @@ def test_bad_input(x, y, method, message):
         cj.independence_test(x, y, method)
 
 
-def test_dependent_rows_warn(rng):
+def test_dependent_rows_are_refused_or_count_once(rng):
     walks, values = rng.normal(size=(2, 300, 3)).cumsum(1), rng.normal(size=(2, 100, 3))
     trend = np.arange(900.0).reshape(300, 3)
     for x, y in (walks, (trend, walks[0]), (walks[0], np.abs(walks[1]).cumsum(0))):
-        with pytest.warns(UserWarning, match="serially correlated"):
+        with pytest.raises(ValueError, match="both x and y are serially dependent"):
             cj.independence_test(x, y, "hotelling")
     for rows in (np.arange(300) // 3, rng.integers(100, size=300)):
-        with pytest.warns(UserWarning, match="repeated"):
-            cj.independence_test(*values[:, rows], "hotelling")
+        assert cj.independence_test(*values[:, rows], "hotelling").details["rows_unused"] == 300 - len(set(rows))
     assert pvalues("hotelling", [(trend, trend + 100 * rng.normal(size=(300, 3)))]) == 0.001  # only sorted
 
 

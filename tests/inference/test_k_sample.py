@@ -113,11 +113,12 @@ def test_a_pair_that_is_too_small_alone_loses_no_other(rng):
 
 def test_labels_of_one_table_in_another_order_or_missing(sites):
     table = pd.concat(sites, names=["site"]).reset_index("site").reset_index(drop=True)
-    with pytest.warns(UserWarning, match="their index is in another order"):
-        cj.k_sample_test(table[::-1], "hotelling", by="site", groups=pd.Series(range(480)), rng=0)
+    result = cj.k_sample_test(table[::-1], "hotelling", by="site", groups=pd.Series(range(480)), rng=0)
+    assert "by their index" in result.notes[0]
     table.loc[:9, "site"] = None
-    with pytest.warns(UserWarning, match="missing in 10 rows"):
-        assert cj.k_sample_test(table, "hotelling", by="site", columns="age", nan_policy="omit", rng=0).n == 470
+    result = cj.k_sample_test(table, "hotelling", by="site", columns="age", nan_policy="omit", rng=0)
+    assert result.n == 470
+    assert "missing in 10 rows" in result.notes[0]
 
 
 def test_bad_input_is_refused(sites):
@@ -127,10 +128,10 @@ def test_bad_input_is_refused(sites):
         (table, {}, "name the column that tells them apart with by"),
         (table, {"by": "city"}, "by='city' is not a column"),
         (table, {"by": "income"}, "'income' is missing in"),
-        (sites | {"Rome": sites["Lyon"][:2]}, {}, "sample 'Rome' has only 2 rows"),
+        (sites | {"Rome": sites["Lyon"][:1]}, {}, "sample 'Rome' has only 1 rows"),
         (sites | {"Rome": sites["Lyon"].drop(columns="age")}, {}, "'age'"),
         (sites, {"method": "me"}, "me cannot test more than two samples. Use one of auto"),
-        (sites, {"paired": True}, "paired= is not taken here"),
+        (sites, {"strata": "age"}, "strata= is not taken here"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             cj.k_sample_test(samples, **options)

@@ -84,8 +84,8 @@ def test_identical_pairs_have_a_pvalue_of_one(visits):
 def test_ids_pair_rows_in_any_order_and_report_the_unmatched(visits):
     before, after = visits
     expected = paired(before[5:], after[5:], exclude="id")
-    with pytest.warns(UserWarning, match="5 rows of x and 0 of y have no partner"):
-        result = paired(before, after[5:].sample(frac=1, random_state=0), paired="id")
+    result = paired(before, after[5:].sample(frac=1, random_state=0), paired="id")
+    assert result.notes == ("5 rows of x have no partner, and were left out.",)
     assert result.statistic == pytest.approx(expected.statistic, rel=1e-3)
     assert (result.n, result.m, result.details["rows_unused"]) == (120, 115, (5, 0))
 
@@ -97,8 +97,7 @@ def test_missing_and_long_ids(rng):
     before, after = (frame.assign(id=[None, None, *range(38)]) for frame in (before, after))
     with pytest.raises(ValueError, match="missing labels for x"):
         paired(before, after, paired="id")
-    with pytest.warns(UserWarning, match="2 rows of x and 2 of y have no partner"):
-        assert paired(before, after, paired="id", nan_policy="omit").statistic == paired(x[2:], y[2:]).statistic
+    assert paired(before, after, paired="id", nan_policy="omit").statistic == paired(x[2:], y[2:]).statistic
 
 
 def test_a_missing_value_omits_its_whole_pair(rng):
@@ -112,8 +111,8 @@ def test_a_missing_value_omits_its_whole_pair(rng):
 def test_rows_that_cannot_be_paired_are_refused(visits):
     before, after = visits
     for y, options, message in [
-        (after[1:], {}, "as many rows of y as of x; got 120 and 119.*paired='id'"),
-        (after[::-1], {}, r"different indexes.*y.loc\[x.index\]"),
+        (after[1:].drop(columns="id"), {}, "as many rows of y as of x; got 120 and 119.*paired='id'"),
+        (after.set_axis(after.index + 1).drop(columns="id"), {}, r"different indexes.*y.loc\[x.index\]"),
         (after.assign(id="p1"), {"paired": "id"}, "y has several rows for the units 'p1'"),
         (after.assign(id=range(120)), {"paired": "id"}, "No unit is in both samples"),
         (after, {"paired": "unit"}, "paired='unit' is not a column"),

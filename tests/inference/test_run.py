@@ -18,10 +18,6 @@ from c2st_jax.inference.fitted import Fitted, Fold, cross_fit
 from c2st_jax.inference.run import MOST_ADDED_PERMUTATIONS, permutations_for, run_quietly, set_up
 
 
-def walk(rng):
-    return rng.normal(size=(300, 2)).cumsum(0), rng.normal(size=(300, 2))
-
-
 def copies(rng):
     x = rng.normal(size=(100, 2))
     return x, rng.permutation(x)
@@ -43,37 +39,28 @@ def a_setting(rng):
 def said(call):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        call()
-    return sorted({str(warning.message).replace("sample 'x'", "x").replace("sample 'y'", "y") for warning in caught})
+        messages = [*getattr(call(), "notes", ()), *(str(warning.message) for warning in caught)]
+    return sorted({message.replace("sample 'x'", "x").replace("sample 'y'", "y") for message in messages})
 
 
 @pytest.mark.parametrize(
     ("draw", "method", "words"),
     [
-        (walk, "hotelling", "serially correlated"),
-        (copies, "hotelling", "shared rows"),
+        (copies, "hotelling", "are those of x"),
         (in_step, "hotelling", "look paired"),
-        (repeats, "hotelling", "repeated in x"),
-        (a_setting, "hotelling", "like a setting"),
+        (repeats, "hotelling", "copies of others"),
+        (a_setting, "hotelling", "a constant of each run"),
         (lambda rng: rng.normal(size=(2, 20, 2)), cj.methods.Hotelling(permutations=10), "never reject"),
         (lambda rng: rng.normal(size=(2, 4, 1)), "c2st_knn", "too few to reject"),
     ],
 )
-def test_the_same_data_get_the_same_warnings(draw, method, words, rng):
+def test_the_same_data_get_the_same_notes_and_warnings(draw, method, words, rng):
     x, y = draw(rng)
     single = said(lambda: cj.two_sample_test(x, y, method, rng=0))
     assert any(words in message for message in single)
     assert said(lambda: cj.k_sample_test({"x": x, "y": y}, method, rng=0)) == single
     assert said(lambda: cj.batch_test(x[None], y[None], method, rng=0)) == single
     assert said(lambda: cj.batch_test([pd.DataFrame(x)], [pd.DataFrame(y)], method, rng=0)) == single
-
-
-def test_a_batch_warns_once_and_names_the_pairs(rng):
-    xs, ys = rng.normal(size=(2, 10, 300, 2))
-    xs[[3, 7]] = xs[[3, 7]].cumsum(1)
-    (message,) = said(lambda: cj.batch_test(xs, ys, "hotelling", rng=0))
-    assert "serially correlated" in message
-    assert message.endswith("Of the 10 pairs that were checked, this was seen in 3, 7.")
 
 
 @pytest.mark.parametrize("paired", [False, True])

@@ -42,14 +42,13 @@ def test_a_column_in_only_one_frame_is_named(rng):
         cj.two_sample_test(people(rng), people(rng).drop(columns="team"))
 
 
-def test_row_ids_warn_and_can_be_excluded(rng, recwarn):
+def test_row_ids_are_left_out_as_if_excluded(rng, recwarn):
     x, y = (pd.DataFrame({"id": np.arange(start, start + 100), "v": rng.normal(size=100)}) for start in (0, 100))
     alone = cj.two_sample_test(x.v, y.v, "hotelling", rng=0).pvalue
     assert cj.two_sample_test(x, y, "hotelling", exclude="id", rng=0).pvalue == alone
     assert cj.two_sample_test(x.to_numpy(), y.to_numpy(), "hotelling", columns=[1], rng=0).pvalue == alone
+    assert cj.two_sample_test(x, y, "hotelling", rng=0).pvalue == alone
     assert not recwarn
-    with pytest.warns(UserWarning, match="'id'.*exclude="):
-        cj.two_sample_test(x, y, "hotelling")
 
 
 def test_a_rank_test_says_what_to_do_with_missing_values(rng):
@@ -60,11 +59,10 @@ def test_a_rank_test_says_what_to_do_with_missing_values(rng):
     assert result.details["rows_omitted"] == (0, y.age.isna().sum())
 
 
-@pytest.mark.parametrize("noise", [0, 1e-6])
-def test_a_copy_warns_and_its_accuracy_is_not_clipped(noise, rng):
+def test_a_near_copy_warns_and_its_accuracy_is_not_clipped(rng):
     x = rng.normal(size=(400, 5))
     with pytest.warns(UserWarning, match="(?i)share|cop"):
-        result = cj.c2st(x, x + noise * rng.normal(size=x.shape), "knn", k=1, rng=0)
+        result = cj.c2st(x, x + 1e-6 * rng.normal(size=x.shape), "knn", k=1, rng=0)
     assert result.accuracy < 0.4  # a held-out row's nearest neighbour is its twin in the other sample
 
 
@@ -81,15 +79,6 @@ def chains(rng, d, length=25):
 CHAINS = np.repeat(np.arange(20), 25), np.repeat(np.arange(20, 40), 25)
 
 
-def test_dependent_rows_warn_unless_grouped(rng, recwarn):
-    repeated, fresh = np.repeat(rng.normal(size=(50, 2)), 10, axis=0), rng.normal(size=(500, 2))
-    cj.two_sample_test(chains(rng, 2), chains(rng, 2), "hotelling", groups=CHAINS)
-    assert not recwarn
-    for pair in ((chains(rng, 2), chains(rng, 2)), (repeated, fresh)):
-        with pytest.warns(UserWarning, match="groups="):
-            cj.two_sample_test(*pair, "hotelling")
-
-
 @pytest.mark.parametrize("name", quick_only(DISTINCT, ["hotelling"], costly=["c2st_knn", "ks"]))
 def test_groups_hold_the_level_on_chains_and_keep_power(name, rng):
     def pvalue(shift):
@@ -101,8 +90,9 @@ def test_groups_hold_the_level_on_chains_and_keep_power(name, rng):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_without_groups_the_same_chains_fail_the_check(rng):
-    assert not holds_level([cj.two_sample_test(chains(rng, 2), chains(rng, 2), "hotelling").pvalue for _ in range(50)])
+def test_vouched_for_the_same_chains_fail_the_check(rng):
+    pairs = [(chains(rng, 2), chains(rng, 2)) for _ in range(50)]
+    assert not holds_level([cj.two_sample_test(*pair, "hotelling", independent=True).pvalue for pair in pairs])
 
 
 def test_groups_of_different_sizes_give_one_row_each(rng):
@@ -159,7 +149,8 @@ def test_feature_tests_name_levels_and_missingness(rng):
 def test_one_small_group_does_not_cost_the_others_their_rows(rng):
     labels = np.r_[np.repeat(np.arange(20), 25), 99]
     result = cj.two_sample_test(*rng.normal(size=(2, 501)), "hotelling", groups=(labels, labels + 100))
-    assert result.details["rows_unused"] == (1, 1)
+    assert result.details["rows_unused"] == (0, 0)
+    assert result.explain().rows.shape[0] == 1002
 
 
 def test_too_few_groups_to_ever_reject_warn(rng):

@@ -18,9 +18,11 @@ from c2st_jax.apps.causal.scoring import FEWEST_LEVELS, FIT_LEVEL, JUDGES, PairS
 from c2st_jax.core.errors import Argument, Message, naming, warn
 from c2st_jax.core.fields import NONE, at_least, one_of
 from c2st_jax.core.limits import MOST_GENERATORS
+from c2st_jax.core.notes import note, taking_notes, with_notes
 from c2st_jax.core.random import Seed, as_seed
 from c2st_jax.core.text import as_html
 from c2st_jax.core.values import Value
+from c2st_jax.data import dependence
 from c2st_jax.data.samples import as_variables, from_origin
 from c2st_jax.data.tables import OMIT_THEM, is_table
 from c2st_jax.engine.execution import Execution
@@ -34,6 +36,7 @@ GENERATORS = ("location_scale", "cgan")
 JUDGE_NAMES = ("likelihood", *JUDGES)
 _DEFAULT_ENSEMBLE = 100
 _FEWEST_ROWS = 20
+_FEWEST_THINNED = 50
 _PAIRS_AT_ONCE = 128
 _HARMLESS_LUMPS = 0.03  # Judges that do not measure in log likelihood overlook lumps that gain less than this.
 _COARSE_SHARE = 0.04  # A GAN's judge sees the steps of a Gaussian that is rounded to about a tenth of its spread.
@@ -61,6 +64,7 @@ class CauseEffectResult(Value):
         ensemble: the GANs or draws in each direction, or None if the judge is the likelihood.
         rows_used: the rows that were scored, after missing values, outliers and subsampling.
         seed: passing it as `rng` repeats the run.
+        notes: what was done to the data, in one line each.
 
     Examples:
         >>> import numpy as np, pandas as pd, c2st_jax as cj
@@ -82,6 +86,7 @@ class CauseEffectResult(Value):
     ensemble: int | None
     rows_used: int
     seed: int
+    notes: tuple[str, ...] = ()
     _scores: PairScores
 
     @property
@@ -137,15 +142,16 @@ class CauseEffectResult(Value):
             (False, True): f"Only the model of {y} -> {x} passes the check of fit",
             (False, False): "Neither model fits, so do not rely on the direction: a test tells both from the data",
         }[self.fit_pvalue_xy > FIT_LEVEL, self.fit_pvalue_yx > FIT_LEVEL]
-        return (
+        return with_notes(
             f"{verdict}, on {self.rows_used:,} rows{left_out}. The {self._measure} is "
             f"{self.score_xy:.3g} for {x} -> {y} and {self.score_yx:.3g} for {y} -> {x}, and lower fits better. "
             f"The difference is {self.score:.2g} (95% interval {self.interval[0]:.2g} to {self.interval[1]:.2g}). "
-            f"{on_fit} (p = {self.fit_pvalue_xy:.2g} and {self.fit_pvalue_yx:.2g})."
+            f"{on_fit} (p = {self.fit_pvalue_xy:.2g} and {self.fit_pvalue_yx:.2g}).",
+            self.notes,
         )
 
     def _repr_html_(self) -> str:
-        return as_html(repr(self))
+        return as_html(*repr(self).split("\n"))
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -207,6 +213,8 @@ class _Pair(NamedTuple):
     rows: np.ndarray
     names: tuple[str, str]
     is_swapped: bool
+    is_decidable: bool
+    notes: tuple[str, ...]
 
 
 class _Options(TypedDict, total=False):
@@ -215,6 +223,7 @@ class _Options(TypedDict, total=False):
     ensemble: int | None
     rng: Seed
     nan_policy: str
+    independent: bool
     checkpoint: str | os.PathLike[str] | None
     progress: bool | None
     workers: int | None
@@ -233,6 +242,7 @@ def cause_effect(
     ensemble: int | None = None,
     rng: Seed = None,
     nan_policy: str = "raise",
+    independent: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     workers: int | None = None,
@@ -258,6 +268,7 @@ def cause_effect(
             draws to judge. The default is 100. The likelihood judges no draws, and refuses this argument.
         rng: anything that `numpy.random.default_rng` takes. A pair's result does not depend on the other pairs.
         nan_policy: "raise", or "omit" to drop rows with a missing value.
+        independent: as in `two_sample_test`.
         checkpoint: for "cgan", a folder that keeps the GANs' draws. A later call with it trains only what is
             missing, even with another judge or a larger ensemble.
         progress: whether to show a progress bar; by default, for many pairs.
@@ -280,7 +291,7 @@ def cause_effect(
     draws = int(ensemble or _DEFAULT_ENSEMBLE)
     execution = Execution(workers)
     many = _holds_many(x, "x") or _holds_many(y, "y")
-    pairs = _checked_pairs(x, y, nan_policy) if many else [_checked_pair(x, y, nan_policy)]
+    pairs = _checked_pairs(x, y, nan_policy, independent) if many else [_checked_pair(x, y, nan_policy, independent)]
     folder = None if checkpoint is None else as_path("checkpoint", checkpoint)
     seed = as_seed(rng) if folder is None else cgan.open_checkpoint(folder, rng)
 
@@ -296,8 +307,9 @@ def cause_effect(
             bar.update(len(tables))
 
     results = []
-    for (rows, names, is_swapped), scores in zip(pairs, all_scores, strict=True):
+    for (rows, names, is_swapped, is_decidable, notes), scores in zip(pairs, all_scores, strict=True):
         scores = _wary_of_lumps(scores, rows, generator, judge)
+        scores = scores if is_decidable else scores.undecided()
         scores = scores.swapped() if is_swapped else scores
         if np.isnan(scores.interval).any():
             warn(f"Training failed for {names[0]} and {names[1]}, so their direction is undecided.", RuntimeWarning)
@@ -313,6 +325,7 @@ def cause_effect(
             ensemble=None if judge == "likelihood" else draws,
             rows_used=scores.used,
             seed=seed,
+            notes=notes,
             _scores=scores,
         )
         results.append(result)
@@ -363,17 +376,34 @@ def _holds_many(values: object, name: str) -> TypeGuard[Collection[object]]:
     return has_columns
 
 
-def _checked_pairs(xs: object, ys: object, nan_policy: str) -> list[_Pair]:
+def _checked_pairs(xs: object, ys: object, nan_policy: str, independent: bool) -> list[_Pair]:
     if not (_holds_many(xs, "x") and _holds_many(ys, "y") and len(xs) == len(ys)):
         raise ValueError("For many pairs, x and y must both list one variable for each pair.")
     pairs = []
     for number, (x, y) in enumerate(zip(xs, ys, strict=True)):
         with naming(f"Pair {number}: "):
-            pairs.append(_checked_pair(x, y, nan_policy))
+            pairs.append(_checked_pair(x, y, nan_policy, independent))
     return pairs
 
 
-def _checked_pair(x: object, y: object, nan_policy: str) -> _Pair:
+def _checked_pair(x: object, y: object, nan_policy: str, independent: bool) -> _Pair:
+    with taking_notes() as notes:
+        rows, names = _checked_rows(x, y, nan_policy)
+        is_decidable = True
+        if not independent:
+            try:
+                # The seed is fixed, so that a checkpoint of GANs finds the same rows again.
+                rows = rows[dependence.of_variables(rows[:, :1], rows[:, 1:], 0, None, _FEWEST_THINNED).places[0]]
+            except dependence.TooFewEffectiveRows:
+                is_decidable = False
+                note("Both variables are so serially dependent that too few independent rows are left to decide.")
+    # The columns are ordered by their ranks and then by their standard values, neither of which depends on units.
+    ranks = [np.unique(column, return_inverse=True)[1].tolist() for column in rows.T]
+    first, second = zip(ranks, StandardisedPair.by_moments(rows).rows.T.tolist(), strict=True)
+    return _Pair(rows if first <= second else rows[:, ::-1], names, first > second, is_decidable, tuple(notes))
+
+
+def _checked_rows(x: object, y: object, nan_policy: str) -> tuple[np.ndarray, tuple[str, str]]:
     variables, _, _ = as_variables(x, y, nan_policy)
     for name, (rows, features) in zip("xy", variables, strict=True):
         if features[-1].endswith(" is missing"):
@@ -384,20 +414,10 @@ def _checked_pair(x: object, y: object, nan_policy: str) -> _Pair:
             raise ValueError(f"x and y have {len(rows)} complete rows, and at least {_FEWEST_ROWS} are needed.")
     rows = np.column_stack([scoring.without_float_noise(from_origin(variable.rows)[:, 0]) for variable in variables])
     names = variables[0].features[0], variables[1].features[0]
-    ranks = np.array([np.unique(column, return_inverse=True)[1] for column in rows.T])
-    levels = ranks.max(1) + 1
+    levels = [len(np.unique(column)) for column in rows.T]
     for name, count in zip(names, levels, strict=True):
         if count == 1:
             raise ValueError(f"{name} is constant, so it shows neither a cause nor an effect.")
         if count < FEWEST_LEVELS:
             warn(f"{name} takes only {count} values, and the method is not reliable on such coarse data.")
-    # Rounding leaves more distinct rows than either variable has values, and copying does not.
-    distinct = len(np.unique(ranks[0] * levels[1] + ranks[1]))
-    if FEWEST_LEVELS <= levels.max() <= len(rows) / 2 and distinct <= 1.02 * levels.max():
-        warn(
-            f"{names[0]} and {names[1]} have {len(rows):,} rows but only {distinct:,} distinct ones. Copies count as "
-            "new evidence and make the interval too narrow, so drop any that are not new observations."
-        )
-    # The columns are ordered by their ranks and then by their standard values, neither of which depends on units.
-    first, second = zip(ranks.tolist(), StandardisedPair.by_moments(rows).rows.T.tolist(), strict=True)
-    return _Pair(rows, names, False) if first <= second else _Pair(rows[:, ::-1], names, True)
+    return rows, names

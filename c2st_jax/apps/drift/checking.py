@@ -1,6 +1,7 @@
-"""`drift_report` encodes many batches in the features of one reference, and tests, sizes and explains each in turn.
+"""`drift_report` tests, sizes and explains each batch against one reference.
 
-A column that does not fit those features is a misfit. It is a finding in itself, and the other columns are tested.
+Each is prepared with the reference alone, as for a single test, so no batch can change the verdict on another. A column
+that the two cannot share is a misfit. It is a finding in itself, and the other columns are tested.
 """
 
 from __future__ import annotations
@@ -11,17 +12,22 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from pandas.api.typing import DataFrameGroupBy
+from pandas.api.typing import DataFrameGroupBy, Resampler
 
 from c2st_jax.apps.drift.report import DriftReport
 from c2st_jax.apps.drift.total_variation import FEWEST_ROWS, TOLERANCE, measure
-from c2st_jax.core.arguments import Data, Name
-from c2st_jax.core.errors import Argument, Message, warn
+from c2st_jax.core.arguments import Data, Features, Name
+from c2st_jax.core.errors import Argument, Message, naming, warn
 from c2st_jax.core.fields import LEVEL
+from c2st_jax.core.notes import note, note_parts, taking_notes
 from c2st_jax.core.random import Seed, Stream, as_seed
-from c2st_jax.data.encoder import Encoder, columns_of
-from c2st_jax.data.samples import Prepared, Samples, prepare
-from c2st_jax.data.tables import Columns, as_frames, chosen_labels, infinite, is_table, listing, repeated
+from c2st_jax.data.dependence import TooFewEffectiveRows
+from c2st_jax.data.encoder import Misfit
+from c2st_jax.data.labels import find_labels, numbered
+from c2st_jax.data.ordering import in_order
+from c2st_jax.data.prepared import encoded_by
+from c2st_jax.data.samples import SampleOptions, Samples, as_samples
+from c2st_jax.data.tables import Columns, as_frames, chosen_labels, is_table, listing, repeated
 from c2st_jax.engine.execution import Execution
 from c2st_jax.engine.progress import counting
 from c2st_jax.explain.scan import find_changes
@@ -32,41 +38,49 @@ from c2st_jax.inference.run import (
     permutations_to_reach,
     run,
     stacked,
-    warn_of_dependence,
     warn_of_failures,
+    warn_of_pairing,
 )
 from c2st_jax.methods import Fused
 
 _CHANGE_FIELDS = ["importance", "change", "before", "after"]
 
 
-class EncodedBatch(NamedTuple):
-    """One batch. Its `rows` are None if they are too few to test, and `misfits` says what is wrong with each column."""
+FEWEST_TESTED = Fused.min_rows
 
-    name: Hashable
-    size: int
-    rows: np.ndarray | None
-    misfits: dict[Hashable, str]
+
+class Part(NamedTuple):
+    """The reference or a batch, in the columns to use, and the labels of its groups if it has any."""
+
+    frame: pd.DataFrame
+    groups: np.ndarray | None
 
 
 class BatchFindings(NamedTuple):
-    """What was found in one batch. `features` is as in an explanation, with the misfits first."""
+    """What was found in one batch. `features` is as in an explanation, with the `misfits` first."""
 
+    name: Hashable
+    size: int
+    misfits: dict[Hashable, str]
     features: pd.DataFrame
     pvalue: float = math.nan
     lower_bound: float = math.nan
     estimate: float = math.nan
+    failed: bool = False
 
 
 def drift_report(
     reference: Data,
-    batches: Mapping[Name, Data] | Sequence[Data] | DataFrameGroupBy,
+    batches: Mapping[Name, Data] | Sequence[Data] | DataFrameGroupBy | Resampler,
     *,
     alpha: float = 0.05,
     tolerance: float = 0.0,
     rng: Seed = None,
     columns: Columns = None,
     exclude: Columns = None,
+    groups: Hashable = None,
+    independent: bool = False,
+    features: Features = None,
     progress: bool = True,
 ) -> DriftReport:
     """Find which batches differ from a reference, by how much, and in which columns.
@@ -75,13 +89,16 @@ def drift_report(
 
     Args:
         reference: a DataFrame or an array.
-        batches: {name: batch}, a list, or a pandas groupby. They may have any sizes, and other columns.
+        batches: {name: batch}, a list, or a pandas groupby or resample. They may have any sizes, and other columns.
         alpha: the chance that any batch is wrongly said to have drifted.
         tolerance: the share of rows that may change before it counts. At 0 the test is `auto`, and otherwise that
             of `total_variation`.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
         columns: the columns to use: a name or a list of names, or positions for an array.
         exclude: the columns to leave out, in the same form.
+        groups: the name of a column that labels dependent rows, such as a customer or a sensor.
+        independent: as in `two_sample_test`.
+        features: as in `two_sample_test`.
         progress: whether to show a bar once two seconds have passed.
 
     Returns:
@@ -100,26 +117,31 @@ def drift_report(
     named = _as_named(batches)
     if not tolerance:
         _refuse_unreachable(alpha, len(named))
-    prepared, encoded = _encode(reference, named, columns, exclude, _group_keys(batches))
-    small = [batch.name for batch in encoded if batch.rows is None]
-    if small:
-        warn(f"Batches of fewer than {FEWEST_ROWS} rows cannot be tested, so {listing(small)} got no p-value.")
-    # One batch at a time is pooled with the reference, so the memory is linear in the rows.
-    with counting(encoded, progress, unit="batch") as counted:
-        findings = [
-            _check(prepared, batch, len(encoded), alpha, tolerance, Stream.BATCHES.generator(seed, number))
-            for number, batch in enumerate(counted)
-        ]
-    table = _verdicts(encoded, findings, alpha)
-    warn_of_failures("drift_report", int(table.pvalue.isna().sum()) - len(small), len(table), "batches")
+    options: SampleOptions = {"independent": independent, "keeps_all": columns is not None or features is not None}
+    with taking_notes() as notes:
+        given = {"the reference": reference} | {f"batch {name!r}": batch for name, batch in named.items()}
+        first, *parts = _parts(given, columns, exclude, _group_keys(batches), groups, features, seed)
+        findings, notes_of = [], {}
+        # One batch at a time is pooled with the reference, so the memory is linear in the rows.
+        with counting(list(zip(named, parts, strict=True)), progress, unit="batch") as counted:
+            for number, (name, part) in enumerate(counted):
+                with naming(f"In batch {name!r}: "), taking_notes(fresh=True) as notes_of[name]:
+                    draws = Stream.BATCHES.generator(seed, number)
+                    findings.append(_check(name, first, part, options, len(named), alpha, tolerance, draws))
+        note_parts(notes_of.items(), "batch", "batches", len(named))
+    table = _verdicts(findings, alpha)
+    warn_of_failures("drift_report", sum(finding.failed for finding in findings), len(table), "batches")
+    if untested := [finding.name for finding in findings if math.isnan(finding.pvalue) and not finding.failed]:
+        warn(f"The batches {listing(untested)} could not be tested, and got no p-value. The report's notes say why.")
     return DriftReport(
         table=table,
-        columns=_importances(prepared, encoded, findings),
+        columns=_importances(first.frame.columns, findings),
         changes=_changes(table, findings),
         alpha=float(alpha),
         tolerance=float(tolerance),
-        n=len(prepared.rows),
+        n=len(first.frame),
         seed=seed,
+        notes=tuple(notes),
     )
 
 
@@ -133,60 +155,102 @@ def _refuse_unreachable(alpha: float, batches: int) -> None:
 
 
 def _check(
-    reference: Prepared, batch: EncodedBatch, batches: int, alpha: float, tolerance: float, rng: np.random.Generator
+    name: Hashable,
+    reference: Part,
+    batch: Part,
+    options: SampleOptions,
+    batches: int,
+    alpha: float,
+    tolerance: float,
+    rng: np.random.Generator,
 ) -> BatchFindings:
-    lines = [(label, True, 1.0, words, "", "") for label, words in batch.misfits.items()]
-    features = pd.DataFrame(lines, columns=["feature", "changed", *_CHANGE_FIELDS])
-    if batch.rows is None:
-        return BatchFindings(features)
-    pooled, n = np.concatenate([reference.rows, batch.rows]), len(reference.rows)
-    compared = [c for c in columns_of(pooled, n, reference.sources, reference.encoder) if c.name not in batch.misfits]
-    # Misfits are blanked and not dropped, so that every batch has one width and shares the programs.
-    pooled[:, [source in batch.misfits for source in reference.sources]] = 0
-    samples = Samples(pooled[:n], pooled[n:], names=("the reference", f"batch {batch.name!r}"))
     seed = int(rng.integers(2**53))
-    counts, ok = measure(samples.x, samples.y, seed, alpha)
-    warn_of_dependence({0: samples}, takes_design=False)
-    if tolerance:
+    samples, misfits = _beside(reference, batch, options | {"seed": seed}, FEWEST_ROWS if tolerance else FEWEST_TESTED)
+    lines = [(label, True, 1.0, words, "", "") for label, words in misfits.items()]
+    features = pd.DataFrame(lines, columns=["feature", "changed", *_CHANGE_FIELDS])
+    found = BatchFindings(name, len(batch.frame), misfits, features)
+    if samples is None:
+        return found
+    pvalue, ok, group = math.nan, True, samples.design.group
+    if min(len(samples.x), len(samples.y)) >= FEWEST_ROWS * group:
+        counts, ok = measure(samples, seed, alpha)
         pvalue = counts.pvalue(tolerance)
-    else:
-        tests = stacked({0: (Fused(), samples)})
-        pvalue = run(tests, seed, Execution.for_one_trial(), level=alpha / batches, adds_permutations=True).pvalue[0]
+        found = found._replace(lower_bound=counts.lower_bound(alpha), estimate=counts.estimate) if ok else found
+    warn_of_pairing({0: samples}, takes_pairs=False)
+    if not tolerance:
+        tests, execution, least = stacked({0: (Fused(), samples)}), Execution.for_one_trial(), [samples.least_pvalue]
+        results = run(tests, seed, execution, least_pvalues=least, level=alpha / batches, adds_permutations=True)
+        pvalue = results.pvalue[0]
     if not ok or math.isnan(pvalue):
-        return BatchFindings(features)
-    if compared:
-        changes, _ = tabulate(find_changes(compared, rng))
-        features = pd.concat([features, changes], ignore_index=True) if lines else changes
-    return BatchFindings(features, pvalue, counts.lower_bound(alpha), counts.estimate)
+        return found._replace(failed=True)
+    changes, _ = tabulate(find_changes(samples.columns(), rng, group))
+    return found._replace(
+        features=pd.concat([features, changes], ignore_index=True) if lines else changes, pvalue=pvalue
+    )
 
 
-def _verdicts(batches: list[EncodedBatch], findings: list[BatchFindings], alpha: float) -> pd.DataFrame:
+def _beside(
+    reference: Part, batch: Part, options: SampleOptions, fewest: int
+) -> tuple[Samples | None, dict[Hashable, str]]:
+    """Return the two as samples, or None if they cannot be tested, and what is wrong with each misfit."""
+    misfits = {label: "new column" for label in batch.frame if label not in reference.frame}
+    misfits |= {label: "the column is gone" for label in reference.frame if label not in batch.frame}
+    if len(batch.frame) < fewest:
+        note(f"A batch of fewer than {fewest} rows cannot be tested.")
+        return None, misfits
+    if reference.groups is not None and batch.groups is not None:
+        of_reference, of_batch = numbered([reference.groups, batch.groups])
+        if np.isin(of_batch, of_reference).any():
+            note("Groups that are in both the reference and the batch count as two, which makes the test cautious.")
+        options = options | {"groups": (of_reference, -1 - of_batch)}
+    while shared := {label for label in reference.frame if label not in misfits}:
+        try:
+            frames = (_only(part.frame, shared) for part in (reference, batch))
+            samples = as_samples(*frames, names=("the reference", "the batch"), **options)
+        except Misfit as misfit:
+            misfits[misfit.label] = misfit.words
+            continue
+        except TooFewEffectiveRows as error:
+            note(error.args[0])
+            return None, misfits
+        if min(len(samples.x), len(samples.y)) < fewest * samples.design.group:
+            note(f"Fewer than {fewest} independent observations are left, which cannot be tested.")
+            return None, misfits
+        return samples, misfits
+    note("The batch and the reference have no column to compare.")
+    return None, misfits
+
+
+def _verdicts(findings: list[BatchFindings], alpha: float) -> pd.DataFrame:
     pvalues = np.array([finding.pvalue for finding in findings])
     tested = ~np.isnan(pvalues)
     adjusted = pvalues.copy()
     adjusted[tested] = adjust(pvalues[tested], "holm")  # A batch with no p-value does not count as a test.
     changed = [
-        tuple(finding.features.feature[finding.features.changed] if differs else batch.misfits)
-        for batch, finding, differs in zip(batches, findings, adjusted <= alpha, strict=True)
+        tuple(finding.features.feature[finding.features.changed] if differs else finding.misfits)
+        for finding, differs in zip(findings, adjusted <= alpha, strict=True)
     ]
+    drifted = (adjusted <= alpha) | np.array([bool(finding.misfits) for finding in findings])
+    is_unknown = ~drifted & ~tested
     columns = {
-        "batch": [batch.name for batch in batches],
+        "batch": [finding.name for finding in findings],
         "pvalue": pvalues,
         "adjusted_pvalue": adjusted,
-        "drifted": (adjusted <= alpha) | np.array([bool(batch.misfits) for batch in batches]),
+        "drifted": pd.arrays.BooleanArray(drifted, is_unknown) if is_unknown.any() else drifted,
         "lower_bound": [finding.lower_bound for finding in findings],
         "estimate": [finding.estimate for finding in findings],
-        "rows": [batch.size for batch in batches],
+        "rows": [finding.size for finding in findings],
         "changed": changed,
     }
     return pd.DataFrame(columns)
 
 
-def _importances(reference: Prepared, batches: list[EncodedBatch], findings: list[BatchFindings]) -> pd.DataFrame:
-    labels = list(dict.fromkeys([*reference.frame.columns, *(label for batch in batches for label in batch.misfits)]))
+def _importances(of_reference: pd.Index, findings: list[BatchFindings]) -> pd.DataFrame:
     lines = [dict(zip(finding.features.feature, finding.features.importance, strict=True)) for finding in findings]
+    seen = dict.fromkeys(label for line in lines for label in line)
+    labels = list(dict.fromkeys([*(label for label in of_reference if label in seen or not seen), *seen]))
     cells = [[line.get(label, math.nan) for label in labels] for line in lines]
-    names = pd.Index([batch.name for batch in batches], name="batch", tupleize_cols=False)
+    names = pd.Index([finding.name for finding in findings], name="batch", tupleize_cols=False)
     return pd.DataFrame(cells, names, pd.Index(labels, name="column", tupleize_cols=False))
 
 
@@ -200,8 +264,11 @@ def _changes(table: pd.DataFrame, findings: list[BatchFindings]) -> pd.DataFrame
 
 
 def _as_named(batches: object) -> dict[Hashable, object]:
-    if isinstance(batches, DataFrameGroupBy):
-        batches = dict(iter(batches))
+    if isinstance(batches, DataFrameGroupBy | Resampler):
+        parts = dict(iter(batches))
+        if all(isinstance(name, str) for name in parts) and list(parts) == sorted(parts):  # pandas puts April first.
+            parts = {name: parts[name] for name in in_order(pd.Series(list(parts), dtype=object))[1]}
+        batches = parts
     if not isinstance(batches, Mapping | list | tuple):
         fix = " Write {'name': batch}." if is_table(batches) or hasattr(batches, "shape") else ""
         raise TypeError(f"batches must be a dict, a list or a pandas groupby; got a {type(batches).__name__}.{fix}")
@@ -219,78 +286,48 @@ def _group_keys(batches: object) -> list[Hashable]:
     return [name for name in names if pd.api.types.is_hashable(name) and name in batches.obj.columns]
 
 
-def _encode(
-    reference: object, batches: dict[Hashable, object], columns: Columns, exclude: Columns, keys: list[Hashable]
-) -> tuple[Prepared, list[EncodedBatch]]:
-    """Encode the reference and all its batches together, so that they have one set of features."""
-    titles = {name: f"batch {name!r}" for name in batches}
-    first = as_frames({"reference": reference})["reference"]
-    frames = {"reference": first}
-    for title, batch in zip(titles.values(), batches.values(), strict=True):
-        is_empty = isinstance(batch, np.ndarray | list) and len(batch) == 0
-        frames[title] = first.iloc[:0] if is_empty else as_frames({"reference": first, title: batch})[title]
-    labels = (label for frame in frames.values() for label in frame.columns)
-    kept = set(chosen_labels(labels, columns, exclude)) - set(keys)
+def _parts(
+    given: dict[str, object],
+    columns: Columns,
+    exclude: Columns,
+    keys: list[Hashable],
+    groups: Hashable,
+    features: Features,
+    seed: int,
+) -> list[Part]:
+    """Return the reference and then each batch. A user's encoder sees all of them at once."""
+    filled = {
+        title: rows
+        for title, rows in given.items()
+        if not isinstance(rows, np.ndarray | list | pd.DataFrame) or len(rows)
+    }
+    if "the reference" not in filled:
+        raise ValueError(f"The reference has no rows. It needs at least {FEWEST_TESTED}.")
+    if groups is not None and not all(map(is_table, filled.values())):
+        raise ValueError(
+            Message(Argument("groups"), " names a column, so the reference and the batches must be frames.")
+        )
+    tables, exclude, labels = find_labels(filled, exclude, groups=groups)
+    if features is not None:
+        if keys:
+            tables = {title: frame.drop(columns=keys, errors="ignore") for title, frame in as_frames(tables).items()}
+        tables = encoded_by(features, tables, columns, exclude, seed)
+        columns, exclude, keys = None, None, []
+    first = as_frames({"the reference": tables["the reference"]})["the reference"]
+    frames = {title: as_frames({"the reference": first, title: rows})[title] for title, rows in tables.items()}
+    kept = set(chosen_labels((label for frame in frames.values() for label in frame), columns, exclude)) - set(keys)
     for title, frame in frames.items():
         frames[title] = _only(frame, kept)
         if twice := repeated(frames[title].columns):
             raise ValueError(f"{title} has duplicate columns named {listing(twice)}; rename or drop them")
-    first = frames.pop("reference")
-    if len(first) < FEWEST_ROWS or first.columns.empty:
-        need = f"at least {FEWEST_ROWS} rows and a column"
+    first = frames["the reference"]
+    if len(first) < FEWEST_TESTED or first.columns.empty:
+        need = f"at least {FEWEST_TESTED} rows and a column"
         raise ValueError(f"The reference has {len(first)} rows and {first.shape[1]} columns to use. It needs {need}.")
-    # A column that is empty in the reference has the type of the first batch to fill it.
-    models = {
-        label: next((f[label] for f in (first, *frames.values()) if label in f and f[label].notna().any()), column)
-        for label, column in first.items()
-    }
-    kinds = {label: _kind(column) for label, column in models.items()}
-    misfits = {title: _misfits(models, kinds, frame) for title, frame in frames.items()}
-    # A misfit is left empty. Copying the reference's values would make its rare levels look common.
-    aligned = {
-        title: _only(frame, kept - set(misfits[title])).reindex(columns=first.columns)
-        for title, frame in frames.items()
-        if len(frame) >= FEWEST_ROWS
-    }
-    prepared, *others = prepare({"reference": first} | aligned)
-    rows = {title: other.rows for title, other in zip(aligned, others, strict=True)}
-    return prepared, [EncodedBatch(name, len(frames[t]), rows.get(t), misfits[t]) for name, t in titles.items()]
+    of_rows = labels["groups"].complete([len(frame) for frame in frames.values()]) if labels else [None] * len(frames)
+    parts = dict(zip(frames, map(Part, frames.values(), of_rows), strict=True))
+    return [parts.get(title, Part(first.iloc[:0], None)) for title in given]
 
 
 def _only(frame: pd.DataFrame, labels: set[Hashable]) -> pd.DataFrame:
     return frame.loc[:, np.array([label in labels for label in frame.columns], bool)]
-
-
-def _misfits(
-    models: dict[Hashable, pd.Series], kinds: dict[Hashable, str | None], batch: pd.DataFrame
-) -> dict[Hashable, str]:
-    """Say what is wrong with each column of the batch that cannot be tested against its model."""
-    columns = dict(batch.items())
-    unbounded = set(batch.columns[infinite(batch).any(0)])
-    misfits = {label: "new column" for label in columns if label not in models}
-    for label, kind in kinds.items():
-        if label not in columns:
-            misfits[label] = "the column is gone"
-        elif label in unbounded:
-            misfits[label] = "holds infinite values"
-        elif kind and not _fits(models[label], columns[label], kind):
-            now = _kind(columns[label])
-            misfits[label] = f"held {kind}, and now holds {'others' if now in (None, kind) else now}"
-    return misfits
-
-
-def _fits(before: pd.Series, after: pd.Series, kind: str) -> bool:
-    if before.dtype == after.dtype and before.dtype.kind in "biufmM":
-        return True
-    together = _kind(before, after)
-    # Dates that are read as text beside one batch would be lost for all the others.
-    return together == "dates" if kind == "dates" else together is not None
-
-
-def _kind(*parts: pd.Series) -> str | None:
-    """Return what these hold when they are read together, or None if they cannot be or if they hold nothing."""
-    try:
-        codes = Encoder.fit({str(i): part.to_frame(0) for i, part in enumerate(parts)}).codes
-    except ValueError:
-        return None
-    return codes[0].kind if codes else None

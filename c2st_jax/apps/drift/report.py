@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from c2st_jax.core.notes import with_notes
 from c2st_jax.core.text import as_html
 from c2st_jax.core.values import Value
 
@@ -29,7 +30,8 @@ class DriftReport(Value):
     Attributes:
         table: a line for each batch: `batch`, `pvalue`, `adjusted_pvalue` (Holm), `drifted`, the `lower_bound` and
             `estimate` of its total variation distance, its `rows`, and the columns that `changed`. A batch has also
-            drifted if a column appeared, vanished, changed its type or holds infinite values.
+            drifted if a column appeared, vanished or changed its type. `drifted` is missing where a batch could not be
+            tested, and so is the distance of a batch of under 10 rows.
         columns: each column's importance in each batch, as in an explanation. It is 1 for such a column.
         changes: a line for each changed column of each drifted batch: `batch`, `column`, `importance`, and in words
             the `change`, `before` and `after`.
@@ -37,6 +39,7 @@ class DriftReport(Value):
         tolerance: the share of rows that may change before it counts.
         n: the rows of the reference.
         seed: passing it as `rng` repeats the run.
+        notes: what was done to the data, and in which batches.
 
     Examples:
         >>> import numpy as np, c2st_jax as cj
@@ -54,11 +57,12 @@ class DriftReport(Value):
     tolerance: float
     n: int
     seed: int
+    notes: tuple[str, ...] = ()
 
     @property
-    def drifted(self) -> bool:
-        """Whether any batch has drifted."""
-        return bool(self.table.drifted.any())
+    def drifted(self) -> bool | None:
+        """Whether any batch has drifted. It is None if none was found to, but some could not be tested."""
+        return True if self.table.drifted.any() else None if self.table.drifted.hasnans else False
 
     def plot(self) -> "Figure":
         """Draw the timeline above the heat map.
@@ -124,24 +128,27 @@ class DriftReport(Value):
     def _headline(self) -> str:
         beyond = f" beyond a tolerance of {100 * self.tolerance:g}%" if self.tolerance else ""
         batches = f"{self.table.drifted.sum()} of {len(self.table)} batches"
-        return f"{batches} drifted{beyond} from the reference of {self.n:,} rows, at the {100 * self.alpha:g}% level."
+        untested = f" {count} could not be tested." if (count := self.table.drifted.isna().sum()) else ""
+        level = f"at the {100 * self.alpha:g}% level"
+        return f"{batches} drifted{beyond} from the reference of {self.n:,} rows, {level}.{untested}"
 
     def _verdicts(self) -> pd.DataFrame:
         misfits = self.changes[self.changes.before == ""]
         notes = {(line.batch, line.column): f" ({line.change})" for line in misfits.itertuples()}
 
         def in_words(line: pd.Series) -> dict[str, str]:
-            tested = not math.isnan(line.pvalue)
+            tested, measured = not math.isnan(line.pvalue), not math.isnan(line.estimate)
+            drifted = line.drifted is not pd.NA and line.drifted
             undrifted = "no drift found" if tested else "not tested"
             names = _abridged([f"{name}{notes.get((line.batch, name), '')}" for name in line.changed], _MOST_NAMED)
             return {
                 "batch": str(line.batch),
                 "rows": f"{line.rows:,}",
-                "verdict": "drifted" if line.drifted else undrifted,
+                "verdict": "drifted" if drifted else undrifted,
                 "adjusted p": f"{line.adjusted_pvalue:.2g}" if tested else "",
-                "at least": f"{math.floor(1000 * line.lower_bound) / 1000:.1%}" if tested else "",
-                "estimate": f"{line.estimate:.1%}" if tested else "",
-                "columns": ", ".join(names) or ("none stands out" if line.drifted else ""),
+                "at least": f"{math.floor(1000 * line.lower_bound) / 1000:.1%}" if measured else "",
+                "estimate": f"{line.estimate:.1%}" if measured else "",
+                "columns": ", ".join(names) or ("none stands out" if drifted else ""),
             }
 
         return pd.DataFrame([in_words(line) for _, line in self.table.iterrows()])
@@ -150,11 +157,12 @@ class DriftReport(Value):
         changes = [f"{line.batch}: {line.column}: {line.change}" for line in self.changes.itertuples()]
         listed = "\n".join(_abridged(changes, _MOST_PRINTED, "and "))
         key = "'at least' and 'estimate' are the share of rows that would have to change."
-        return "\n\n".join(filter(None, [self._headline(), self._verdicts().to_string(index=False), key, listed]))
+        headline = with_notes(self._headline(), self.notes)
+        return "\n\n".join(filter(None, [headline, self._verdicts().to_string(index=False), key, listed]))
 
     def _repr_html_(self) -> str:
         tables = self._verdicts(), self.changes.head(_MOST_PRINTED)[["batch", "column", "change"]]
-        return as_html(self._headline(), *filter(len, tables), index=False)
+        return as_html(*with_notes(self._headline(), self.notes).split("\n"), *filter(len, tables), index=False)
 
 
 def _abridged(items: list[str], most: int, prefix: str = "") -> list[str]:

@@ -14,10 +14,11 @@ import numpy as np
 import scipy
 from jax import Array
 
-from c2st_jax.core.arguments import Data
+from c2st_jax.core.arguments import Data, Features, Labels
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import FRACTION, NON_NEGATIVE, Rule, pytree
 from c2st_jax.core.method import AbstractMethod, Outcome
+from c2st_jax.core.notes import recalling, taking_notes, with_notes
 from c2st_jax.core.random import Seed, Stream, as_seed, subkeys
 from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import as_float, train_rows
@@ -25,7 +26,7 @@ from c2st_jax.core.text import as_html
 from c2st_jax.data.samples import Samples, as_samples
 from c2st_jax.data.tables import Columns
 from c2st_jax.inference.results import describe_pvalue
-from c2st_jax.inference.run import run_quietly, warn_of_dependence
+from c2st_jax.inference.run import run_quietly, warn_of_pairing
 from c2st_jax.kit.classifier import ClassifierTest
 from c2st_jax.methods import NeuralC2ST, TreeC2ST
 
@@ -40,6 +41,7 @@ TOLERANCE = Rule(lambda v: NON_NEGATIVE.accepts(v) and v < 1, "a share of rows f
 # Equal rows get scores that differ by rounding, with their place in the array. On this grid they are equal again.
 _STEPS_A_LOG_ODDS = 1024
 _LEAST_PVALUE = 1e-100
+_FAR_BONUS = 2.0  # standard errors
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -57,6 +59,7 @@ class TotalVariation:
         n: the rows of x.
         m: the rows of y.
         seed: passing it as `rng` repeats the run.
+        notes: what was done to the data, in one line each.
 
     Examples:
         >>> import numpy as np, c2st_jax as cj
@@ -75,8 +78,12 @@ class TotalVariation:
     n: int
     m: int
     seed: int
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
+        return with_notes(self._describe(), self.notes)
+
+    def _describe(self) -> str:
         heading = f"Total variation on {self.n:,} and {self.m:,} rows"
         if math.isnan(self.pvalue):
             return f"{heading} could not be measured."
@@ -86,7 +93,7 @@ class TotalVariation:
         return f"{heading}: {finding} ({100 * self.confidence:g}% confidence; estimate {self.estimate:.1%}). {test}"
 
     def _repr_html_(self) -> str:
-        return as_html(repr(self))
+        return as_html(*repr(self).split("\n"))
 
 
 def total_variation(
@@ -99,13 +106,16 @@ def total_variation(
     nan_policy: str = "raise",
     columns: Columns = None,
     exclude: Columns = None,
+    groups: Labels = None,
+    independent: bool = False,
+    features: Features = None,
 ) -> TotalVariation:
     """Measure how large a difference is: the least share of rows that must change to make the distributions equal.
 
     That distance is the largest P(y in A) - P(x in A) over all sets A. Half of the rows choose a set, by training
     classifiers. On the other half, Clopper-Pearson limits bound the gap between its two shares.
 
-    The bound holds at any size, for independent rows. No sample can bound the distance from above, so a bound of 0
+    The bound holds at any size. No sample can bound the distance from above, so a bound of 0
     does not show that the distributions are equal.
 
     Args:
@@ -117,6 +127,9 @@ def total_variation(
         nan_policy: as in `two_sample_test`.
         columns: the columns to use: a name or a list of names, or positions for an array.
         exclude: the columns to leave out, in the same form.
+        groups: as in `two_sample_test`. Classifiers train on whole groups, and one row of each other group is counted.
+        independent: as in `two_sample_test`.
+        features: as in `two_sample_test`.
 
     Returns:
         A `TotalVariation`, with a lower bound and an estimate.
@@ -132,9 +145,21 @@ def total_variation(
     TOLERANCE.check("tolerance", tolerance)
     FRACTION.check("confidence", confidence)
     seed = as_seed(rng)
-    samples = as_samples(x, y, nan_policy=nan_policy, columns=columns, exclude=exclude)
-    counts, ok = measure(samples.x, samples.y, seed, 1 - confidence)
-    warn_of_dependence({0: samples}, takes_design=False)
+    with taking_notes() as notes:
+        samples = as_samples(
+            x,
+            y,
+            nan_policy=nan_policy,
+            columns=columns,
+            exclude=exclude,
+            groups=groups,
+            independent=independent,
+            features=features,
+            seed=seed,
+        )
+    with recalling(notes):
+        counts, ok = measure(samples, seed, 1 - confidence)
+    warn_of_pairing({0: samples}, takes_pairs=False)
     return TotalVariation(
         lower_bound=counts.lower_bound(1 - confidence) if ok else math.nan,
         estimate=counts.estimate if ok else math.nan,
@@ -142,9 +167,10 @@ def total_variation(
         tolerance=float(tolerance),
         confidence=float(confidence),
         classifier=counts.classifier,
-        n=len(samples.x),
-        m=len(samples.y),
+        n=samples.used[0],
+        m=samples.used[1],
         seed=seed,
+        notes=tuple(notes),
     )
 
 
@@ -177,12 +203,16 @@ class Counts(NamedTuple):
         return math.exp(high)
 
 
-def measure(x: np.ndarray, y: np.ndarray, seed: int, alpha: float) -> tuple[Counts, bool]:
+def measure(samples: Samples, seed: int, alpha: float) -> tuple[Counts, bool]:
     """Return the counts, and whether they mean anything. They do not if the rows are not finite."""
-    rng = Stream.DISTANCE.generator(seed)
-    results = run_quietly(Scorers(), Samples(rng.permutation(x), rng.permutation(y)), seed)
+    rng, group = Stream.DISTANCE.generator(seed), samples.design.group
+    x, y = (rng.permutation(rows.reshape(-1, group, rows.shape[1])).reshape(rows.shape) for rows in samples.each())
+    results = run_quietly(Scorers(), Samples(x, y, samples.design), seed)
     scores = np.rint(_STEPS_A_LOG_ODDS * results.details["scores"][: len(x) + len(y)].astype(np.float64))
-    return count_above(scores[: len(x)], scores[len(x) :], alpha), not np.isnan(results.pvalue)
+    # One row of each group makes the counts binomial.
+    starts = np.arange(0, len(scores), group)
+    x_scores, y_scores = np.split(scores[starts + rng.integers(group, size=len(starts))], [len(x) // group])
+    return count_above(x_scores, y_scores, alpha), not np.isnan(results.pvalue)
 
 
 @pytree
@@ -236,4 +266,13 @@ def _best_cut(x: np.ndarray, y: np.ndarray, n: int, m: int, alpha: float) -> tup
     # The gap peaks at even odds, and a cut far from there is more often lucky than better. The penalty is a heuristic.
     even = np.abs(cuts).argmin()
     expected -= np.sqrt(np.abs(x_above - x_above[even]) / len(x) + np.abs(y_above - y_above[even]) / len(y))
+    # A wide gap beyond all of one sample is no luck, so the noisy cuts among the rest must beat it by their error.
+    gaps = np.append(np.diff(values), 0)
+    for is_clear, beyond, other in ((x_above == 0, y_above * len(y), x), (y_above == 1, (1 - x_above) * len(x), y)):
+        wide = np.where(is_clear & (beyond > 1.5), gaps, 0)
+        if wide.max() > 2 * other.std():
+            far = wide.argmax()
+            gap = y_above[far] - x_above[far]
+            noise = np.sqrt((1 - gap) * (1 / len(x) + 1 / len(y))) / 2
+            expected[far] = gap + scipy.special.ndtri(alpha / 2) * errors[far] + _FAR_BONUS * noise
     return float(expected.max()), float(cuts[expected.argmax()])

@@ -23,6 +23,7 @@ from c2st_jax.core.batch import Shape
 from c2st_jax.core.errors import Argument, Message, warn
 from c2st_jax.core.fields import BOOLEAN, FINITE, LEVEL, NONE, at_least, one_of
 from c2st_jax.core.limits import MOST_IMAGE_SIZE, MOST_RANKED_ROWS
+from c2st_jax.core.notes import taking_notes
 from c2st_jax.core.random import Seed, Stream, as_seed
 from c2st_jax.data.tables import Columns
 from c2st_jax.engine.progress import counting
@@ -47,6 +48,7 @@ def rank_models(
     pixel_range: tuple[float, float] | None = None,
     columns: Columns = None,
     exclude: Columns = None,
+    independent: bool = False,
     standardize: bool | None = None,
     n: int | None = None,
     classifier: ClassifierLike | None = None,
@@ -72,6 +74,7 @@ def rank_models(
         pixel_range: the values of black and white in image arrays. Detected by default.
         columns: the columns to use: a name or a list of names, or positions for an array.
         exclude: the columns to leave out, in the same form.
+        independent: True vouches that the rows of each set are independent, so that none is thinned. Images never are.
         standardize: whether each feature gets unit variance. By default, unless these are images or `features`.
         n: the samples to score of each model. By default half of `real` or all of the smallest model, up to 5,000.
         classifier: one more judge, in any form that `c2st` takes, such as a scikit-learn estimator.
@@ -117,9 +120,11 @@ def rank_models(
         columns=columns,
         exclude=exclude,
         progress=progress,
+        independent=independent,
     )
     given = {"real": real} if train is None else {"real": real, "train": train}
-    sets = reader.read(given | {f"model {name!r}": samples for name, samples in models.items()})
+    with taking_notes() as notes:
+        sets = reader.read(given | {f"model {name!r}": samples for name, samples in models.items()})
     held_out = sets["real"]
     entered: dict[Hashable, SampleSet] = {name: sets[f"model {name!r}"] for name in models}
     if (held_out.rows == held_out.rows[0]).all():
@@ -175,7 +180,7 @@ def rank_models(
         baseline=pd.Series(baseline.as_row(), name="real"),
         comparisons=comparisons,
         copies=copies_table(copying, entered, sets["train"], alpha) if copy_check else None,
-        notes=_report(sets),
+        notes=(*notes, *_report(sets)),
         n=n,
         alpha=alpha,
         seed=seed,

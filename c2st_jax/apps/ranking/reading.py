@@ -18,7 +18,8 @@ from c2st_jax.core.errors import Argument, Message
 from c2st_jax.data import images
 from c2st_jax.data.encoder import Encoder, is_iso_text
 from c2st_jax.data.images import ImageArray, ImageFiles, ResizedImages, Span
-from c2st_jax.data.samples import prepare
+from c2st_jax.data.prepared import prepare
+from c2st_jax.data.serial import find_thinning
 from c2st_jax.data.tables import Columns, as_frames, as_matrix, as_numeric, in_pandas, select_columns, unusable
 
 Rows: TypeAlias = np.ndarray | pd.DataFrame | pd.Series
@@ -26,6 +27,7 @@ Rows: TypeAlias = np.ndarray | pd.DataFrame | pd.Series
 BATCH = 32
 _LONGEST_SIDE = 64  # Images shrink to this many pixels, unless a size is given or features are extracted.
 _LONGEST_CATEGORY = 10  # A column whose cells nearly all differ is free text if a typical one has more characters.
+_FEWEST_THINNED = 40
 _REAL_DATA = "real", "train"
 
 
@@ -62,6 +64,21 @@ class SampleSet:
             raise ValueError(Message(f"{self.name} ", fault, f". {fix}".rstrip()))
         self.fault = fault
 
+    def thin(self) -> None:
+        """Keep rows that lie far enough apart to be independent. Copies stay, since they are a model's own fault."""
+        order = np.argsort(self.positions)
+        step = find_thinning([self.rows[order]], only_if_sure=True)[0].step
+        if step == 1:
+            return
+        kept = np.sort(order[::step])
+        if len(kept) < _FEWEST_THINNED:
+            fault = f"is serially dependent, and worth only about {len(kept)} independent samples"
+            self.set_fault(
+                fault, Message("Give a longer run, or vouch for the rows with ", Argument("independent", True))
+            )
+        self.notes.append(f"is serially dependent, and was thinned to one in {step:,}: {len(kept):,} of {len(order):,}")
+        self.positions, self.rows = self.positions[kept], self.rows[kept]
+
     def check_finite(self, values: np.ndarray, in_features: bool = False) -> None:
         broken = np.flatnonzero(unusable(values).any(tuple(range(1, values.ndim))))
         if len(broken):
@@ -82,6 +99,7 @@ class Reader:
     columns: Columns = None
     exclude: Columns = None
     progress: bool = False
+    independent: bool = False
 
     def read(self, given: Mapping[str, object]) -> dict[str, SampleSet]:
         opened = {name: _opened(values, name) for name, values in given.items()}
@@ -108,6 +126,8 @@ class Reader:
             if not sample.fault and sample.rows.shape[1] != width:
                 fix = "All need the same features, with one row a sample."
                 raise ValueError(f"{name} has {sample.rows.shape[1]} features and real has {width}. {fix}")
+            if not (sample.fault or of_images or self.independent or name == "train"):
+                sample.thin()
         return sets
 
     def _new_set(self, name: str, labels: pd.Index) -> SampleSet:

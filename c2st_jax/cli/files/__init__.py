@@ -6,6 +6,7 @@ into numbers, dates and categories. `options` holds what the user says about the
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -24,14 +25,20 @@ FilePath: TypeAlias = str | os.PathLike[str]
 _DETECT = ReadOptions()
 
 
-def read_table(path: FilePath, options: ReadOptions = _DETECT, used: ColumnChooser = set) -> Table:
+def read_table(
+    path: FilePath, options: ReadOptions = _DETECT, used: ColumnChooser = set, labels: Sequence[str] = ()
+) -> Table:
     """Read a file as a frame, or as an array if it holds a plain NumPy array of numbers."""
     raw = read_raw(str(path), options)
-    return raw if isinstance(raw, np.ndarray) else type_tables([raw], options, used)[0]
+    return raw if isinstance(raw, np.ndarray) else type_tables([raw], options, used, labels)[0]
 
 
 def read_pair(
-    x_path: FilePath, y_path: FilePath, options: ReadOptions = _DETECT, used: ColumnChooser = set
+    x_path: FilePath,
+    y_path: FilePath,
+    options: ReadOptions = _DETECT,
+    used: ColumnChooser = set,
+    labels: Sequence[str] = (),
 ) -> list[Table]:
     """Read two files in one way: as two arrays, or else as two frames whose column names are matched."""
     x, y = read_raw(str(x_path), options), read_raw(str(y_path), options)
@@ -39,7 +46,7 @@ def read_pair(
         return [x, y]
     x = array_table(str(x_path), x) if isinstance(x, np.ndarray) else x
     y = array_table(str(y_path), y) if isinstance(y, np.ndarray) else y
-    return type_tables(_with_matched_names(x, y), options, used)
+    return type_tables(_with_matched_names(x, y), options, used, labels)
 
 
 def as_frame(table: Table, path: Path) -> pd.DataFrame:

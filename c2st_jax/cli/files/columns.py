@@ -7,39 +7,61 @@ the day comes first. Two files are typed together, because two readings of one c
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from c2st_jax.cli.files.layout import RawTable
-from c2st_jax.cli.files.options import ColumnChooser, ReadOptions, find_column, quoted
-from c2st_jax.data import lookalikes
-from c2st_jax.data.lookalikes import CURRENCY, UNIT, YEAR_FIRST_DATE, YEAR_LAST_DATE, digits_pattern, matching, tidy
+from c2st_jax.cli.files.options import ColumnChooser, ReadOptions, find_column, quoted, used_columns
+from c2st_jax.core.notes import note
+from c2st_jax.data.cells import (
+    CURRENCY,
+    FEW_LEVELS,
+    MISSING,
+    MISSING_UNLESS_TEXT,
+    PATTERNS,
+    YEAR_LAST_DATE,
+    ZONED_TIME,
+    digits_of,
+    digits_pattern,
+    matching,
+    odd_cells,
+    parse_dates,
+    parse_durations,
+    parse_numbers,
+    proven_dayfirst,
+    proven_mark,
+    tidy,
+    units_of,
+)
 from c2st_jax.data.tables import listing
 
 Convention: TypeAlias = str | bool | None
 FileColumn: TypeAlias = "TypedColumn | TextColumn"
 
-_PATTERNS = {"numbers": lookalikes.NUMBER, "dates": lookalikes.DATE, "durations": lookalikes.DURATION}
 _KIND_OF_DTYPE = {"b": "booleans", "i": "numbers", "u": "numbers", "f": "numbers", "M": "dates", "m": "durations"}
 
-_AFFIXES = f"^{CURRENCY} ?[+-]?|{UNIT}$"
 _SURE_DECIMAL_POINT = re.compile(r"(?m)^[+-]?(?![1-9][0-9]{0,2}\.[0-9]{3} *$)[0-9]*\.")
 _GRADE = "[0-9]{1,2}(?:[.,][0-9])?-?"
 _NUMBER_AMID_TEXT = r"[^0-9]{0,12}[0-9]+[.,][0-9]+[^0-9]{0,12}"
-_DATE_PARTS = r"^([0-9]{1,2})[-/.]([0-9]{1,2})[-/.]([0-9]+)"
-_ZONED_TIME = r".*:[0-9.,]+(?: ?[AaPp][Mm])? ?(?:Z|UTC|GMT|[+-][0-9:]+)"
 
 _MANY_LEVELS = 10
 _MOST_HEADER_ROWS = 5
+_MOST_STRAYS = 0.1  # of the rows
 
 
-def type_tables(tables: list[RawTable], options: ReadOptions, choose: ColumnChooser) -> list[pd.DataFrame]:
-    """Return a frame for each of one or two tables. Columns that are not chosen stay as they were written."""
+def type_tables(
+    tables: list[RawTable], options: ReadOptions, choose: ColumnChooser, labels: Sequence[str] = ()
+) -> list[pd.DataFrame]:
+    """Return a frame for each of one or two tables. Columns that are not chosen stay as they were written.
+
+    So do those that hold `labels`, since version 1.10 is not version 1.1.
+    """
     names = list(dict.fromkeys(name for table in tables for name in table.columns))
-    used = choose(names)
+    labelling = used_columns(list(labels), None)(names)
+    used = set(choose(names)) - set(labelling)
     try:
         categorical = {find_column(names, name) for name in options.text_columns or ()}
     except ValueError as error:
@@ -65,6 +87,8 @@ def type_tables(tables: list[RawTable], options: ReadOptions, choose: ColumnChoo
         yield proven_in(other_file, column.kind, among_used=False)
 
     def read(file: int, name: str) -> pd.Series:
+        if name in labelling:
+            return _as_typed(tables[file], name, options, drops_point=len(tables) > 1)
         if name not in used:
             return pd.Series(tables[file].columns[name])
         other_file = len(files) - 1 - file  # A lone file is its own other.
@@ -96,6 +120,20 @@ def _column(table: RawTable, name: str, options: ReadOptions, as_categories: boo
     return TextColumn(table, name, cells, options, as_categories=False)
 
 
+def _as_typed(table: RawTable, name: str, options: ReadOptions, drops_point: bool) -> pd.Series:
+    """Return labels as text. To match those of another file, whole numbers lose ".0", and typed ones become text."""
+    cells = table.columns[name]
+    if isinstance(cells, pd.Series) and not drops_point:
+        return cells
+    column = (
+        _column(table, name, options, as_categories=True)
+        if drops_point
+        else TextColumn(table, name, cells, options, True)
+    )
+    assert isinstance(column, TextColumn)
+    return column.parse(None, beside_text=True).astype("string")
+
+
 def _check_pair(a: FileColumn, b: FileColumn) -> None:
     """Refuse a column that is faulty in either file, or whose kind or unit differs between them."""
     text_columns = [column for column in (a, b) if isinstance(column, TextColumn)]
@@ -103,6 +141,8 @@ def _check_pair(a: FileColumn, b: FileColumn) -> None:
         column.check()
     kinds = {a.kind, b.kind}
     are_compatible = kinds == {"booleans", "numbers"} or (kinds == {"booleans", "text"} and len(text_columns) == 2)
+    # A column of codes such as 1, 2 and 3+ may hold only digits in one of the files.
+    are_compatible |= kinds == {"numbers", "text"} and any(column.are_codes for column in text_columns)
     if len(kinds - {None}) > 1 and not are_compatible:
         raise ValueError(
             f"column {a.name!r} holds {a.kind} in {a.path} ({_example(a)!r}) but {b.kind} in {b.path} "
@@ -143,51 +183,65 @@ class TextColumn:
         self._points_may_group = table.points_may_group
         self._options = options
         self._as_categories = as_categories
+        self.are_codes = False
+        self._stray_count = 0
         self._codes, self._distinct = pd.factorize(cells)
         tidied = pd.Series([tidy(cell) for cell in self._distinct], dtype="string")
-        is_missing = tidied.str.lower().isin(lookalikes.MISSING) | tidied.isin(["None", *(options.na_values or ())])
+        is_missing = tidied.str.lower().isin(MISSING) | tidied.isin(["None", *(options.na_values or ())])
         self._levels_as_text = tidied[~is_missing]  # Among words, "none" and "missing" are ordinary levels.
-        self.levels = self._levels_as_text[~self._levels_as_text.str.lower().isin(lookalikes.MISSING_UNLESS_TEXT)]
+        self.levels = self._levels_as_text[~self._levels_as_text.str.lower().isin(MISSING_UNLESS_TEXT)]
 
     @functools.cached_property
     def kind(self) -> str | None:
-        """What most levels or most cells hold, or None if there is nothing to parse. It also sets `_strays`."""
+        """What most levels or most cells hold, or None if there is nothing to parse.
+
+        A few `_strays` among such values leave the `levels`, and so count as missing.
+        """
         if self._as_categories or self.levels.empty:
             return None
         counts = np.bincount(self._codes)[self.levels.index]
-        for kind, pattern in _PATTERNS.items():
+        for kind, pattern in PATTERNS.items():
             fits = matching(self.levels, pattern)
             if fits.mean() > 0.5 or 2 * counts[fits].sum() >= counts.sum():
-                self._strays = self.levels[~fits]
+                is_few = len(counts) <= FEW_LEVELS and 2 * len(counts) <= counts.sum()
+                is_mixed = (
+                    not (fits.all() or self._are_first(self.levels[~fits])) or len(units_of(self.levels[fits])) > 1
+                )
+                if kind == "numbers" and is_few and is_mixed:
+                    self.are_codes = True
+                    return "text"
+                self._strays, self.levels = self.levels[~fits], self.levels[fits]
+                self._stray_count = int(counts[~fits].sum())
                 return kind
         return "booleans" if matching(self.levels, "(?i:true|false)").all() else "text"
 
     @functools.cached_property
     def proven_convention(self) -> Convention:
-        if self.kind not in ("numbers", "dates") or len(self._strays):
+        if self.kind not in ("numbers", "dates"):
             return None
-        return _proven_mark(self._digits) if self.kind == "numbers" else _proven_dayfirst(self.levels)
+        return proven_mark(self._digits) if self.kind == "numbers" else proven_dayfirst(self.levels)
 
     @functools.cached_property
     def units(self) -> set[str]:
-        if self.kind != "numbers":
-            return set()
-        shapes = self.levels.str.strip("+-()").str.replace("[0-9]+", "0", regex=True).unique()
-        return {affix[0].strip(" +-") for shape in shapes if (affix := re.search(_AFFIXES, shape))}
+        return units_of(self.levels) if self.kind == "numbers" else set()
 
     @functools.cached_property
     def _digits(self) -> pd.Series:
-        """The levels without their signs and units."""
-        return self.levels.str.strip("+-()").str.replace(_AFFIXES, "", regex=True)
+        return digits_of(self.levels)
 
     def check(self) -> None:
-        """Refuse numbers or dates that are mixed with other text, because as categories they would lose their order."""
+        """Refuse numbers or dates that are mixed with much other text, or with what may be more rows of names."""
+        if self.kind in PATTERNS and self._stray_count:
+            may_be_names = self._are_first(self._strays)
+            if may_be_names or self._stray_count > _MOST_STRAYS * len(self._codes):
+                fix = f"correct it, pass --na {quoted(self._strays.iloc[0])} if it marks a missing value"
+                fix += " or --skip-rows if the table has several rows of names" * may_be_names
+                self._refuse_any(self._strays, f"holds mostly {self.kind} but has {{}}", fix)
+            odd = odd_cells(self._stray_count, self._strays.iloc[0])
+            note(f"In {self.path}, column {self.name!r} holds {self.kind}, and {odd}.")
+        if self.are_codes:
+            return
         levels = self.levels
-        if self.kind in _PATTERNS and len(self._strays):
-            fix = f"correct it, pass --na {quoted(self._strays.iloc[0])} if it marks a missing value"
-            if self._first_row(self._strays) <= _MOST_HEADER_ROWS:
-                fix += " or --skip-rows if the table has several rows of names"
-            self._refuse_any(self._strays, f"holds mostly {self.kind} but has {{}}", fix)
         if self.kind == "numbers" and not self._options.decimal_mark and matching(levels, _GRADE).all():
             cause = "has {}, which may be a grade or a ledger's negative number"
             self._refuse_any(levels[matching(levels, ".*-")], cause, "pass --decimal . if it is a number")
@@ -220,7 +274,7 @@ class TextColumn:
         mark = str(convention or ".")
         cause = f"has {{}}, which is no number with the decimal mark {mark!r}"
         self._refuse_any(levels[~matching(self._digits, digits_pattern(mark))], cause, "correct it, set --decimal")
-        numbers = _parse_numbers(levels, self._digits, mark)
+        numbers = parse_numbers(levels, self._digits, mark)
         values = pd.Series(numbers, levels.index, numbers.dtype)
         # Missing values turn plain integers into floats, which would round the wide ones.
         is_wide = numbers.dtype.kind in "iu" and np.abs(numbers.astype(float)).max() >= 2**53
@@ -228,10 +282,10 @@ class TextColumn:
 
     def _dates(self, dayfirst: Convention) -> pd.Series:
         levels = self.levels
-        zoned = matching(levels, _ZONED_TIME)
+        zoned = matching(levels, ZONED_TIME)
         if zoned.any():
             self._refuse_any(levels[~zoned], "has times with a zone, but {} has none", "write them all in one way")
-        dates = _parse_dates(levels, bool(dayfirst))
+        dates = parse_dates(levels, bool(dayfirst))
         fix = "pass --day-first or --month-first"
         if dayfirst is None:
             doubtful = dates.notna() & matching(levels, YEAR_LAST_DATE) & (dates.dt.day != dates.dt.month)
@@ -240,14 +294,17 @@ class TextColumn:
         return self._by_row(dates if zoned.any() else dates.dt.tz_localize(None))
 
     def _durations(self) -> pd.Series:
-        text = self.levels.str.replace(r"^([0-9]+:[0-9]+)$", r"\1:00", regex=True)  # 1:30 is hours and minutes.
-        text = text.str.replace(r",([0-9])", r".\1", regex=True)
-        durations = pd.to_timedelta(text.to_numpy(dtype=object), errors="coerce").to_series(index=text.index)
+        durations = parse_durations(self.levels)
         self._refuse_any(self.levels[durations.isna()], "has {}, which is no valid duration", "correct it")
         return self._by_row(durations)
 
     def _by_row(self, by_level: pd.Series) -> pd.Series:
         return by_level.reindex(range(len(self._distinct))).take(self._codes)
+
+    def _are_first(self, levels: pd.Series) -> bool:
+        """Return whether these levels are in the first few rows and nowhere else, as more rows of names would be."""
+        rows = np.flatnonzero(np.isin(self._codes, levels.index))
+        return bool(rows[-1] == len(rows) - 1 < _MOST_HEADER_ROWS)
 
     def _first_row(self, levels: pd.Series) -> int:
         """Return the number, from 1, of the first row that holds one of these levels."""
@@ -279,47 +336,3 @@ def _plain_numbers(cells: np.ndarray) -> np.ndarray | None:
             if _SURE_DECIMAL_POINT.search(text):
                 return np.where(cells == "", np.nan, cells).astype(np.float64)
     return None
-
-
-def _proven_mark(digits: pd.Series) -> str | None:
-    """Return the decimal mark under which more of the cells are numbers, or None if all are under both."""
-    with_point = matching(digits, digits_pattern(".")).sum()
-    with_comma = matching(digits, digits_pattern(",")).sum()
-    if with_point == with_comma == len(digits):
-        return None
-    return "." if with_point >= with_comma else ","
-
-
-def _parse_numbers(cells: pd.Series, digits: pd.Series, mark: str) -> np.ndarray:
-    """Integers stay exact, as int64, as uint64, or beyond those as Python's own."""
-    digits = digits.str.replace("[ ',]" if mark == "." else "[ '.]", "", regex=True).str.replace(",", ".")
-    signs = np.where(matching(cells, r"[^0-9]*[-(].*|.*-"), -1, 1)  # Ledgers write (12) and 12- for -12.
-    if not matching(digits, "[0-9]{1,40}").all():
-        return digits.str.replace("[dD]", "e", regex=True).to_numpy(dtype=object).astype(np.float64) * signs
-    return pd.Series([int(cell) * sign for cell, sign in zip(digits.tolist(), signs.tolist(), strict=True)]).to_numpy()
-
-
-def _proven_dayfirst(cells: pd.Series) -> bool | None:
-    """A number above twelve must be the day. Failing that, dots decide, since no country writes month.day.year."""
-    cells = cells[matching(cells, YEAR_LAST_DATE)]
-    above_twelve = "(?:1[3-9]|[23][0-9])[-/.].*"
-    day_first = matching(cells, above_twelve).sum()
-    month_first = matching(cells, f"[0-9]+[-/.]{above_twelve}").sum()
-    if day_first or month_first:
-        return bool(day_first >= month_first)
-    return True if matching(cells, r"[0-9]+\..*").any() else None
-
-
-def _parse_dates(cells: pd.Series, dayfirst: bool) -> pd.Series:
-    """Return times in UTC, which is assumed for those without a zone. What is no real date becomes NaT."""
-    text = cells.str.replace(_DATE_PARTS, r"\3-\2-\1" if dayfirst else r"\3-\1-\2", regex=True)
-    has_short_year = matching(cells, YEAR_LAST_DATE) & matching(text, "[0-9]{2}-.*")
-    text = text.mask(has_short_year, ("19" + text).where(text >= "69", "20" + text))  # POSIX has the same rule.
-    dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
-    # The slow, lenient parser would swap day and month to rescue a date whose month is impossible.
-    has_bad_month = matching(text, YEAR_FIRST_DATE) & ~matching(text, "[0-9]{4}.(?:0?[1-9]|1[0-2])[-/.].*")
-    to_retry = dates.isna() & ~has_bad_month
-    if to_retry.any():
-        retried = pd.to_datetime(text[to_retry], format="mixed", errors="coerce", utc=True)
-        dates = pd.concat([dates[~to_retry].dt.as_unit("us"), retried.dt.as_unit("us")]).reindex(cells.index)
-    return dates

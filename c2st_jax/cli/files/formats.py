@@ -22,10 +22,10 @@ import charset_normalizer
 import numpy as np
 import pandas as pd
 
-from c2st_jax.cli.files.layout import HEAD_ROWS, RawTable, Row, find_layout, read_delimited, trim
+from c2st_jax.cli.files.layout import HEAD_ROWS, NoRows, RawTable, Row, find_layout, read_delimited, trim
 from c2st_jax.cli.files.options import ReadOptions, matching_labels, position_names
 from c2st_jax.core.errors import import_extra
-from c2st_jax.data.lookalikes import Cell, classify
+from c2st_jax.data.cells import Cell, classify
 from c2st_jax.data.tables import listing
 
 # These two tables are keyed by a pattern for the first bytes of a file.
@@ -68,7 +68,7 @@ def read_raw(path: str, options: ReadOptions) -> RawTable | np.ndarray:
         raise ValueError(f"this is {kind}; {_SAVE_AS}")
     except ValueError as error:
         cause = " ".join(str(error).splitlines()).removeprefix(f"{path}: ")
-        raise ValueError(f"{path}: {cause}") from None
+        raise (NoRows if isinstance(error, NoRows) else ValueError)(f"{path}: {cause}") from None
 
 
 def _load(path: Path) -> tuple[str, bytes]:
@@ -83,6 +83,8 @@ def _load(path: Path) -> tuple[str, bytes]:
             archive = zipfile.ZipFile(io.BytesIO(data))
             members = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX|\.DS_Store", name)]
             if "xl/workbook.xml" in members:
+                if b"purl.oclc.org/ooxml" in archive.read("xl/workbook.xml"):
+                    raise ValueError("this is a Strict Open XML workbook; save it as an ordinary Excel Workbook")
                 return "xlsx", data
             if all(name.endswith(".npy") for name in members):
                 return "npy", data
@@ -102,7 +104,9 @@ def _load(path: Path) -> tuple[str, bytes]:
 def decode(data: bytes, encoding: str | None = None) -> str:
     """Return the text without a byte-order mark, null characters or the end-of-file mark of DOS."""
     if encoding is None:
-        readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+        readings = charset_normalizer.from_bytes(
+            data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
         best = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
         text = str(best)
         is_binary = re.search(_CONTROL_CHARACTERS, text[: 2**16])
@@ -173,7 +177,7 @@ def _read_parquet(path: str, data: bytes) -> RawTable:
 def _frame_table(path: str, frame: pd.DataFrame) -> RawTable:
     """Strings are typed like a CSV's cells, so that one table reads the same in every format."""
     if frame.empty:
-        raise ValueError("the table has no data; export it again")
+        raise NoRows("the table has no data; export it again")
     frame = frame.set_axis([str(label).strip() for label in frame.columns], axis=1)
     if frame.columns.has_duplicates:
         raise ValueError(f"the table repeats {listing(frame.columns[frame.columns.duplicated()])}; rename them")

@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.cli.files.options import WHITESPACE, ReadOptions, position_names
-from c2st_jax.core.errors import warn
-from c2st_jax.data.lookalikes import CURRENCY, INTEGER, Cell, classify
+from c2st_jax.core.notes import note
+from c2st_jax.data.cells import CURRENCY, INTEGER, Cell, classify
 from c2st_jax.data.tables import listing, repeated
 
 Row: TypeAlias = list[str]
@@ -45,6 +45,10 @@ class RawTable(NamedTuple):
 
     def renamed(self, names: list[str]) -> Self:
         return self._replace(columns=dict(zip(names, self.columns.values(), strict=True)))
+
+
+class NoRows(ValueError):
+    """The file is sound, and holds no observation."""
 
 
 class Layout(NamedTuple):
@@ -77,7 +81,7 @@ def read_delimited(path: str, text: str, options: ReadOptions) -> RawTable:
     except csv.Error as error:
         raise ValueError(f"the text is not a table ({error}); check its quotes and --delimiter") from None
     if layout.width == 1 and "\n\n" in "".join(lines[start:]).strip():
-        warn(f"{path}: skipped the blank lines; write NA in them if they are missing values")
+        note(f"The blank lines of {path} were skipped; write NA in them if they are missing values.")
     # Semicolons are the delimiter of the countries that write 1.234 for a thousand.
     return trim(path, cells, layout)._replace(points_may_group=delimiter == ";")
 
@@ -302,12 +306,12 @@ def trim(path: str, cells: np.ndarray, layout: Layout) -> RawTable:
     blank = cells == ""
     has_data = ~blank.all(0)
     if not has_data.any():
-        raise ValueError("there are no data rows below the header; check the export, or pass --no-header")
+        raise NoRows("there are no data rows below the header; check the export, or pass --no-header")
     if layout.has_units_row:
-        warn(f"{path}: skipped the row of units below the header")
+        note(f"The row of units below the header of {path} was skipped.")
     cells = cells[_data_rows(path, blank[:, has_data])]
     if _ends_in_totals(cells):
-        warn(f"{path}: skipped the totals in the last row")
+        note(f"The totals in the last row of {path} were skipped.")
         cells = cells[:-1]
     names = layout.header or [""] * layout.width
     kept = [place for place, name in enumerate(names) if name or has_data[place]]
@@ -332,7 +336,7 @@ def _data_rows(path: str, blank: np.ndarray) -> np.ndarray:
     if inside and (blank.shape[1] == 1 or blank[~empty].any(0).all()):
         return np.ones_like(empty)
     if inside > 1:
-        warn(f"{path}: skipped {inside} empty rows; write NA in their cells if they are observations")
+        note(f"{inside} empty rows of {path} were skipped; write NA in their cells if they are observations.")
     return ~empty
 
 

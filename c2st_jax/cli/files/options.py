@@ -15,7 +15,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import pandas as pd
 
-from c2st_jax.data.lookalikes import PLAIN_NUMBER
+from c2st_jax.data.cells import PLAIN_NUMBER
 from c2st_jax.data.tables import listing
 
 # A chooser takes the names of all the columns and returns those that will be used. Only those are checked for faults.

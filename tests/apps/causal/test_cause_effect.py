@@ -120,12 +120,10 @@ def test_float_error_in_rounded_values_changes_nothing(blur, rng):
 
 
 @pytest.mark.filterwarnings("error")
-def test_copied_rows_get_a_warning_and_rounded_ones_do_not(rng):
+def test_copied_rows_count_once_and_rounded_ones_all(rng):
     x, y = rng.normal(size=(2, ROWS))
-    decide(x.round(), y.round())
-    with pytest.warns(UserWarning, match="500 rows but only 50 distinct") as caught:
-        decide(x[:50].repeat(10), y[:50].repeat(10))
-    assert caught[0].filename == __file__
+    assert decide(x.round(), y.round()).rows_used == ROWS
+    assert decide(x[:50].repeat(10), y[:50].repeat(10)).rows_used == 50
 
 
 def test_codes_for_missing_values_do_not_hide_the_direction(rng):
@@ -227,7 +225,7 @@ def test_the_nine_benchmarks(data_folder):
         (np.ones((30, 2)), np.arange(30), {}, "x has 2 columns"),
         (np.ones((500, 30)), np.ones((500, 30)), {}, "x has 30 columns"),
         (np.arange(30), list("abc") * 10, {}, "one numeric variable"),
-        (np.arange(30), np.arange(30).astype(str), {}, "one numeric variable"),
+        (np.arange(30), np.char.add("v", np.arange(30).astype(str)), {}, "one numeric variable"),
         (np.arange(30), np.r_[np.nan, 1:30], {}, "nan_policy='omit'"),
         ([np.arange(30), np.ones(30)], [np.arange(30)] * 2, {}, "Pair 1: x is constant"),
         ([np.arange(30)] * 30, np.arange(30), {}, "both list one variable"),

@@ -76,10 +76,10 @@ def test_other_columns_are_findings(rng):
         "reordered": table(rng).iloc[:, ::-1],
         "empty": table(rng, 0),
     }
-    with pytest.warns(UserWarning, match="so 'empty' got no p-value"):
+    with pytest.warns(UserWarning, match="'empty' could not be tested"):
         found = report(table(rng), batches, alpha=0.01)
     assert found.table.changed.tolist() == [("age",), ("extra", "age"), ("age",), (), ()]
-    assert found.table.drifted.tolist() == [True, True, True, False, False]
+    assert found.table.drifted.tolist() == [True, True, True, False, pd.NA]
     assert found.table.pvalue.isna().tolist() == [False] * 4 + [True]
     assert (found.table.adjusted_pvalue[[0, 2]] > 0.01).all()
     assert found.changes.change[[0, 1, 3]].tolist() == [
@@ -218,3 +218,21 @@ def test_the_command_refuses_with_a_cause(flags, words, rng, c2st):
     status, _, error = c2st(f"drift all.csv {flags}")
     assert status == 2
     assert words in error
+
+
+def test_a_verdict_rests_on_its_batch_and_the_reference(rng):
+    reference, moved, other = (pd.DataFrame({"a": rng.normal(mean, size=200)}) for mean in (0, 0.8, 0.8))
+    plain, typed = (report(reference, [moved, last]).table for last in (other, other.astype("category")))
+    pd.testing.assert_frame_equal(plain, typed)
+    assert plain.drifted.all()
+
+
+def test_odd_cells_and_infinity_are_tested_like_any_data(rng):
+    def rows(odd):
+        days = pd.Series(pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(300, size=300), "D")).astype(str)
+        ratio = np.where(rng.random(300) < 0.02, np.inf, rng.gamma(2, size=300))
+        return pd.DataFrame({"born": days.mask(days.index < odd, "unknown").sample(frac=1, random_state=0), "r": ratio})
+
+    found = report(rows(0), [rows(2), rows(90)], alpha=0.01)
+    assert found.table.drifted.tolist() == [False, True]
+    assert not report(rows(0), [rows(30)], tolerance=0.3).drifted

@@ -72,8 +72,8 @@ def test_sorted_rows_and_a_blatant_difference(rng):
     assert "at least 94.1% of rows would have to change" in repr(apart)
 
 
-def test_a_walk_is_warned_of(rng):
-    with pytest.warns(UserWarning, match="serially correlated.*Thin the rows"):
+def test_a_walk_is_refused(rng):
+    with pytest.raises(ValueError, match="serially dependent"):
         cj.total_variation(*rng.normal(size=(2, 250, 2)).cumsum(1))
 
 
@@ -87,3 +87,12 @@ def test_bad_input(rng):
         cj.total_variation(x, y[:9])
     x[0] = np.nan
     assert np.isnan(cj.total_variation(x, y, nan_policy="propagate").lower_bound)
+
+
+@pytest.mark.parametrize(("n", "m"), [(2000, 200), (200, 2000)])
+def test_far_rows_give_nearly_the_bound_that_their_counts_can_prove(n, m, rng):
+    far = rng.permutation(m) < 0.3 * m
+    draws = ((rng.normal(size=(n, 3)), rng.normal(20 * far[:, None], size=(m, 3))) for _ in range(20))
+    bounds = [cj.total_variation(*pair, independent=True, rng=rng).lower_bound for pair in draws]
+    best = Counts(0, n // 2, round(0.15 * m), m // 2, "").lower_bound(0.05)
+    assert np.mean(bounds) > best - 0.01 - 3.3 * np.std(bounds) / np.sqrt(20)

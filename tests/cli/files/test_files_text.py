@@ -8,10 +8,11 @@ from pandas.testing import assert_frame_equal
 
 from c2st_jax.cli.files import read_table
 from c2st_jax.cli.files.options import ReadOptions
-from c2st_jax.data.lookalikes import tidy
+from c2st_jax.data.cells import tidy
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+NUMBERS = "".join(f"{i},2\n" for i in range(40))
 CLEAN = """city,price,count,day
 Zürich,1234.5,12000,2024-01-31
 São Paulo,-0.25,3,2024-02-01
@@ -254,8 +255,8 @@ def test_evidence_far_down_a_file_counts(read):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("a,b\n" + "1,2\n" * 400 + "oops,2\n", {}, "'a' .* 'oops' in data row 401.*--na oops.*--text a"),
-        ("a\n" + "lost\n" * 9 + "1.5\n2.5\n", {}, "mostly numbers .*'lost'"),
+        ("a,b\n" + NUMBERS + "oops,2\n" * 9, {}, "'a' .* 'oops' in data row 41.*--na oops.*--text a"),
+        ("a\n" + "lost\n" * 2 + "1.5\n2.5\n3.5\nlost\n", {}, "mostly numbers .*'lost'"),
         ("a,b\n" + "".join(f"~{i}.5,1\n" for i in range(20)), {}, "mixes numbers with text"),
         ("a,b\n1 kg,1\n2 g,2\n", {}, "units 'g', 'kg'"),
         ('a,b\n"1,234",1\n5,2\n', {}, "'1,234'.*--decimal"),

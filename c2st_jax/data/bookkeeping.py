@@ -1,0 +1,162 @@
+"""Finds the columns that only keep the books: ids, counters, times and per-run constants.
+
+Such a column tells any two samples apart, even when the data agree, so it is left out. Every threshold is a heuristic.
+"""
+
+import re
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from c2st_jax.core.errors import Argument, Message
+from c2st_jax.core.notes import note
+from c2st_jax.data.cells import FEW_LEVELS
+from c2st_jax.data.serial import rises_steadily
+from c2st_jax.data.tables import listing
+
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|idx|index|key|row|uuid|guid)$|^unnamed: 0$)|[a-z](Id|ID)$")
+_TIME_NAME = re.compile(r"(^|[\W_])(t|ts|time|timestamp|date|epoch|step|iteration)([\W_]|$)", re.IGNORECASE)
+_FEWEST_ROWS = 8
+_MOST_RUNS = 16  # of equal values, in a column that is a setting
+_MOST_JUDGED = 2000  # cells of text
+
+
+def bookkeeping_in_frames(frames: Sequence[pd.DataFrame], asked: Collection[Hashable] = ()) -> list[Hashable]:
+    """Return and note the columns to leave out. Those that were `asked` for stay, and so do all if no other is left."""
+    kinds = {}
+    for items in zip(*(frame.items() for frame in frames), strict=True):
+        label = items[0][0]
+        if label not in asked and (kind := _kind(str(label), [_values(cells) for _, cells in items])):
+            kinds[label] = kind
+    return _noted(kinds, frames[0].shape[1])
+
+
+def bookkeeping_in_arrays(arrays: Sequence[np.ndarray], names: Sequence[Hashable]) -> list[Hashable]:
+    """Do the same for arrays, whose first rows pick the columns that are worth a full pass."""
+    if len(names) < 2:
+        return []
+    suspect = np.ones(len(names), bool)
+    for rows in arrays:
+        head = rows[:_FEWEST_ROWS].astype(np.float64)
+        is_whole = (head == np.rint(head)).all(0) & (np.diff(np.sort(head, axis=0), axis=0) > 0).all(0)
+        suspect &= is_whole | (head[1:] >= head[:-1]).all(0) | (head[1:] <= head[:-1]).all(0)
+    # A column that starts with one and the same value in every sample is neither a setting nor a counter.
+    heads = np.concatenate([rows[:_FEWEST_ROWS] for rows in arrays])
+    suspect &= (heads != heads[0]).any(0)
+    kinds = {names[i]: _kind("", [rows[:, i] for rows in arrays]) for i in np.flatnonzero(suspect).tolist()}
+    return _noted({name: kind for name, kind in kinds.items() if kind}, len(names))
+
+
+def _noted(kinds: Mapping[Hashable, str], columns: int) -> list[Hashable]:
+    if len(kinds) == columns:  # If they are all there is, the difference is meant.
+        return []
+    for kind in dict.fromkeys(kinds.values()):
+        labels = [label for label in kinds if kinds[label] == kind]
+        subject, verb, it = ("Column", "was", "it") if len(labels) == 1 else ("Columns", "were", "them")
+        fact = f"{subject} {listing(labels, 8)} {verb} left out as {kind}; name {it} in "
+        note(Message(fact, Argument("columns"), f" to test {it}."))
+    return list(kinds)
+
+
+def _values(cells: pd.Series) -> np.ndarray:
+    """Return the cells that are present, as numbers, as times, or else as objects."""
+    cells = cells.dropna() if cells.hasnans else cells
+    if cells.dtype.kind in "biuf":
+        return cells.to_numpy() if isinstance(cells.dtype, np.dtype) else np.array(cells.tolist())
+    if cells.dtype.kind == "m":
+        return cells.to_numpy("m8[us]").view(np.int64)
+    if cells.dtype.kind == "M" or pd.api.types.infer_dtype(cells) in ("datetime", "date", "period"):
+        dates = cells.astype("period[D]").dt.start_time if isinstance(cells.dtype, pd.PeriodDtype) else cells
+        return pd.to_datetime(dates, utc=True, errors="coerce").dt.tz_localize(None).to_numpy("M8[us]")
+    return cells.to_numpy(dtype=object)
+
+
+def _kind(name: str, sides: list[np.ndarray]) -> str | None:
+    """Return what a column is, from its values in each sample, or None if it is data."""
+    kinds = {side.dtype.kind for side in sides}
+    if not all(map(len, sides)) or max(map(len, sides)) < _FEWEST_ROWS:
+        return None
+    if kinds == {"M"}:
+        varies = min(side.min() for side in sides) < max(side.max() for side in sides)
+        return "a timestamp" if varies and (all(map(_is_monotone, sides)) or _lie_apart(sides)) else None
+    if kinds == {"O"}:
+        if not all(pd.api.types.infer_dtype(side) in ("string", "bytes", "integer", "boolean") for side in sides):
+            return None
+        if _are_text_ids(name, sides):
+            return "an id"
+    elif not kinds <= set("biuf"):
+        return None
+    elif "b" not in kinds and (kind := _kind_of_numbers(name, sides)):
+        return kind
+    return "a constant of each run" if _are_settings(sides) else None
+
+
+def _kind_of_numbers(name: str, sides: list[np.ndarray]) -> str | None:
+    if not all(np.isfinite(side).all() for side in sides):
+        return None
+    is_whole = all((side[:64] % 1 == 0).all() and (side % 1 == 0).all() for side in sides)
+    if all(map(_is_monotone, sides)) and max(len(np.unique(side)) for side in sides) >= _FEWEST_ROWS:
+        low, high = min(side.min() for side in sides), max(side.max() for side in sides)
+        # These are the years 2001 to 2039, in any unit from seconds to nanoseconds.
+        is_epoch = any(1e9 * ticks <= low and high < 2.2e9 * ticks for ticks in (1, 1e3, 1e6, 1e9))
+        is_steady, is_named = all(map(rises_steadily, sides)), _TIME_NAME.search(name) is not None
+        if is_named + is_epoch + _lie_apart(sides) >= 2:
+            return "a timestamp"
+        if all(map(_has_equal_steps, sides)) or (is_whole and is_steady and _lie_apart(sides)):
+            return "a counter"
+    if not is_whole:
+        return None
+    distinct = [np.unique(side) for side in sides]
+    if all(len(values) == len(side) for values, side in zip(distinct, sides, strict=True)):
+        is_dense = all(map(_nearly_consecutive, distinct)) or _nearly_consecutive(np.unique(np.concatenate(distinct)))
+        if is_dense or ID_NAME.search(name):
+            return "an id"
+    return "an id" if ID_NAME.search(name) and _share_few(sides) else None
+
+
+def _is_monotone(values: np.ndarray) -> bool:
+    return bool((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all())
+
+
+def _has_equal_steps(values: np.ndarray) -> bool:
+    steps = np.diff(values.astype(np.float64))
+    return len(steps) > 1 and steps[0] != 0 and bool(np.allclose(steps, steps[0], rtol=1e-3, atol=0))
+
+
+def _lie_apart(sides: list[np.ndarray]) -> bool:
+    """Return whether the range of some sample does not overlap that of the first."""
+    return any(side.max() <= sides[0].min() or sides[0].max() <= side.min() for side in sides[1:])
+
+
+def _nearly_consecutive(distinct: np.ndarray) -> bool:
+    # Random integers this dense would repeat; a short column needs to be denser to show it.
+    return bool(float(distinct[-1]) - float(distinct[0]) < len(distinct) * (2 if len(distinct) >= 40 else 1))
+
+
+def _share_few(sides: list[np.ndarray]) -> bool:
+    """Return whether the samples have many values, and some sample has mostly others than the first."""
+    is_many = len(pd.unique(np.concatenate(sides))) > FEW_LEVELS
+    return is_many and any(pd.Series(side).isin(sides[0]).mean() < 0.5 for side in sides[1:])
+
+
+def _are_text_ids(name: str, sides: list[np.ndarray]) -> bool:
+    """An id is one word with digits in it, of one length or of few forms, unless its column's name says what it is."""
+    is_distinct = all(len(pd.unique(side)) >= 0.95 * len(side) for side in sides)
+    if ID_NAME.search(name):
+        return is_distinct or _share_few(sides)
+    if not is_distinct:
+        return False
+    cells = pd.Series([str(cell).strip() for side in sides for cell in side[:_MOST_JUDGED]], dtype=object)
+    if cells.str.fullmatch(r"\S*[0-9]\S*").mean() < 0.8:
+        return False
+    return cells.str.len().nunique() == 1 or 4 * cells.str.replace("[0-9]+", "", regex=True).nunique() <= len(cells)
+
+
+def _are_settings(sides: list[np.ndarray]) -> bool:
+    """Return whether each sample is a few long runs of equal values, and some sample has none of the first's."""
+    runs = [side[np.r_[True, side[1:] != side[:-1]]] for side in sides]
+    for values, side in zip(runs, sides, strict=True):
+        if len(values) > min(_MOST_RUNS, max(len(side) / _FEWEST_ROWS, 1)) or len(set(values.tolist())) < len(values):
+            return False
+    return any(set(values.tolist()).isdisjoint(runs[0].tolist()) for values in runs[1:])
