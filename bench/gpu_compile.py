@@ -101,7 +101,8 @@ def others(run: Run, target: Path | None = None) -> None:
     ]
     applications = {
         "`sbibm_c2st`": Trials(SbibmFold(0, 5), cj.Shape(10_000, 10_000, 2), 5, Report()),
-        "`total_variation`": Trials(Scorers(), cj.Shape(2000, 2000, 10), 1, Outcomes(None)),
+        # A lone trial runs inside a conditional, whose launches are not counted.
+        "`total_variation`": Trials(Scorers(), cj.Shape(2000, 2000, 10), 8, Outcomes(None)),
         "`cause_effect`": Trials(LocationScale(), cj.Shape(1000, 0, 2), 100, Report()),
         "`cause_effect` with GANs": Trials(ConditionalGAN(), cj.Shape(1000, 0, 2), 200, Report()),
     }

@@ -14,6 +14,7 @@ from c2st_jax.cli.files.layout import NoRows
 from c2st_jax.cli.files.options import ReadOptions, add_reading_arguments, find_column, used_columns
 from c2st_jax.cli.output import check_writable, joined, print_json, with_flags, write_csv, write_png
 from c2st_jax.core.notes import taking_notes
+from c2st_jax.data.cells import DATE, YEAR_LAST_DATE, ZONED_TIME, matching, parse_dates, proven_dayfirst
 from c2st_jax.data.ordering import in_order
 from c2st_jax.data.tables import listing
 
@@ -71,10 +72,10 @@ def _read(arguments: argparse.Namespace) -> tuple[str, pd.DataFrame, dict[str, p
     if arguments.every and by is None:
         raise ValueError("--every needs --by, with the column of dates to cut.")
     options = ReadOptions.among(vars(arguments))
-    used = used_columns(arguments.columns, arguments.exclude, by)
-    labels = list(filter(None, [arguments.groups, None if arguments.every else by]))
+    used = used_columns(arguments.columns, arguments.exclude)
+    labels = list(filter(None, [arguments.groups, by]))
     if not paths:
-        parts = _split(as_frame(read_table(first, options, used, labels), first), by, arguments.every)
+        parts = _split(as_frame(read_table(first, options, used, labels), first), by, arguments)
         chosen = next(iter(parts)) if arguments.reference is None else arguments.reference
         if chosen not in parts or len(parts) < 2:
             need = "two values or more" if len(parts) < 2 else f"the value {chosen!r}"
@@ -106,19 +107,17 @@ def _read(arguments: argparse.Namespace) -> tuple[str, pd.DataFrame, dict[str, p
     return (
         str(first),
         reference.drop(columns=find_column(whole, by), errors="ignore"),
-        _split(whole, by, arguments.every),
+        _split(whole, by, arguments),
     )
 
 
-def _split(frame: pd.DataFrame, by: str, every: str | None) -> dict[str, pd.DataFrame]:
+def _split(frame: pd.DataFrame, by: str, arguments: argparse.Namespace) -> dict[str, pd.DataFrame]:
     """Return the batches in order, under their values as typed, or under the names of their periods."""
     labels = frame.pop(find_column(frame, by))
     if labels.isna().any():
         raise ValueError(f"Column {by!r} is empty in {labels.isna().sum()} rows. Fill them in, or delete them.")
-    if every is not None:
-        if labels.dtype.kind != "M":
-            raise ValueError(f"--every needs dates, and column {by!r} holds {listing(labels.head(2).tolist())}.")
-        labels = labels.dt.tz_localize(None).dt.to_period(_PERIODS[every])
+    if (every := arguments.every) is not None:
+        labels = _local_times(labels, by, arguments.dayfirst).dt.to_period(_PERIODS[every])
     codes, values = in_order(labels)
     if len(values) > max(len(labels) / FEWEST_TESTED, 2):
         fix = "Use a longer period." if every else "If they are times, add --every, as in --every month."
@@ -129,6 +128,25 @@ def _split(frame: pd.DataFrame, by: str, every: str | None) -> dict[str, pd.Data
         values = values.astype(str)
     names = [str(value).removesuffix(".0") if isinstance(value, float) else str(value) for value in values]
     return dict(zip(names, (part for _, part in frame.groupby(codes)), strict=True))
+
+
+def _local_times(labels: pd.Series, by: str, dayfirst: bool | None) -> pd.Series:
+    """Return the times as their own clocks show them, since a month starts at local midnight."""
+    if labels.dtype.kind == "M":
+        return labels.dt.tz_localize(None)
+    cells = labels.astype("string").reset_index(drop=True)
+    if not (is_date := matching(cells, DATE)).all():
+        raise ValueError(f"--every needs dates, and column {by!r} has {cells[~is_date].iloc[0][:40]!r}.")
+    dayfirst = proven_dayfirst(cells) if dayfirst is None else dayfirst
+    if dayfirst is None and matching(cells, YEAR_LAST_DATE).any():
+        raise ValueError(
+            f"The dates of column {by!r} may start with the day or the month. Pass --day-first or --month-first."
+        )
+    local = cells.mask(matching(cells, ZONED_TIME), cells.str.replace(r" ?(Z|UTC|GMT|[+-][0-9:]+)$", "", regex=True))
+    times = parse_dates(local, bool(dayfirst)).dt.tz_localize(None)
+    if times.hasnans:
+        raise ValueError(f"Column {by!r} has {cells[times.isna()].iloc[0][:40]!r}, which is no valid date. Correct it.")
+    return times
 
 
 def _is_page(out: Path) -> bool:

@@ -4,7 +4,7 @@ Such a column tells any two samples apart, even when the data agree, so it is le
 """
 
 import re
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -16,20 +16,27 @@ from c2st_jax.data.serial import rises_steadily
 from c2st_jax.data.tables import listing
 
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|idx|index|key|row|uuid|guid)$|^unnamed: 0$)|[a-z](Id|ID)$")
-_TIME_NAME = re.compile(r"(^|[\W_])(t|ts|time|timestamp|date|epoch|step|iteration)([\W_]|$)", re.IGNORECASE)
+_TIME_NAME = re.compile(r"(?i)t|ts|time|date|datetime|epoch|step|iter|iteration|elapsed.*|.*timestamp.*|.*_(ts|at)")
+_BIRTH_NAME = re.compile(r"(?i)birth|born|dob")
+_LONGEST_PERIOD = np.timedelta64(3 * 365, "D")  # Unsorted dates that span more are no times of logging.
 _FEWEST_ROWS = 8
 _MOST_RUNS = 16  # of equal values, in a column that is a setting
 _MOST_JUDGED = 2000  # cells of text
 
 
-def bookkeeping_in_frames(frames: Sequence[pd.DataFrame], asked: Collection[Hashable] = ()) -> list[Hashable]:
-    """Return and note the columns to leave out. Those that were `asked` for stay, and so do all if no other is left."""
+def bookkeeping_in_frames(frames: Sequence[pd.DataFrame]) -> list[Hashable]:
+    """Return and note the columns to leave out. All stay if no other column varies."""
     kinds = {}
     for items in zip(*(frame.items() for frame in frames), strict=True):
         label = items[0][0]
-        if label not in asked and (kind := _kind(str(label), [_values(cells) for _, cells in items])):
+        if kind := _kind(str(label), [_values(cells) for _, cells in items]):
             kinds[label] = kind
-    return _noted(kinds, frames[0].shape[1])
+    others = [label for label in frames[0] if label not in kinds]
+    return _noted(kinds, any(_varies([frame[label] for frame in frames]) for label in others)) if kinds else []
+
+
+def _varies(parts: Sequence[pd.Series]) -> bool:
+    return pd.concat([part.astype(str) for part in parts]).nunique(dropna=False) > 1
 
 
 def bookkeeping_in_arrays(arrays: Sequence[np.ndarray], names: Sequence[Hashable]) -> list[Hashable]:
@@ -40,16 +47,18 @@ def bookkeeping_in_arrays(arrays: Sequence[np.ndarray], names: Sequence[Hashable
     for rows in arrays:
         head = rows[:_FEWEST_ROWS].astype(np.float64)
         is_whole = (head == np.rint(head)).all(0) & (np.diff(np.sort(head, axis=0), axis=0) > 0).all(0)
-        suspect &= is_whole | (head[1:] >= head[:-1]).all(0) | (head[1:] <= head[:-1]).all(0)
+        suspect &= is_whole | (head.min(0) >= 1e9) | (head[1:] >= head[:-1]).all(0) | (head[1:] <= head[:-1]).all(0)
     # A column that starts with one and the same value in every sample is neither a setting nor a counter.
     heads = np.concatenate([rows[:_FEWEST_ROWS] for rows in arrays])
     suspect &= (heads != heads[0]).any(0)
     kinds = {names[i]: _kind("", [rows[:, i] for rows in arrays]) for i in np.flatnonzero(suspect).tolist()}
-    return _noted({name: kind for name, kind in kinds.items() if kind}, len(names))
+    found = {name: kind for name, kind in kinds.items() if kind}
+    others = [i for i, name in enumerate(names) if name not in found]
+    return _noted(found, any((rows[:, others] != arrays[0][0, others]).any() for rows in arrays)) if found else []
 
 
-def _noted(kinds: Mapping[Hashable, str], columns: int) -> list[Hashable]:
-    if len(kinds) == columns:  # If they are all there is, the difference is meant.
+def _noted(kinds: Mapping[Hashable, str], are_there_others: bool) -> list[Hashable]:
+    if not are_there_others:  # If they are all there is, the difference is meant.
         return []
     for kind in dict.fromkeys(kinds.values()):
         labels = [label for label in kinds if kinds[label] == kind]
@@ -62,6 +71,8 @@ def _noted(kinds: Mapping[Hashable, str], columns: int) -> list[Hashable]:
 def _values(cells: pd.Series) -> np.ndarray:
     """Return the cells that are present, as numbers, as times, or else as objects."""
     cells = cells.dropna() if cells.hasnans else cells
+    if isinstance(cells.dtype, pd.CategoricalDtype) and cells.cat.categories.dtype.kind == "M":
+        cells = cells.astype(cells.cat.categories.dtype)
     if cells.dtype.kind in "biuf":
         return cells.to_numpy() if isinstance(cells.dtype, np.dtype) else np.array(cells.tolist())
     if cells.dtype.kind == "m":
@@ -79,7 +90,9 @@ def _kind(name: str, sides: list[np.ndarray]) -> str | None:
         return None
     if kinds == {"M"}:
         varies = min(side.min() for side in sides) < max(side.max() for side in sides)
-        return "a timestamp" if varies and (all(map(_is_monotone, sides)) or _lie_apart(sides)) else None
+        are_periods = _lie_apart(sides) and min(map(np.ptp, sides)) < _LONGEST_PERIOD
+        is_time = varies and (all(map(_is_monotone, sides)) or are_periods) and not _BIRTH_NAME.search(name)
+        return "a timestamp" if is_time else None
     if kinds == {"O"}:
         if not all(pd.api.types.infer_dtype(side) in ("string", "bytes", "integer", "boolean") for side in sides):
             return None
@@ -96,14 +109,19 @@ def _kind_of_numbers(name: str, sides: list[np.ndarray]) -> str | None:
     if not all(np.isfinite(side).all() for side in sides):
         return None
     is_whole = all((side[:64] % 1 == 0).all() and (side % 1 == 0).all() for side in sides)
+    low, high = min(side.min() for side in sides), max(side.max() for side in sides)
+    # These are the years 2001 to 2039, in any unit from seconds to nanoseconds.
+    is_epoch = any(1e9 * ticks <= low < high < 2.2e9 * ticks for ticks in (1, 1e3, 1e6, 1e9))
+    is_named, is_apart = _TIME_NAME.fullmatch(name) is not None, _lie_apart(sides)
+    if is_epoch and is_apart and (is_named or high < 1.05 * low):
+        return "a timestamp"
     if all(map(_is_monotone, sides)) and max(len(np.unique(side)) for side in sides) >= _FEWEST_ROWS:
-        low, high = min(side.min() for side in sides), max(side.max() for side in sides)
-        # These are the years 2001 to 2039, in any unit from seconds to nanoseconds.
-        is_epoch = any(1e9 * ticks <= low and high < 2.2e9 * ticks for ticks in (1, 1e3, 1e6, 1e9))
-        is_steady, is_named = all(map(rises_steadily, sides)), _TIME_NAME.search(name) is not None
-        if is_named + is_epoch + _lie_apart(sides) >= 2:
+        is_steady = all(map(rises_steadily, sides))
+        if (is_named and is_epoch) or (is_apart and (is_epoch or (is_named and is_steady))):
             return "a timestamp"
-        if all(map(_has_equal_steps, sides)) or (is_whole and is_steady and _lie_apart(sides)):
+        # Sorted measurements also rise, but by larger steps.
+        is_dense = is_whole and all(abs(float(side[-1]) - float(side[0])) <= 3 * len(side) for side in sides)
+        if all(map(_has_equal_steps, sides)) or (is_dense and is_steady and is_apart):
             return "a counter"
     if not is_whole:
         return None
@@ -116,7 +134,9 @@ def _kind_of_numbers(name: str, sides: list[np.ndarray]) -> str | None:
 
 
 def _is_monotone(values: np.ndarray) -> bool:
-    return bool((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all())
+    """A few rows of a log may be out of order."""
+    rises, falls = np.count_nonzero(values[1:] > values[:-1]), np.count_nonzero(values[1:] < values[:-1])
+    return bool(30 * min(rises, falls) <= max(rises, falls))
 
 
 def _has_equal_steps(values: np.ndarray) -> bool:
@@ -148,8 +168,8 @@ def _are_text_ids(name: str, sides: list[np.ndarray]) -> bool:
     if not is_distinct:
         return False
     cells = pd.Series([str(cell).strip() for side in sides for cell in side[:_MOST_JUDGED]], dtype=object)
-    if cells.str.fullmatch(r"\S*[0-9]\S*").mean() < 0.8:
-        return False
+    if cells.str.fullmatch(r"\S*[0-9]\S*").mean() < 0.8 or cells.str.contains(r"[0-9]\.[0-9]|://").mean() > 0.5:
+        return False  # These are words, amounts or addresses.
     return cells.str.len().nunique() == 1 or 4 * cells.str.replace("[0-9]+", "", regex=True).nunique() <= len(cells)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.core.notes import note
+from c2st_jax.data.tables import listing
 
 Reader = Callable[[pd.Series], pd.Series]
 
@@ -57,10 +58,12 @@ _YEAR = "(?:[0-9]{4}|[0-9]{2})"
 YEAR_FIRST_DATE = f"[12][0-9]{{3}}[-/.]{_DAY}[-/.]{_DAY}{_TIME}|9999-12-31{_TIME}"
 _DOTTED = rf"{_DAY}\.{_DAY}\.[0-9]{{4}}|[0-9]{{2}}\.[0-9]{{2}}\.[0-9]{{2}}"  # 1.2.10 is a version
 YEAR_LAST_DATE = f"(?:{_DAY}[-/]{_DAY}[-/]{_YEAR}|{_DOTTED}){_TIME}"
-NAMED_MONTH_DATE = f"(?:{_DAY}[ -]?{_MONTH}[ -]?{_YEAR}|{_MONTH} {_DAY},? [0-9]{{4}}){_TIME}"
+_WEEKDAY = "(?:(?i:mon|tue|wed|thu|fri|sat|sun),? )?"
+NAMED_MONTH_DATE = f"{_WEEKDAY}(?:{_DAY}[ -]?{_MONTH}[ -]?{_YEAR}|{_MONTH} {_DAY},? [0-9]{{4}}){_TIME}"
 DATE = f"(?:{YEAR_FIRST_DATE}|{YEAR_LAST_DATE}|{NAMED_MONTH_DATE})"
 DURATION = rf"(?:-?[0-9]+ days?,? \+?)?{_CLOCK}"
 
+_DECIMAL = re.compile(r"-?[0-9]+\.[0-9]+(?:e[+-]?[0-9]+)?")
 _VALUE = re.compile(f"{NUMBER}|{DATE}|{DURATION}|(?i:true|false)")
 _PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\u2019": "'", "\u200b": None, "\ufeff": None})
 
@@ -98,10 +101,14 @@ def classify(cell: str, na_values: tuple[str, ...] | None = None) -> Cell:
 def fit_readers(frames: Mapping[str, pd.DataFrame]) -> dict[Hashable, Reader]:
     """Return a reader for each column whose cells, in all the frames together, mean other than their type says."""
     readers = {}
+    read_as: dict[str, list[Hashable]] = {kind: [] for kind in PATTERNS}
     for items in zip(*(frame.items() for frame in frames.values()), strict=True):
         label, parts = items[0][0], [part for _, part in items]
-        if any(part.dtype.kind not in "biufcmM" for part in parts) and (reader := _fit_reader(label, parts)):
+        if any(part.dtype.kind not in "biufcmM" for part in parts) and (reader := _fit_reader(label, parts, read_as)):
             readers[label] = reader
+    for kind, labels in read_as.items():
+        if labels:
+            note(f"The text in column{'s' * (len(labels) > 1)} {listing(labels, 8)} was read as {kind}.")
     return readers
 
 
@@ -115,7 +122,8 @@ def read_cells(frame: pd.DataFrame, readers: Mapping[Hashable, Reader]) -> pd.Da
     return frame
 
 
-def _fit_reader(label: Hashable, parts: list[pd.Series]) -> Reader | None:
+def _fit_reader(label: Hashable, parts: list[pd.Series], read_as: dict[str, list[Hashable]]) -> Reader | None:
+    """Return the column's reader, if it needs one. A column that is read whole is listed under its kind."""
     parts = [part for part in (part.dropna() for part in parts) if len(part)]
     if declared := [part for part in parts if isinstance(part.dtype, pd.CategoricalDtype)]:
         # Categories are what the user says, unless they are many numbers beside a sample of plain ones.
@@ -125,19 +133,31 @@ def _fit_reader(label: Hashable, parts: list[pd.Series]) -> Reader | None:
         return None
     if not any(map(_holds_strings, parts)):
         return None
+    if all(_are_plain_decimals(part) for part in parts):
+        read_as["numbers"].append(label)
+        return _plain_decimals
     spelt = [_levels(part.iloc[:: len(part) // _MOST_JUDGED + 1]) for part in parts]
     cells = [levels.take(codes).pipe(lambda cells: cells[~is_marker(cells)]) for codes, levels in spelt]
     pooled = pd.concat(cells, ignore_index=True)
     levels = pooled.drop_duplicates()
     for kind, pattern in PATTERNS.items():
         fits = matching(levels, pattern)
-        shares = [side.isin(levels[fits]).mean() for side in cells if len(side)]
+        # One word, such as "unknown", may fill most rows, so the share of the levels counts too.
+        fitting = [side.isin(levels[fits]) for side in cells if len(side)]
+        shares = [
+            max(own.mean(), own[~side.duplicated()].mean())
+            for own, side in zip(fitting, filter(len, cells), strict=True)
+        ]
         if not shares or max(shares) <= 0.5:
             continue
         is_few = len(levels) <= FEW_LEVELS and 2 * len(levels) <= len(pooled)
         reader = None if (is_few and not fits.all()) or min(shares) <= 0.5 else _reader_of(kind, levels[fits])
         if reader is not None:
-            _note_reading(label, kind, parts, reader)
+            odd = pd.concat([part[reader(part).isna().to_numpy()].astype(object) for part in parts])
+            if len(odd):
+                note(f"The text in column {label!r} was read as {kind}, and {odd_cells(len(odd), odd.iloc[0])}.")
+            else:
+                read_as[kind].append(label)
             return reader
         if kind == "numbers" and min(shares) > 0 and len(levels) <= FEW_LEVELS:
             note(f"Column {label!r} mixes a few numbers with codes or units, and was read as categories.")
@@ -147,7 +167,7 @@ def _fit_reader(label: Hashable, parts: list[pd.Series]) -> Reader | None:
 
 
 def _reader_of(kind: str, levels: pd.Series) -> Reader | None:
-    """Return None for what only looks like this kind: codes, mixed units, and dates that have two readings."""
+    """Return None for what only looks like this kind: codes, mixed units, and a few dates that have two readings."""
     if kind == "numbers":
         if len(units_of(levels)) > 1 or matching(levels, "0[0-9]+").any():
             return None
@@ -155,15 +175,29 @@ def _reader_of(kind: str, levels: pd.Series) -> Reader | None:
     if kind == "durations":
         return partial(_read, parse_durations)
     dayfirst, zoned = proven_dayfirst(levels), matching(levels, ZONED_TIME)
-    if (dayfirst is None and matching(levels, YEAR_LAST_DATE).any()) or zoned.any() != zoned.all():
+    if zoned.any() != zoned.all():
         return None
+    if dayfirst is None and matching(levels, YEAR_LAST_DATE).any():
+        if len(levels) <= FEW_LEVELS:
+            return None
+        # Many dates with no day above 12 are times within a few days, which the right reading keeps together.
+        spans = [dates.max() - dates.min() for dates in (parse_dates(levels, first) for first in (False, True))]
+        dayfirst = bool(spans[1] < spans[0])
     return partial(_read, partial(_dates, bool(dayfirst), bool(zoned.any())))
 
 
-def _note_reading(label: Hashable, kind: str, parts: list[pd.Series], reader: Reader) -> None:
-    odd = pd.concat([part[reader(part).isna().to_numpy()].astype(object) for part in parts])
-    rest = f", and {odd_cells(len(odd), odd.iloc[0])}" if len(odd) else ""
-    note(f"The text in column {label!r} was read as {kind}{rest}.")
+def _are_plain_decimals(cells: pd.Series) -> bool:
+    """This is the usual case, and is many times quicker to read."""
+    return cells.dtype.kind == "f" or all(isinstance(cell, str) and _DECIMAL.fullmatch(cell) for cell in cells.tolist())
+
+
+def _plain_decimals(cells: pd.Series) -> pd.Series:
+    try:
+        return (
+            pd.Series(cells.to_numpy(object, na_value=np.nan).astype(np.float64)) if cells.dtype.kind != "f" else cells
+        )
+    except ValueError:  # These are new rows, which may hold anything.
+        return _read(partial(_numbers, "."), cells)
 
 
 def odd_cells(count: int, example: object) -> str:
@@ -206,6 +240,7 @@ def _without_categories(cells: pd.Series) -> pd.Series:
 
 
 def _numbers(mark: str, levels: pd.Series) -> pd.Series:
+    levels = levels.str.replace("^[<>≤≥]=? ?", "", regex=True)  # A censored value counts as its bound.
     levels = levels[matching(levels, NUMBER)]
     levels = levels[matching(digits_of(levels), digits_pattern(mark))]
     return pd.Series(parse_numbers(levels, digits_of(levels), mark), levels.index)

@@ -196,4 +196,10 @@ def _chance_of_a_tie(distinct: np.ndarray) -> float:
         # The least gap nearby serves a grid that is not even, such as the logarithms of counts.
         least = np.lib.stride_tricks.sliding_window_view(np.pad(gaps, 12, "edge"), 25).min(1)
         chances.append(float(np.mean(least / np.maximum(gaps, 1e-300))))
-    return min(chances) ** (2 if len(chances) > 2 and max(sorted(chances)[:2]) < 0.3 else 1)
+    # Rows that tie must tie in each half of their columns, as distinct rows seldom do if the values are many.
+    varying = distinct[:, distinct_per_column(head) > 1]
+    if varying.shape[1] >= 4 and len(distinct) >= 20:
+        halves = varying[:, ::2], varying[:, 1::2]
+        tied = [pd.Series(row_hashes(half)).duplicated(keep=False).mean() for half in halves]
+        chances.append(float(max(tied[0] * tied[1], 1 / len(distinct))))
+    return min(chances)

@@ -13,7 +13,7 @@ from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.notes import note
 from c2st_jax.core.random import Stream
 from c2st_jax.data.copies import copied_units, find_copies
-from c2st_jax.data.serial import find_thinning, step_of_clusters
+from c2st_jax.data.serial import find_thinning, is_noise_about_a_curve, repeats_within, step_of_clusters
 
 # With fewer units than this, a series cannot be told from a shift.
 _FEWEST_KEPT = 5
@@ -33,13 +33,20 @@ class Chosen(NamedTuple):
 
 
 def of_samples(
-    samples: Sequence[np.ndarray], names: Sequence[str], seed: int, group: int | None, strata: Sequence[np.ndarray] = ()
+    samples: Sequence[np.ndarray],
+    names: Sequence[str],
+    seed: int,
+    group: int | None,
+    strata: Sequence[np.ndarray] = (),
+    *,
+    drops_copies: bool = True,
+    thins: bool = True,
 ) -> Chosen:
     """Choose among the rows of independent samples. `group` is None unless the user has labelled groups."""
     rng = Stream.THINNING.generator(seed)
     units = [_unit_means(rows, group) for rows in samples]
     places = [np.arange(len(rows)) for rows in units]
-    if group is None and (copies := find_copies(samples, rng)) is not None:
+    if group is None and drops_copies and (copies := find_copies(samples, rng)) is not None:
         for name, repeated, shared in zip(names, *copies, strict=True):
             if repeated.any():
                 note(f"{repeated.sum():,} rows of {name} are copies of others in it, and were left out.")
@@ -47,6 +54,8 @@ def of_samples(
                 note(f"{shared.sum():,} rows of {name} are also in another sample, and count only there.")
         places = [np.flatnonzero(~(repeated | shared)) for repeated, shared in zip(*copies, strict=True)]
         units = [rows[kept] for rows, kept in zip(units, places, strict=True)]
+    if not thins:
+        return Chosen([_rows_of(kept, group) for kept in places])
     labels = [numbers[:: group or 1][kept] for numbers, kept in zip(strata, places, strict=False)]
     steps = [thinning.step for thinning in find_thinning(units, labels, only_if_sure=group is not None)]
     noun = "rows" if group is None else "groups"
@@ -79,12 +88,20 @@ def within_groups(
     return places
 
 
-def of_pairs(sides: Sequence[np.ndarray], seed: int, group: int | None) -> Chosen:
+def are_clustered(rows: np.ndarray, ids: np.ndarray) -> bool:
+    """Return whether the rows that share an id are more alike than others."""
+    order = np.argsort(ids, kind="stable")
+    return repeats_within(rows[order], np.diff(ids[order]) == 0)
+
+
+def of_pairs(
+    sides: Sequence[np.ndarray], seed: int, group: int | None, *, drops_copies: bool = True, thins: bool = True
+) -> Chosen:
     """Choose among pairs, or larger sets of matched rows. What the rows of a set share does no harm."""
-    places = _without_copied_units(sides, "pairs", group)
+    places = _without_copied_units(sides, "pairs", group if drops_copies else 1)
     halves = [_unit_means(rows, group)[places] / 2 for rows in sides]  # Their differences cannot overflow.
     differences = np.concatenate([later - halves[0] for later in halves[1:]], axis=1)
-    step = find_thinning([differences], only_if_sure=group is not None)[0].step
+    step = find_thinning([differences], only_if_sure=group is not None)[0].step if thins else 1
     if step > 1:
         subject = "differences within the pairs" if group is None else "groups of pairs"
         places = _thinned(places, step, Stream.THINNING.generator(seed), subject)
@@ -99,6 +116,10 @@ def of_variables(x: np.ndarray, y: np.ndarray, seed: int, group: int | None, few
     )
     # An ordered variable is as slow as can be, so the other sets the step.
     step = min((thinning.step for thinning in found if not thinning.ordered), default=1)
+    # But if too little would be left of a variable that follows a curve in the other, that curve is the dependence.
+    if step * max(fewest, 12) > len(places) and any(thinning.ordered for thinning in found):
+        other = (y if found[0].ordered else x)[_rows_of(places, group)]
+        step = 1 if len(other) > 3 and is_noise_about_a_curve(other) else step
     if step > 1:
         subject = f"{'rows' if group is None else 'groups'} of both x and y"
         places = _thinned(places, step, Stream.THINNING.generator(seed), subject, fewest=fewest)

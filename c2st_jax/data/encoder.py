@@ -311,7 +311,7 @@ def _fit_levels(label: Hashable, parts: list[pd.Series], kind: str, room: int) -
     """
     names, numbers, number_of = pool_levels(parts)
     counts = np.bincount(numbers)
-    if kind == "text" and is_free_text(names, counts):
+    if is_free_text(names, counts, kind == "categories"):
         text = TextCode.fit(f"Column {label!r}", names, counts)
         return Code(FREE_TEXT, text.features(str(label)), text.values)
     first, *others = np.split(numbers, np.cumsum([len(part) for part in parts])[:-1])

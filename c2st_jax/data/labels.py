@@ -16,6 +16,7 @@ from c2st_jax.core.notes import note, taking_notes
 from c2st_jax.data import dependence
 from c2st_jax.data.blocks import are_exchangeable, as_blocks
 from c2st_jax.data.bookkeeping import ID_NAME
+from c2st_jax.data.cells import NUMBER, matching
 from c2st_jax.data.tables import Columns, also_excluding, as_frames, chosen_labels, is_table, listing
 
 _BY_ID = Message("If a column names the units, pair by it, as with ", Argument("paired", "id"), ".")
@@ -88,6 +89,7 @@ class Arrangement(NamedTuple):
     design: Design
     omitted: list[int]
     thinned: bool
+    grouped: bool
 
 
 def arrange(
@@ -96,15 +98,20 @@ def arrange(
     kept: list[np.ndarray],
     labels: Mapping[str, RowLabels],
     is_paired: bool,
-    independent: bool,
     seed: int,
+    independent: bool,
+    thins: bool,
+    runs: list[np.ndarray],
 ) -> Arrangement:
-    """Lay out the samples. `kept` marks the given rows that are usable, and `rows` and the positions are of those."""
+    """Lay out the samples. `kept` marks the given rows that are usable, and `rows` and the positions are of those.
+
+    `runs` may number rows that lie together only because they were sorted.
+    """
     sizes = [len(mask) for mask in kept]
     groups, ids = labels.get("groups"), labels.get("paired")
     if is_paired:
         partners = _partners_in_order(samples, sizes) if ids is None else _partners_by_id(ids, sizes)
-        return _in_pairs(partners, rows, kept, groups, independent, seed)
+        return _in_pairs(partners, rows, kept, groups, seed, independent, thins)
 
     def of_kept(given: list[np.ndarray]) -> list[np.ndarray]:
         return [of_sample[mask] for of_sample, mask in zip(given, kept, strict=True)]
@@ -127,13 +134,15 @@ def arrange(
                 note(line)
         rows = _taken(rows, places)
     if not independent:
-        numbers = _taken(numbered(strata), places) if strata else []
-        chosen, thinned = dependence.of_samples(rows, list(samples), seed, group, numbers)
+        numbers = _taken(numbered(strata) if strata else runs, places) if strata or runs else []
+        chosen, thinned = dependence.of_samples(
+            rows, list(samples), seed, group, numbers, thins=thins or groups is not None
+        )
         places = _taken(places, chosen)
     design = design_of_samples([len(own) for own in places])
     if strata:
         places, design = _by_stratum(strata, places)
-    return Arrangement(places, design.in_groups(size), omitted, thinned)
+    return Arrangement(places, design.in_groups(size), omitted, thinned, groups is not None)
 
 
 def _taken(arrays: Sequence[np.ndarray], places: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -165,12 +174,20 @@ def pairing_column(samples: Mapping[str, object], columns: Columns) -> Hashable 
         if not all(label in frame for frame in frames):
             continue
         is_named, kind = ID_NAME.search(str(label)) is not None, pd.api.types.infer_dtype(frames[0][label])
-        if not (is_named or kind in ("string", "integer")) or not all(frame[label].is_unique for frame in frames):
+        if not (is_named or kind in ("string", "integer", "datetime64", "date")) or not all(
+            frame[label].is_unique for frame in frames
+        ):
             continue
-        first, *others = (pd.Index(frame[label]) for frame in frames)
+        first, *others = (pd.Index(frame[label].astype(str)) for frame in frames)
         shared = min(first.isin(other).mean() for other in others)
-        if all(map(first.equals, others)) or shared < (0.5 if is_named else 1) or (len(first) < 8 and not is_named):
+        if (
+            all(map(first.equals, others))
+            or shared < (0.5 if is_named or kind == "string" else 1)
+            or (len(first) < 8 and not is_named)
+        ):
             continue
+        if kind == "string" and not is_named and matching(first.to_series(), NUMBER).all():
+            continue  # These are measurements that are held as text.
         if kind == "integer" and not is_named:
             fault = (
                 f"Column {label!r} holds the same values in every sample, in different orders. If they are ids, pass "
@@ -267,8 +284,9 @@ def _in_pairs(
     rows: list[np.ndarray],
     kept: list[np.ndarray],
     groups: RowLabels | None,
-    independent: bool,
     seed: int,
+    independent: bool,
+    thins: bool,
 ) -> Arrangement:
     """Arrange the whole pairs. A pair that lost a row is omitted, and the pairs of a group swap together."""
     whole = np.flatnonzero(np.all(_taken(kept, partners), axis=0))
@@ -285,10 +303,12 @@ def _in_pairs(
     # The partners are positions among the given rows, and the result holds positions among the kept ones.
     places = [mask.cumsum()[own[whole]] - 1 for mask, own in zip(kept, partners, strict=True)]
     if not independent:
-        of_sets, thinned = dependence.of_pairs(_taken(rows, places), seed, None if groups is None else size)
+        of_sets, thinned = dependence.of_pairs(
+            _taken(rows, places), seed, None if groups is None else size, thins=thins or groups is not None
+        )
         places = _taken(places, of_sets)
     design = PAIRED.in_groups(size) if len(rows) == 2 else RepeatedMeasures.of(len(rows), len(places[0]), size)
-    return Arrangement(places, design, omitted, thinned)
+    return Arrangement(places, design, omitted, thinned, groups is not None)
 
 
 def _partners_in_order(samples: Mapping[str, object], sizes: list[int]) -> list[np.ndarray]:

@@ -11,9 +11,12 @@ _MONTHS = "january february march april may june july august september october n
 _DAYS = "monday tuesday wednesday thursday friday saturday sunday"
 # The words of one line name one stage, and a later line a later stage.
 _STAGES = (
-    "before pre old baseline base reference ref control ctrl placebo train training real original previous low start",
+    "verylow",
+    "before pre old baseline base reference ref control ctrl placebo untreated train training real original previous",
+    "low start",
     "during medium mid val valid validation",
-    "after post new current treatment treated test testing fake synthetic generated production high end followup",
+    "after post new current treatment treated test testing fake synthetic generated production high end",
+    "followup veryhigh",
 )
 _STAGE_OF = {word: stage for stage, words in enumerate(_STAGES) for word in words.split()}
 
@@ -56,10 +59,19 @@ def _own_order(texts: list[str]) -> list | None:
             return dates.tolist()
     if keys := _in_cycle(texts, _MONTHS.split()) or _in_cycle(texts, _DAYS.split()):
         return keys
-    words = [re.findall("[a-z]+", text.lower().replace("follow-up", "followup")) for text in texts]
-    stages = [next((_STAGE_OF[word] for word in some if word in _STAGE_OF), None) for some in words]
+    joined = [re.sub(r"\b(follow|very)[ _-]", r"\1", text.lower()) for text in texts]
+    words = [re.findall("[a-z]+", re.sub(r"\b(pre(?!vious)|post)", r"\1 ", text)) for text in joined]
+    common = set(words[0]).intersection(*words)
+    stages = [
+        next((_STAGE_OF[word] for word in some if word in _STAGE_OF and word not in common), None) for some in words
+    ]
     if None not in stages and len(set(stages)) == len(texts):
         return stages
+    if all(hours := [re.fullmatch(r"([0-9]{1,2})(:[0-9]{2})? ?([ap])m", text.lower()) for text in texts]):
+        return [(hour[3], int(hour[1]) % 12, hour[2] or "") for hour in hours if hour]
+    amounts = [re.fullmatch(r"([+-]?[0-9]+(?:\.[0-9]+)?)( ?[^0-9.]+)", text) for text in texts]
+    if all(amounts) and len({amount[2] for amount in amounts if amount}) == 1:
+        return [float(amount[1]) for amount in amounts if amount]
     if len({re.sub("[0-9]+", "0", text) for text in texts}) == 1:
         # A year counts first wherever it stands, as in "Q4 2024".
         return [(re.findall(r"(?<![0-9.])(?:19|20)[0-9]{2}$", text), _natural(text)) for text in texts]

@@ -12,7 +12,7 @@ from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.notes import note
 from c2st_jax.core.random import Stream
 from c2st_jax.core.rescaling import coarsest_float, rounded_to
-from c2st_jax.data.bookkeeping import bookkeeping_in_arrays, bookkeeping_in_frames
+from c2st_jax.data.bookkeeping import ID_NAME, bookkeeping_in_arrays, bookkeeping_in_frames
 from c2st_jax.data.cells import Reader, fit_readers, read_cells
 from c2st_jax.data.encoder import Encoder
 from c2st_jax.data.tables import (
@@ -40,6 +40,7 @@ class Prepared(NamedTuple):
     """One sample in numeric columns. The fields that `Samples` also has mean the same here.
 
     `labels` is the user's index of the `rows`, `kept` marks them among those given, and `frame` is what was encoded.
+    `ids` has the given rows of each column of ids that was left out, and whose values repeat.
     """
 
     rows: np.ndarray
@@ -50,6 +51,7 @@ class Prepared(NamedTuple):
     encoder: Encoder | None = None
     frame: pd.DataFrame = pd.DataFrame()
     readers: Mapping[Hashable, Reader] = {}
+    ids: Mapping[Hashable, pd.Series] = {}
 
     def at(self, places: np.ndarray) -> Self:
         """Keep the rows at these positions. If that is all of them in order, nothing is copied."""
@@ -118,7 +120,11 @@ def _from_arrays(
 def _from_frames(frames: dict[str, pd.DataFrame], nan_policy: str, keeps_all: bool) -> list[Prepared]:
     readers = fit_readers(frames)
     frames = {name: read_cells(frame, readers) for name, frame in frames.items()}
+    ids: dict[str, dict[Hashable, pd.Series]] = {name: {} for name in frames}
     if not keeps_all and (left_out := bookkeeping_in_frames(list(frames.values()))):
+        for label in left_out:
+            if ID_NAME.search(str(label)) and not all(frame[label].is_unique for frame in frames.values()):
+                ids = {name: own | {label: frames[name][label]} for name, own in ids.items()}
         frames = select_columns(frames, None, left_out)
     kept = {name: _kept_rows(frame, name, nan_policy) for name, frame in frames.items()}
     frames = {name: frame[kept[name]] for name, frame in frames.items()}
@@ -127,7 +133,10 @@ def _from_frames(frames: dict[str, pd.DataFrame], nan_policy: str, keeps_all: bo
         if code.kind == FREE_TEXT:
             note(f"Column {label!r} is free text, and was compared by its words and characters.")
     shared = encoder.features, encoder.sources, encoder
-    return [Prepared(encoder.transform(f), f.index, kept[name], *shared, f, readers) for name, f in frames.items()]
+    return [
+        Prepared(encoder.transform(frame), frame.index, kept[name], *shared, frame, readers, ids[name])
+        for name, frame in frames.items()
+    ]
 
 
 def _kept_rows(table: np.ndarray | pd.DataFrame, name: str, nan_policy: str) -> np.ndarray:
@@ -201,7 +210,7 @@ def encoded_by(
         fault = f" must return a row for each of the {len(order):,} that it is given; got shape {rows.shape}."
         raise ValueError(Message(Argument("features"), fault))
     rows = rows if isinstance(rows, pd.DataFrame) else rows.reshape(len(order), -1)
-    note(f"The rows were compared by the {rows.shape[1]:,} features of the encoder that was given.")
+    note("The rows were compared by the features of the encoder that was given.")
     places = np.split(np.argsort(order), np.cumsum(sizes)[:-1])
     return {name: rows.take(own, axis=0) for name, own in zip(given, places, strict=True)}
 

@@ -191,7 +191,7 @@ class SampleOptions(TypedDict, total=False):
 
 def as_samples(*samples: object, names: Sequence[str] = ("x", "y"), **options: Unpack[SampleOptions]) -> Samples:
     """Return two or more samples as a test takes them."""
-    prepared, (places, design, omitted, thinned) = laid_out(dict(zip(names, samples, strict=True)), **options)
+    prepared, (places, design, omitted, thinned, grouped) = laid_out(dict(zip(names, samples, strict=True)), **options)
     x, y, *later = prepared
     least_pvalue = 0.0
     if design.matched and not later:
@@ -200,15 +200,15 @@ def as_samples(*samples: object, names: Sequence[str] = ("x", "y"), **options: U
         least_pvalue = 0.5 ** int(differ.sum()) if differ.sum() < min(len(differ), _FEW_PAIRS) else 0.0
     elif not later and not options.get("independent"):
         least_pvalue = float(are_the_same_rows(x.rows, y.rows))
-    if least_pvalue == 1:
-        note(f"The rows of {names[1]} are those of {names[0]}, so nothing can tell the two apart.")
     codes = {} if x.encoder is None else x.encoder.codes
+    if least_pvalue == 1 and not any(code.rare for code in codes.values()):  # Rare levels may differ unseen.
+        note(f"The rows of {names[1]} are those of {names[0]}, so nothing can tell the two apart.")
     return Samples(
         x=x.rows,
         y=np.concatenate([sample.rows for sample in prepared[1:]]) if later else y.rows,
         design=design,
         names=tuple(names),
-        grouped=options.get("groups") is not None,
+        grouped=grouped,
         indexes=(x.labels, y.labels.append([sample.labels for sample in later]) if later else y.labels),
         features=x.features,
         sources=x.sources,
@@ -236,9 +236,13 @@ def laid_out(
     independent: bool = False,
     features: Features = None,
     keeps_all: bool = False,
+    thins: bool = True,
     seed: int = 0,
 ) -> tuple[list[Prepared], Arrangement]:
-    """Return the rows to test of each sample, in the order of their design, and how they were chosen."""
+    """Return the rows to test of each sample, in the order of their design, and how they were chosen.
+
+    A caller that `thins` the rows itself still has their copies dropped.
+    """
     BOOLEAN.check("independent", independent)
     is_by_id = paired is not None and not isinstance(paired, bool | np.bool_)
     is_paired = is_by_id or bool(paired)
@@ -262,8 +266,43 @@ def laid_out(
         has_label = labels[argument].present(sizes, nan_policy)
         prepared = [sample.only(wanted) for sample, wanted in zip(prepared, has_label, strict=True)]
     rows, kept = [sample.rows for sample in prepared], [sample.kept for sample in prepared]
-    arrangement = arrange(samples, rows, kept, labels, is_paired, independent, seed)
+    if not (labels or is_paired or independent):
+        labels = _clusters(dict(zip(samples, prepared, strict=True)))
+    arrangement = arrange(samples, rows, kept, labels, is_paired, seed, independent, thins, sorted_levels(prepared))
+    if dropped := sum(arrangement.omitted):
+        note(f"{dropped:,} rows with missing values were dropped.")
     return [sample.at(own) for sample, own in zip(prepared, arrangement.places, strict=True)], arrangement
+
+
+def _clusters(prepared: Mapping[str, Prepared]) -> dict[str, RowLabels]:
+    """Return as groups a column of ids that was left out, if the rows that share an id are alike."""
+    for label in next(iter(prepared.values())).ids:
+        codes = {name: pd.factorize(sample.ids[label], use_na_sentinel=False)[0] for name, sample in prepared.items()}
+        are_enough = min(own.max() for own in codes.values()) >= 4
+        if are_enough and any(dependence.are_clustered(s.rows, codes[name][s.kept]) for name, s in prepared.items()):
+            note(f"The rows that share a value of {label!r} are alike, so they were taken as a group.")
+            starts = np.cumsum([0, *map(len, codes.values())])
+            return {
+                "groups": RowLabels("groups", {name: codes[name] + at for name, at in zip(codes, starts, strict=False)})
+            }
+    return {}
+
+
+def sorted_levels(prepared: list[Prepared]) -> list[np.ndarray]:
+    """Number the runs of each sample that is sorted by a column of text, an order that its encoding no longer shows."""
+    codes = {} if prepared[0].encoder is None else prepared[0].encoder.codes
+    labels = [label for label, code in codes.items() if code.kind == FREE_TEXT or code.rare]
+    runs = [np.zeros(len(sample.rows), int) for sample in prepared]
+    for i, sample in enumerate(prepared):
+        for label in labels:
+            cells = dict(sample.frame.items())[label].dropna().astype(str)
+            if (
+                cells.is_monotonic_increasing
+                or cells.is_monotonic_decreasing
+                or cells.str.lower().is_monotonic_increasing
+            ):
+                runs[i] = pd.factorize(dict(sample.frame.items())[label], use_na_sentinel=False)[0]
+    return runs if any(map(np.any, runs)) else []
 
 
 def _texts(prepared: list[Prepared], label: Hashable) -> np.ndarray:
@@ -354,6 +393,8 @@ def as_variables(
     kept = np.ones(n, bool)
     if nan_policy == "omit":
         kept &= ~np.any([np.asarray(pd.isna(table), bool).any(1) for table in tables.values()], axis=0)
+        if not kept.all():
+            note(f"{(~kept).sum():,} rows with missing values were dropped.")
     if kept.sum() < 2:
         raise ValueError(f"x and y have {kept.sum()} complete rows, which is too few.")
     variables = [_as_variable(tables[name][kept], values, name, nan_policy) for name, values in given.items()]

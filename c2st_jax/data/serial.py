@@ -25,6 +25,7 @@ _SURE = 0.01  # Evidence is sure at this share of those chances.
 # Thinning stops when what is left of the dependence adds this share to the variance of a mean.
 _TOLERATED = 0.1
 _CREDIBLE = 0.65
+_MOST_LENIENCE = 12
 # These are the models' shares of the variance that persist from row to row.
 _SHARES = (0, 0.03, 0.06, 0.12, 0.2, 0.3, 0.45, 0.6, 0.8, 0.9, 1)
 _MOST_ROWS = 2**15
@@ -116,6 +117,16 @@ def step_of_clusters(rows: np.ndarray, starts: np.ndarray) -> tuple[int, bool]:
     starts = starts[(starts > 0) & (starts < scores.shape[1])]
     across = (scores[:, starts] * scores[:, starts - 1])[: len(scores) // 2].sum(0)
     return _step(scores[:, None], evidence), bool(across.sum() > _deviate(_CHANCE) * np.linalg.norm(across))
+
+
+def repeats_within(rows: np.ndarray, is_joined: np.ndarray) -> bool:
+    """Return whether the neighbours that are marked as joined have like ranks, in all the columns or in any."""
+    columns = np.nan_to_num(np.ascontiguousarray(rows[:_MOST_ROWS, :_MOST_COLUMNS].T, float))
+    scores = _standardised(_centred_ranks(columns))
+    products = (scores[:, 1:] * scores[:, :-1])[:, is_joined[: _MOST_ROWS - 1]]
+    products = np.vstack([products, products.sum(0)])
+    limit = _deviate(_CHANCE / len(products))
+    return bool((products.sum(1) > limit * np.linalg.norm(products, axis=1) + 1e-9).any())
 
 
 def design_effects(rows: np.ndarray, group: int) -> np.ndarray:
@@ -362,11 +373,23 @@ def _step(series: np.ndarray, evidence: _Evidence) -> int:
     # The prior favours short memories, and AR(1) series with no noise.
     log_priors = np.log(1 - coefficients) / 2 + np.where(shares == 1, math.log(len(_SHARES)), 0)
     log_weights = min(series.shape[1], 8) * gains + log_priors
-    # Rows s apart add 2 share c^s / (1 - c^s) to the variance of a mean, as a share of it.
-    steps = stride * np.log(_TOLERATED / (_TOLERATED + 2 * shares)) / np.log(coefficients)
-    order = np.argsort(steps)
-    below = np.exp(log_weights - log_weights.max(1, keepdims=True))[:, order].cumsum(1)
-    return max(math.ceil(steps[order][(below < _CREDIBLE * below[:, -1:]).sum(1).max()]), 1)
+    weights = np.exp(log_weights - log_weights.max(1, keepdims=True))
+
+    def step_for(of_one: float, of_all: float) -> int:
+        # Rows s apart add 2 share c^s / (1 - c^s) to the variance of a mean, as a share of it.
+        tolerated = np.where(np.arange(len(power)) < len(alone), of_one, of_all)[:, None]
+        steps = stride * np.log(tolerated / (tolerated + 2 * shares)) / np.log(coefficients)
+        order = np.argsort(steps, axis=1)
+        below = np.take_along_axis(weights, order, 1).cumsum(1)
+        chosen = np.take_along_axis(order, (below < _CREDIBLE * below[:, -1:]).sum(1, keepdims=True), 1)
+        return max(math.ceil(np.take_along_axis(steps, chosen, 1).max()), 1)
+
+    # In a test of many columns one weighs little, but what all of them share adds up, as in a chi-square.
+    root = math.sqrt(max(int(series[: len(series) // 2].any((1, 2)).sum()), 1))
+    step = step_for(_TOLERATED * min(root, _MOST_LENIENCE), _TOLERATED * min(2 / root, 1))
+    # A short sample's step is a poor estimate, so more is tolerated before the sample is given up.
+    last_resort, lenient = series.shape[2] // _FEWEST_ROWS, 2 * _TOLERATED * min(root**2, _MOST_LENIENCE)
+    return last_resort if series.shape[1] == 1 and step_for(lenient, lenient / root) <= last_resort < step else step
 
 
 def _periodograms(scores: np.ndarray) -> np.ndarray:
@@ -399,6 +422,8 @@ def _lead_of_dependence(scores: np.ndarray, evidence: _Evidence) -> float:
     n = scores.shape[1]
     if not len(scores) or n < 2 * _FEWEST_ROWS:
         return 0
+    if _switches_back_and_forth(scores[0]):
+        return math.inf
     fits = [_block_fit(scores), *_trend_fits(scores)]
     gain, residuals = max(fits, key=lambda fit: fit[0])
     shares, coefficients, gains = _stationary_fits(_periodograms(scores), n)
@@ -407,6 +432,24 @@ def _lead_of_dependence(scores: np.ndarray, evidence: _Evidence) -> float:
     lead = max(gains[:, is_plain].max(1).sum() - _MARGIN, gains.max(1).sum() - _WIDE_MARGIN) - gain
     is_left = _Evidence.of(np.concatenate([residuals, 0 * residuals]), windows=[1]).passes(0.01)
     return math.inf if is_left else float(lead)
+
+
+def _switches_back_and_forth(score: np.ndarray) -> bool:
+    """Return whether a score stays at exactly one value for long runs, and comes back to it, as a Markov chain does."""
+    runs = score[np.r_[True, np.abs(np.diff(score)) > 1e-9]]
+    is_sticky = 3 * len(runs) < len(score) and score[1:] @ score[:-1] > 0.55 * len(score)
+    return bool(is_sticky and len(runs) > len(np.unique(runs.round(6))) + 2)
+
+
+def is_noise_about_a_curve(rows: np.ndarray) -> bool:
+    """Return whether each column is a smooth function of the row's place, with or without independent noise.
+
+    Second differences of such noise have a correlation of -2/3, and those of a random walk one of -1/2.
+    """
+    bends = _standardised(np.diff(rows[:_MOST_ROWS, :_MOST_COLUMNS].T, 2))
+    signs = np.sign(np.diff(rows[:_MOST_ROWS, :_MOST_COLUMNS].T))
+    is_smooth = (signs[:, 1:] * signs[:, :-1] < 0).mean(1) < 0.08
+    return bool((is_smooth | ((bends[:, 1:] * bends[:, :-1]).mean(1) < -0.59) | ~bends.any(1)).all())
 
 
 def _fit_gain(residuals: np.ndarray, parameters: int) -> float:

@@ -122,7 +122,7 @@ def is_table(values: object) -> bool:
 
 def _holds_strings(values: object) -> bool:
     if isinstance(values, np.ndarray):
-        values = values.flat[:100].tolist() if values.dtype.kind in "USOT" and values.ndim in (1, 2) else ()
+        values = values[:100].ravel()[:100].tolist() if values.dtype.kind in "USOT" and values.ndim in (1, 2) else ()
     sequences = list, tuple, pd.Index, pd.api.extensions.ExtensionArray
     return isinstance(values, sequences) and any(isinstance(cell, str | bytes) for cell in values[:100])
 
@@ -137,7 +137,8 @@ def in_pandas(values: object) -> object:
     if hasattr(values, "to_pandas"):
         if type(values).__module__.startswith("polars"):
             import_extra("pyarrow", "Reading a Polars table", "files")
-        return values.to_pandas()
+        converted = values.to_pandas()
+        return converted.rename("text") if isinstance(converted, pd.Series) and not converted.name else converted
     if isinstance(values, np.ndarray | Mapping):
         return pd.DataFrame(values if isinstance(values, np.ndarray) else dict(values))
     if hasattr(values, "compute"):  # Dask, which narwhals leaves to a plug-in

@@ -31,13 +31,15 @@ _FITTED_TEXTS = 20_000
 _BLOCK_CHARACTERS = 2**22
 
 
-def is_free_text(names: np.ndarray, counts: np.ndarray) -> bool:
+def is_free_text(names: np.ndarray, counts: np.ndarray, is_category: bool) -> bool:
     """Return whether these levels, with their counts, are texts that seldom repeat, and so no categories."""
     seen_once = np.count_nonzero(counts == 1) / counts.sum()
     some = names[:: len(names) // 500 + 1]
     if np.mean([len(name) >= 20 or len(name.split()) >= 3 for name in some]) >= 0.5:
-        return seen_once >= 0.1 and len(names) > 4
-    return seen_once >= 0.5 and len(names) > FEW_LEVELS
+        if is_category:  # The user's type stands, unless it leaves nothing to compare.
+            return seen_once >= 0.5 and len(names) > FEW_LEVELS
+        return (seen_once >= 0.1 and len(names) > 4) or bool(np.count_nonzero(counts == 1) >= 10)
+    return seen_once >= 0.5 and len(names) > FEW_LEVELS and not is_category
 
 
 class _Axes(NamedTuple):
@@ -71,11 +73,12 @@ class _Axes(NamedTuple):
 
 
 class TextCode(NamedTuple):
-    """The words that are known, commonest first, and the axes of words and of characters."""
+    """The words that are known, commonest first, the axes of words and of characters, and the texts that recur."""
 
     vocabulary: pd.Index
     of_words: _Axes
     of_characters: _Axes
+    stock: pd.Index
 
     @classmethod
     def fit(cls, subject: str, names: np.ndarray, counts: np.ndarray) -> Self:
@@ -87,13 +90,15 @@ class TextCode(NamedTuple):
         texts = [name[: _BLOCK_CHARACTERS // 200] for name in names[fitted]]
         holders = pd.Series([word for text in texts for word in set(words_of(text))], dtype=object).value_counts()
         vocabulary = holders[holders > 1].sort_index().sort_values(ascending=False, kind="stable").index[:_MOST_WORDS]
-        return cls(vocabulary, _Axes.of(_word_counts(texts, vocabulary)), _Axes.of(_character_counts(texts)))
+        commonest = np.argsort(-counts, kind="stable")[:FEW_LEVELS]
+        stock = pd.Index(names[commonest[counts[commonest] >= 5]], dtype=object)
+        return cls(vocabulary, _Axes.of(_word_counts(texts, vocabulary)), _Axes.of(_character_counts(texts)), stock)
 
     def features(self, label: str) -> list[str]:
         names = [f"length of {label}", *(f"{word!r} in {label}" for word in self.vocabulary[:_COMMON_WORDS])]
         for kind, axes in (("words", self.of_words), ("characters", self.of_characters)):
             names += [f"{kind} of {label}, axis {axis + 1}" for axis in range(axes.directions.shape[1])]
-        return names
+        return names + [f"{label}={text[:40]}" for text in self.stock]
 
     def values(self, cells: pd.Series) -> np.ndarray:
         codes, distinct = pd.factorize(cells.to_numpy(dtype=object))
@@ -106,7 +111,8 @@ class TextCode(NamedTuple):
             common = _tf_idf(words, self.of_words.weights)[:, :_COMMON_WORDS].toarray()
             characters = self.of_characters.places(_character_counts(texts[start:end]))
             blocks.append(np.column_stack([lengths[start:end], common, self.of_words.places(words), characters]))
-        return np.concatenate(blocks)[codes]
+        is_stock = self.stock.get_indexer(pd.Index(texts, dtype=object))[:, None] == np.arange(len(self.stock))
+        return np.hstack([np.concatenate(blocks), is_stock])[codes]
 
 
 def as_text(cell: object) -> str:

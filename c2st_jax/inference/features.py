@@ -16,14 +16,15 @@ from c2st_jax.core.designs import INDEPENDENT, Design
 from c2st_jax.core.errors import warn
 from c2st_jax.core.fields import LEVEL, field_values, one_of
 from c2st_jax.core.method import AbstractMethod, Method
-from c2st_jax.core.notes import recalling, taking_notes, with_notes
+from c2st_jax.core.notes import note, recalling, taking_notes, with_notes
 from c2st_jax.core.protocols import TestsFlags
 from c2st_jax.core.random import Seed, as_seed
 from c2st_jax.core.text import as_html
+from c2st_jax.data import dependence
 from c2st_jax.data.blocks import as_blocks
 from c2st_jax.data.encoder import commonest, pool_levels
 from c2st_jax.data.prepared import KEEP_HOLES, Prepared
-from c2st_jax.data.samples import Samples, from_origin, laid_out
+from c2st_jax.data.samples import Samples, from_origin, laid_out, sorted_levels
 from c2st_jax.data.tables import Columns, listing
 from c2st_jax.engine.execution import Execution
 from c2st_jax.inference.choice import as_method
@@ -56,6 +57,16 @@ class _Feature(NamedTuple):
         if present is None or (present[0].all() and present[1].all()):
             return cls(name, column, values)
         return cls(name, column, (values[0][present[0]], values[1][present[1]]), present)
+
+    def only(self, wanted: Pair) -> Self:
+        """Keep the rows that are marked among all of each sample's."""
+        present = self.present or (np.ones(len(wanted[0]), bool), np.ones(len(wanted[1]), bool))
+        of_x, of_y = wanted[0][present[0]], wanted[1][present[1]]
+        return self._replace(
+            values=(self.values[0][of_x], self.values[1][of_y]),
+            present=(present[0] & wanted[0], present[1] & wanted[1]),
+            indicators=self.indicators and (self.indicators[0][of_x], self.indicators[1][of_y]),
+        )
 
 
 class _Line(NamedTuple):
@@ -154,10 +165,14 @@ def feature_tests(
             paired=paired,
             independent=independent,
             features=features,
+            thins=False,
             seed=seed,
         )
-    design = arrangement.design
-    each = list(_features(samples[0], samples[1], omits))
+        design = arrangement.design
+        each = list(_features(samples[0], samples[1], omits))
+        if not independent and not arrangement.grouped:
+            masks = _thinned_columns(samples, design, seed)
+            each = [feature.only(masks[feature.column]) if feature.column in masks else feature for feature in each]
     with recalling(notes):
         tests = _tests(each, chosen, design, [len(sample.rows) for sample in samples], seed)
     if omits and len(tests) < len(each):
@@ -177,7 +192,7 @@ def feature_tests(
                 *numbers,
             )
     x_rows, y_rows = (sample.rows[np.isfinite(sample.rows).all(1)] for sample in samples)
-    warn_of_pairing({0: Samples(x_rows, y_rows, design, grouped=groups is not None)})
+    warn_of_pairing({0: Samples(x_rows, y_rows, design, grouped=arrangement.grouped)})
 
     table = pd.DataFrame([lines.get(i, _Line()) for i in range(len(each))])
     adjusted = adjust(table.pvalue.to_numpy(), correction)
@@ -193,6 +208,40 @@ def feature_tests(
     table = NotedTable(table.sort_values("log_pvalue", kind="stable", ignore_index=True)[_COLUMNS])
     table.attrs |= {"seed": seed, "notes": tuple(notes)}
     return table
+
+
+def _thinned_columns(samples: list[Prepared], design: Design, seed: int) -> dict[Hashable, Pair]:
+    """Mark the rows to keep of each column that is serially dependent. One that has too few keeps none."""
+    rows, sources = [sample.rows for sample in samples], samples[0].sources
+
+    def thin(columns: list[int]) -> dependence.Chosen:
+        sides = [side[:, columns] for side in rows]
+        if design.matched:
+            return dependence.of_pairs(sides, seed, None, drops_copies=False)
+        return dependence.of_samples(sides, "xy", seed, None, sorted_levels(samples), drops_copies=False)
+
+    # The whole table is judged first, since among many columns some would look dependent by chance.
+    with taking_notes(fresh=True), contextlib.suppress(dependence.TooFewEffectiveRows):
+        if not thin(list(range(len(sources)))).thinned:
+            return {}
+    masks, refusals = {}, []
+    for label in dict.fromkeys(sources):
+        chosen = dependence.Chosen([np.arange(0)] * 2, thinned=True)
+        with taking_notes(fresh=True):
+            try:
+                chosen = thin([i for i, source in enumerate(sources) if source == label])
+            except dependence.TooFewEffectiveRows as error:
+                refusals.append((label, error))
+        if chosen.thinned:
+            of_x, of_y = (np.isin(np.arange(len(side)), own) for side, own in zip(rows, chosen.places, strict=True))
+            masks[label] = of_x, of_y
+    if len(refusals) == len(set(sources)):
+        raise refusals[0][1]
+    if masks:
+        note(f"The columns {listing(masks, 8)} are serially dependent, and were thinned to the rows `n` and `m`.")
+    if refusals:
+        note(f"Too few rows are left of {listing(dict(refusals), 8)}, whose p-values are NaN.")
+    return masks
 
 
 def _features(x: Prepared, y: Prepared, omits: bool) -> Iterator[_Feature]:

@@ -71,10 +71,8 @@ class BaseResult(Value):
             return f"{heading} failed, and has no p-value."
         pvalue = describe_pvalue(self.pvalue, self.log_pvalue, self.permutations)
         verdict = self._REJECTED if self.pvalue <= alpha else self._NOT_REJECTED
-        fates = {"rows_omitted": "with missing values were dropped", "rows_unused": "were not used"}
-        counts = {fate: np.sum(self.details[name]) for name, fate in fates.items()}
-        left_out = "; ".join(f"{count:,} rows {fate}" for fate, count in counts.items() if count)
-        aside = f" ({left_out})" if left_out else ""
+        unused = np.sum(self.details["rows_unused"])
+        aside = f" ({unused:,} rows were not used)" if unused else ""
         return f"{heading}: {self._measure()}, {pvalue}. {verdict} at the {100 * alpha:g}% level{aside}."
 
     def __repr__(self) -> str:

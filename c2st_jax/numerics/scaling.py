@@ -135,7 +135,7 @@ def _fit_around(middle: Array, rows: Array, real: Array, count: Count, per_featu
     excess = xp.clip(log_wild - xp.log(WILD * typical), 0, 10)
     # Heavy tails go on far beyond their wild values' middle, as a second scale does not.
     is_heavy = (wild_count > _HEAVY_SHARE * count) & (excess > _HEAVY_EXCESS)
-    is_heavy &= xp.log(_or_one(largest)) - log_wild > excess
+    is_heavy = is_heavy & (xp.log(_or_one(largest)) - log_wild > excess)
     core = typical * xp.exp(-excess)
     typical = xp.where(wild_count > MOST_WILD * count, largest, typical)
 

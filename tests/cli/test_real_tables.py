@@ -65,6 +65,12 @@ def test_a_column_of_times_is_cut_into_periods(run, rng):
     assert (report.table.rows.tolist(), report.drifted) == ([112, 124], False)
 
 
+def test_a_month_starts_at_local_midnight(run, rng):
+    at = [f"2025-{day}T{hour}:30:00+09:00" for day in ("01-31", "02-01") for hour in ("00", "23") for _ in range(10)]
+    _, printed = run("drift --by at --every month", table(rng, 40, at=at))
+    assert [(line["batch"], line["rows"]) for line in printed["table"]] == [("2025-02", 20)]
+
+
 def test_a_small_first_day_and_an_empty_file_do_not_pass(run, rng):
     with pytest.warns(UserWarning, match="could not be tested"):
         assert cj.drift_report(table(rng), [table(rng, 3)], rng=0).drifted is None

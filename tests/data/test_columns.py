@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
+from support import holds_level
 
 import c2st_jax as cj
 from c2st_jax.data.samples import as_samples
@@ -141,3 +142,55 @@ def test_a_file_of_digits_only_has_not_changed_its_type(rng):
 
     report = cj.drift_report(rooms([0.59, 0.4, 0.01]), [rooms([0.6, 0.4, 0])], alpha=0.002, rng=0)
     assert report.drifted is False
+
+
+def test_measurements_that_lie_apart_are_not_bookkeeping(rng):
+    def sample(shift):
+        return pd.DataFrame(
+            {
+                "v": rng.normal(size=60),
+                "response_time": np.sort(rng.normal(300 + 500 * shift, 20, 60)),
+                "salary": np.sort(rng.integers(30_000, 40_000, 60)) + 50_000 * shift,
+                "birth_date": pd.to_datetime(rng.integers(300, size=60) + 9000 * shift, unit="D"),
+                "built": pd.to_datetime(rng.integers(5000, size=60) + 9000 * shift, unit="D"),
+                "page": [f"https://example.org/{shift}/{i}" for i in rng.permutation(60)],
+            }
+        )
+
+    assert set(as_samples(sample(0), sample(1), independent=True).sources) == set(sample(0))
+
+
+def test_a_setting_stays_beside_columns_that_do_not_vary():
+    x, y = (pd.DataFrame({"site": ["A"] * 30, "passed": passed}) for passed in (0, 1))
+    assert cj.two_sample_test(x, y, rng=0).pvalue == 0.001
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, lambda columns: np.column_stack(list(columns.values()))])
+def test_unix_times_are_left_out_when_they_are_out_of_order(form, rng):
+    x, y = ({"v": rng.normal(size=80), "at": rng.uniform(start, start + 9e4, 80)} for start in (1.7e9, 1.701e9))
+    assert as_samples(form(x), form(y)).x.shape == (80, 1)
+
+
+def test_bounds_and_a_common_word_leave_numbers_numbers(rng):
+    x = rng.uniform(1, 9, 100).round(2)
+    assert_allclose(encoded(["<0.5", *map(str, x[1:])], x).x[:, 0], [0.5, *x[1:]])
+    mostly_unknown = [str(value) if i % 3 == 0 else "unknown" for i, value in enumerate(x)]
+    assert encoded(mostly_unknown, mostly_unknown[::-1]).features == ["a", "a is missing"]
+
+
+@pytest.mark.parametrize("written", ["%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M", "%a, %d %b %Y %H:%M"])
+def test_the_times_of_a_few_days_are_read_whichever_comes_first(written):
+    hours = pd.Series(HOURS[SHUFFLED])
+    samples = encoded(hours.dt.strftime(written), hours)
+    assert_array_equal(samples.x, samples.y)
+
+
+@pytest.mark.chooses_runner
+def test_an_id_whose_rows_are_alike_is_taken_for_groups(rng):
+    def visits(first):
+        patient = rng.permutation(np.arange(120) // 6)
+        return pd.DataFrame({"patient_id": patient + first, "v": rng.normal(rng.normal(size=20)[patient], 0.5)})
+
+    results = [cj.two_sample_test(visits(0), visits(20), "hotelling", permutations=99, rng=rng) for _ in range(150)]
+    assert all("taken as a group" in result.notes[1] for result in results)
+    assert holds_level([result.pvalue for result in results])

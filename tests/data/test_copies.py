@@ -116,3 +116,8 @@ def test_any_memory_layout_is_left_untouched(rng):
     x = np.asfortranarray(rng.normal(size=(50, 6)))[:, ::2]
     x.flags.writeable = False
     assert are_the_same_rows(x, np.ascontiguousarray(x))
+
+
+def test_copies_are_found_in_a_table_of_rounded_columns(rng):
+    x, y = rng.normal(50, 10, (2, 100, 6)).round()
+    assert copies_in(rng.permutation(np.tile(x, (4, 1))), y) == [300, 0, 0, 0]

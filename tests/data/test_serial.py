@@ -35,12 +35,18 @@ def metropolis(rng, n):
     return np.array(rows)[:, None]
 
 
+def sticky(rng, n):
+    return np.cumsum(rng.random((n, 1)) < 0.03, axis=0) % 2 ^ rng.integers(2)
+
+
 DEPENDENT = {
     "AR(1), 0.3": lambda rng: (arma(rng, 300, 0.3), arma(rng, 300, 0.3)),
     "AR(1), 0.9": lambda rng: (arma(rng, 1000, 0.9), arma(rng, 1000, 0.9)),
     "AR(1), 0.98": lambda rng: (arma(rng, 3000, 0.98), arma(rng, 3000, 0.98)),
     "ARMA": lambda rng: (arma(rng, 1000, 0.95, -0.8), arma(rng, 1000, 0.95, -0.8)),
     "GARCH": lambda rng: (garch(rng, 1500), garch(rng, 1500)),
+    "wide": lambda rng: (arma(rng, 400, 0.5, d=20), arma(rng, 400, 0.5, d=20)),
+    "two sticky states": lambda rng: (sticky(rng, 1000), sticky(rng, 1000)),
     "interleaved": lambda rng: [arma(rng, 100, 0.9, d=20).reshape(-1, 2) for _ in "xy"],
     "a chain against exact draws": lambda rng: (rng.normal(size=(1500, 2)), arma(rng, 500, 0.9)),
     "Metropolis against exact draws": lambda rng: (rng.normal(size=(300, 1)), metropolis(rng, 1000)),
@@ -210,3 +216,32 @@ def test_a_chain_is_thinned_before_models_are_ranked(rng):
         ranking = cj.rank_models(rng.normal(size=(2000, 2)), models, rng=0, progress=False)
     assert ranking.n < 200
     assert ranking.table.set_index("model")["rank"].isna().to_dict() == {"chain": False, "walk": True}
+
+
+def test_feature_tests_thin_only_the_columns_that_need_it(rng):
+    x, y = (pd.DataFrame(np.c_[arma(rng, 600, 0.8, d=1), rng.normal(size=(600, 2))]) for _ in "xy")
+    for rows in (x, y):
+        rows[2] = rows[2].cumsum()
+    table = cj.feature_tests(x, y, rng=0).sort_values("feature")
+    assert (table.n < 100).tolist() == [True, False, True]
+    assert table.pvalue.isna().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("noise", [0, 0.2])
+def test_a_curve_in_a_sorted_variable_is_dependence_and_no_series(noise, rng):
+    x = np.linspace(0, 12, 200)
+    assert cj.independence_test(x, np.sin(x) + noise * rng.normal(size=200), rng=0).pvalue == 0.001
+
+
+@pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits"])
+def test_two_classes_of_a_classic_table_differ(name):
+    rows, labels = getattr(pytest.importorskip("sklearn.datasets"), f"load_{name}")(return_X_y=True)
+    assert cj.two_sample_test(rows[labels == 0], rows[labels == 1], rng=0).pvalue < 0.01
+
+
+def test_the_same_customers_in_a_batch_are_set_against_themselves(rng):
+    customer = np.arange(120) // 4
+    habits = rng.normal(0, 10, 30)[customer]
+    reference, same, moved = (pd.DataFrame({"c": customer, "v": rng.normal(habits + shift)}) for shift in (0, 0, 2))
+    report = cj.drift_report(reference, [same, moved], groups="c", alpha=0.01, rng=0)
+    assert report.table.drifted.tolist() == [False, True]

@@ -113,3 +113,21 @@ def test_an_encoder_of_frames_sees_no_labels_and_rows_keep_their_index(rng):
     assert result.explain().rows.index.max() == 559
     with pytest.raises(ValueError, match="a row for each of the 120"):
         cj.two_sample_test(x, y, features=lambda frame: np.ones(3))
+
+
+def test_text_is_found_among_stock_replies_and_in_a_category(rng):
+    x, y = (["no comment at all"] * 400 + sentences(rng, words, 30) for words in (PRAISE, BLAME))
+    assert cj.two_sample_test(rng.permutation(x), rng.permutation(y), rng=0).pvalue == 0.001
+    x, y = (pd.DataFrame({"text": sentences(rng, words)}, dtype="category") for words in (PRAISE, BLAME))
+    assert cj.two_sample_test(x, y, rng=0).pvalue == 0.001
+
+
+def test_sorted_texts_are_not_thinned(rng):
+    x, y = (sorted(sentences(rng, words, 100)) for words in (PRAISE, PRAISE))
+    assert cj.two_sample_test(x, y, rng=0).details["rows_used"] == (100, 100)
+
+
+@pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="This NumPy has no strings of variable length.")
+def test_strings_of_variable_length(rng):
+    x, y = (np.array(sentences(rng, words), np.dtypes.StringDType()) for words in (PRAISE, BLAME))
+    assert cj.two_sample_test(x, y, rng=0).pvalue == 0.001

@@ -47,6 +47,7 @@ _CHANGE_FIELDS = ["importance", "change", "before", "after"]
 
 
 FEWEST_TESTED = Fused.min_rows
+_FEWEST_SHARED = 8  # Fewer groups have too few swaps to reject at 0.01.
 
 
 class Part(NamedTuple):
@@ -183,7 +184,8 @@ def _check(
         pvalue = results.pvalue[0]
     if not ok or math.isnan(pvalue):
         return found._replace(failed=True)
-    changes, _ = tabulate(find_changes(samples.columns(), rng, group))
+    pairs = np.zeros(len(samples.x), np.int32) if samples.design.matched else None
+    changes, _ = tabulate(find_changes(samples.columns(), rng, group, pair_strata=pairs))
     return found._replace(
         features=pd.concat([features, changes], ignore_index=True) if lines else changes, pvalue=pvalue
     )
@@ -199,10 +201,7 @@ def _beside(
         note(f"A batch of fewer than {fewest} rows cannot be tested.")
         return None, misfits
     if reference.groups is not None and batch.groups is not None:
-        of_reference, of_batch = numbered([reference.groups, batch.groups])
-        if np.isin(of_batch, of_reference).any():
-            note("Groups that are in both the reference and the batch count as two, which makes the test cautious.")
-        options = options | {"groups": (of_reference, -1 - of_batch)}
+        options = options | _group_options(*numbered([reference.groups, batch.groups]))
     while shared := {label for label in reference.frame if label not in misfits}:
         try:
             frames = (_only(part.frame, shared) for part in (reference, batch))
@@ -219,6 +218,20 @@ def _beside(
         return samples, misfits
     note("The batch and the reference have no column to compare.")
     return None, misfits
+
+
+def _group_options(of_reference: np.ndarray, of_batch: np.ndarray) -> SampleOptions:
+    """Compare each group with itself if most of the batch's are in the reference, and otherwise count them apart."""
+    shared = np.intersect1d(of_reference, of_batch)
+    if len(shared) >= max(_FEWEST_SHARED, len(np.unique(of_batch)) / 2):
+        note(f"Each of the {len(shared):,} groups that are in both the reference and the batch was set against itself.")
+        # The i-th row of a group in the one is paired with its i-th row in the other.
+        sides = [pd.Series(side) for side in (of_reference, of_batch)]
+        ids = tuple(side + side.groupby(side).cumcount() * 2**32 for side in sides)
+        return {"groups": (of_reference, of_batch), "paired": tuple(own.to_numpy() for own in ids)}
+    if len(shared):
+        note("Groups that are in both the reference and the batch count as two, which makes the test cautious.")
+    return {"groups": (of_reference, -1 - of_batch)}
 
 
 def _verdicts(findings: list[BatchFindings], alpha: float) -> pd.DataFrame:

@@ -16,6 +16,7 @@ from jax import Array
 
 from c2st_jax.core.arguments import Data, Features, Labels
 from c2st_jax.core.batch import Batch, Shape
+from c2st_jax.core.designs import INDEPENDENT
 from c2st_jax.core.fields import FRACTION, NON_NEGATIVE, Rule, pytree
 from c2st_jax.core.method import AbstractMethod, Outcome
 from c2st_jax.core.notes import recalling, taking_notes, with_notes
@@ -206,8 +207,12 @@ class Counts(NamedTuple):
 def measure(samples: Samples, seed: int, alpha: float) -> tuple[Counts, bool]:
     """Return the counts, and whether they mean anything. They do not if the rows are not finite."""
     rng, group = Stream.DISTANCE.generator(seed), samples.design.group
-    x, y = (rng.permutation(rows.reshape(-1, group, rows.shape[1])).reshape(rows.shape) for rows in samples.each())
-    results = run_quietly(Scorers(), Samples(x, y, samples.design), seed)
+    blocks = [rows.reshape(-1, group, rows.shape[1]) for rows in samples.each()]
+    orders = [rng.permutation(len(own)) for own in blocks]
+    if samples.design.matched:  # A pair must not train in one sample and be counted in the other.
+        orders[1] = orders[0]
+    x, y = (own[order].reshape(-1, own.shape[2]) for own, order in zip(blocks, orders, strict=True))
+    results = run_quietly(Scorers(), Samples(x, y, INDEPENDENT.in_groups(group)), seed)
     scores = np.rint(_STEPS_A_LOG_ODDS * results.details["scores"][: len(x) + len(y)].astype(np.float64))
     # One row of each group makes the counts binomial.
     starts = np.arange(0, len(scores), group)
