@@ -93,8 +93,9 @@ def report(run: Run, whole: bool = False) -> None:
         run.table("single-calls", [single])
         run.check(all(single.values()), f"Single calls went wrong: {single}.")
         run.table("scale", [scale._asdict()])
-        multivariate = [name for name in cj.methods.NAMES if name not in UNIVARIATE]
-        rows = checks(UNIVARIATE, cj.problems.MeanShift(1, 0.25), scale)
+        names = [name for name in cj.methods.NAMES if scale.is_whole or name not in cj.methods.MODERN]
+        multivariate = [name for name in names if name not in UNIVARIATE]
+        rows = checks([name for name in names if name in UNIVARIATE], cj.problems.MeanShift(1, 0.25), scale)
         rows += checks(multivariate, cj.problems.MeanShift(2, 0.25), scale)
         for design, problem in DESIGNS.items():
             rows += checks({f"{name}, {design}": name for name in scale.of_designs}, problem, scale)

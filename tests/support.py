@@ -17,11 +17,16 @@ from c2st_jax.engine.reports import join_trials
 # The chance that a correct implementation fails one statistical test, however many checks it makes.
 RISK = 1e-3
 
-UNIVARIATE = ("ks", "kuiper", "mann_whitney")
+RANK_TESTS = ("ks", "kuiper", "mann_whitney")
+UNIVARIATE = (*RANK_TESTS, "welch", "anderson_darling", "cramer_von_mises", "zhang")
 MULTIVARIATE = tuple(name for name in cj.methods.NAMES if name not in UNIVARIATE)
 # c2st_score and the grid variants share all their code with another name.
 DISTINCT = tuple(name for name in cj.methods.NAMES if name not in ("c2st_score", "me_grid", "scf_grid"))
+MODERN = cj.methods.MODERN
+# The modern tests share most of their code, so the checks that compile each method leave them to the slow suite.
+CLASSIC = tuple(name for name in DISTINCT if name not in MODERN)
 FOR_EVERY_DESIGN = ["auto", "c2st_nn", "c2st_score", "c2st_knn", "mmd_quadratic", "hotelling", "energy", "c2st_trees"]
+FOR_EVERY_DESIGN += [name for name in MODERN if cj.methods.by_name(name).schemes == cj.kit.ALL_SCHEMES]
 
 
 def quick_only(names, quick, costly=()):

@@ -41,6 +41,9 @@ METHODS = {name: short(name) for name in cj.methods.NAMES}
 METHODS["selected"] = cj.methods.SelectedC2ST([cj.methods.KnnC2ST(k=3), cj.methods.KnnC2ST(k=15)])
 METHODS["permutation test"] = cj.methods.PermutationTest(lambda x, y: abs(x.mean(0) - y.mean(0)).max())
 CASES = {f"{name}, {size}": (method, size) for name, method in METHODS.items() for size in SIZES}
+CASES = {
+    case: given for case, given in CASES.items() if given[1] == "small" or case.split(",")[0] not in cj.methods.MODERN
+}
 # Rounding tips the kinks that start on rows, which flips answers among many. c2st_score keeps the kinks.
 CASES["c2st_nn, large"] = replace(METHODS["c2st_nn"], hidden=()), "large"
 SCHEMES = {
@@ -69,7 +72,7 @@ def computed(case):
         return [result.statistic, result.pvalue]
     for n, m, decimals in SIZES[size]:
         # On a grid many neighbours are equally far, and each processor's rounding would choose among them.
-        decimals = None if case.startswith(("selected", "c2st_knn")) else decimals
+        decimals = None if case.startswith(("selected", "c2st_knn", "edge_count", "neighbours")) else decimals
         x, y = rng.normal(size=(n, d)), rng.normal(2 / n**0.5, 1.1, size=(m, d))
         result = cj.two_sample_test(
             *(rows if decimals is None else rows.round(decimals) for rows in (x, y)), node, rng=3
@@ -94,7 +97,8 @@ def problem_with(case, recorded, values):
 @pytest.mark.parametrize("case", quick_only(CASES, [case for case in CASES if CASES[case][1] in (None, "small")]))
 def test_a_built_in_computes_what_its_revision_did(case):
     """Checkpoints hold compiled trials, so a change that only they would show must count too."""
-    for runner in (contextlib.nullcontext(), compiling()):
+    is_modern = case.split(",")[0] in cj.methods.MODERN  # These are left to the check that the runners agree.
+    for runner in (contextlib.nullcontext(), compiling())[: 1 if is_modern else 2]:
         with runner:
             found = problem_with(case, json.loads(RECORD.read_text()).get(case), computed(case))
         assert found is None, f"{case} {found}."

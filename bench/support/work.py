@@ -16,7 +16,7 @@ from bench.runner import Row
 from bench.support.peers import MMD_BANDWIDTH, MMD_PERMUTATIONS
 from bench.support.timing import in_turns
 
-UNIVARIATE = ("ks", "kuiper", "mann_whitney")
+UNIVARIATE = ("ks", "kuiper", "mann_whitney", "welch", "anderson_darling", "cramer_von_mises", "zhang")
 TITLES = {
     "auto": "`auto`",
     "c2st_nn": "C2ST-NN",

@@ -97,6 +97,14 @@ def widths_up_to(capacity: int, *narrower: int) -> tuple[int, ...]:
     return (*(width for width in narrower if on_cpu() and width < capacity), capacity)
 
 
+def on_real_rows(function: Callable[[int], T], count: Count, capacity: int, most: int | None = None) -> T:
+    """Return `function(width)` for a width that holds the `count` real rows, which are never above `most`."""
+    if isinstance(count, int) or on_numpy():
+        return function(int(count))
+    narrower = (capacity >> halvings for halvings in (3, 2, 1) if capacity >> halvings >= 64)
+    return at_width(count, widths_up_to(min(capacity, most or capacity), *narrower), function)
+
+
 def half_and_full_width(capacity: int) -> tuple[int, ...]:
     return widths_up_to(capacity, ceil_div(capacity, 2))
 

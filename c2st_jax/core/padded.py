@@ -65,6 +65,7 @@ def room_for(value: int, rooms: Sequence[int]) -> int:
 
 
 def value_of(size: Size) -> Count:
+    """Return the count in a field, whether or not the engine has padded it."""
     return size.value if isinstance(size, Padded) else size
 
 

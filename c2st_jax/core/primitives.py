@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from c2st_jax.core.gradients import numpy_gradient
+from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.runners import lax, on_numpy, xp
 from c2st_jax.core.sizes import Count
 
@@ -147,6 +148,13 @@ def take_while_needed(needed: Array, draw: Callable[..., Array], *rows: Array) -
         return needed - taken, taken
 
     return lax.scan(step, needed, rows)
+
+
+def running_counts(marks: Array) -> Array:
+    """Return the cumulative sums down (rows, columns) booleans. On a CPU, XLA's own are far slower than a loop."""
+    if on_numpy() or not on_cpu():
+        return xp.cumsum(marks, axis=0, dtype=xp.int32)
+    return lax.scan(lambda so_far, row: (so_far + row,) * 2, xp.zeros(marks.shape[1], xp.int32), marks)[1]
 
 
 def count_leading(holds: Callable[[Array], Array], size: int, shape: tuple[int, ...]) -> Array:

@@ -101,6 +101,7 @@ def random_words(key: Array, *shape: Size, skipped: Count = 0) -> Array:
 
 
 def subkeys(key: Array, count: int) -> list[Array]:
+    """Split a random key into so many, alike on both runners."""
     words = random_words(key, count, 2)
     return [as_key(words[i]) for i in range(count)]
 
@@ -113,6 +114,11 @@ def coin(key: Array) -> Array:
 def as_uniform(words: Array) -> Array:
     """Turn the top 24 bits of each word, which is all that float32 holds, into a number in [0, 1)."""
     return (words >> 8).astype(xp.int32).astype(xp.float32) * 2.0**-24
+
+
+def random_uniform(key: Array, *shape: Size) -> Array:
+    """Draw from [0, 1), alike on both runners."""
+    return as_uniform(random_words(key, *shape))
 
 
 def random_normal(key: Array, *shape: Size) -> Array:

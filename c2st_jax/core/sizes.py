@@ -43,6 +43,7 @@ def round_up(value: C, step: int) -> C:
 
 
 def least(a: C, b: C) -> C:
+    """Return the smaller count, which is a Python integer if both are."""
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else xp.minimum(a, b)  # type: ignore[return-value]
 
 
@@ -66,6 +67,7 @@ def as_float(count: Count) -> Array:
 
 
 def indices(size: int) -> Array:
+    """Return 0, 1, ... below the size, as int32 on both runners."""
     return lax.iota(xp.int32, size)
 
 

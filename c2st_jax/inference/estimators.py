@@ -15,10 +15,11 @@ from c2st_jax.core.fields import BOOLEAN, FRACTION, static
 from c2st_jax.core.method import HostMethod, HostOutcome
 from c2st_jax.core.protocols import WrapsCode
 from c2st_jax.core.random import Stream
+from c2st_jax.core.runners import running_on_numpy, xp
 from c2st_jax.engine.execution import Execution, Stack
 from c2st_jax.engine.reports import Results, take_trials
 from c2st_jax.kit.base import check_split, witness_fraction
-from c2st_jax.kit.classifier import ClassifierTest, HeldOutScores
+from c2st_jax.kit.classifier import ClassifierTest, HeldOutScores, as_scores
 from c2st_jax.numerics.scaling import Scaler, fit_on_host
 from c2st_jax.numerics.splits import split_rows
 
@@ -112,7 +113,9 @@ class EstimatorTest(HostMethod, WrapsCode):
             scaler = fit_on_host(seen) if self.standardize else None
             seen = seen if scaler is None else scaler.on_host(seen)
             model = FittedEstimator(self._fit(seen, len(of_x), rng), scaler)
-            scores[:, column] = np.tanh(self.score(model, rows[held_out]) / 2)  # This is P(y) - P(x).
+            log_odds = self.score(model, rows[held_out])
+            with running_on_numpy():
+                scores[:, column] = as_scores(xp.asarray(log_odds), self.statistic)
 
         x_scores, y_scores = np.split(scores, [len(x_held_out)])
         stack = Stack(self._judge, [x_scores], [y_scores], shape.design.among(held_out))

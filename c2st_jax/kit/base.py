@@ -17,13 +17,14 @@ from c2st_jax.core.loops import DRAWN_CELLS, map_draws
 from c2st_jax.core.method import AbstractMethod, Details, Outcome
 from c2st_jax.core.padded import Padded, Share
 from c2st_jax.core.random import choose, subkeys
-from c2st_jax.core.rescaling import Invariance
+from c2st_jax.core.rescaling import Invariance, Rescaling
 from c2st_jax.core.runners import lax, on_numpy, xp
 from c2st_jax.core.sizes import Count, indices, rows_of_units, train_rows
 from c2st_jax.numerics.permutations import EPS, PValue, between_samples, relabellings, resampled_pvalue
 
 MAX_QUADRATIC_ROWS = 200_000
 MAX_ROWS = at_least(1) | NONE
+PERMUTATIONS = at_least(1, MOST_PERMUTATIONS)
 # A block of relabellings has at least 64 rows.
 BYTES_A_PERMUTATION = 1024
 # The usual numbers of permutations and of features waste nothing. Up to four features have kernels of their own.
@@ -41,7 +42,7 @@ class ResamplingMethod(AbstractMethod):
 
     revision: ClassVar[int] = 1
 
-    permutations: int = static(default=999, rule=at_least(1, MOST_PERMUTATIONS), kw_only=True)
+    permutations: int = static(default=999, rule=PERMUTATIONS, kw_only=True)
 
     @property
     def invariance(self) -> Invariance:
@@ -177,6 +178,28 @@ def check_quadratic_size(title: str, shape: Shape, max_rows: int | None) -> None
         raise ValueError(Message(cause, advice, Field("max_rows", None), "."))
 
 
+def check_size(title: str, shape: Shape, max_rows: int | None) -> None:
+    """Raise ValueError if the pooled rows pass a test's field `max_rows`."""
+    rows = shape.n + shape.m
+    if max_rows is not None and rows > max_rows:
+        cause = f"{title} takes at most {max_rows:,} rows in all, to bound its time and memory, and these are {rows:,}."
+        raise ValueError(Message(cause, " Use 'auto' or 'mmd_nystrom', or raise ", Field("max_rows", rows), "."))
+
+
+def check_one_feature(title: str, shape: Shape, other: str) -> None:
+    """Raise ValueError if there are several features, and name an `other` method that takes them."""
+    if shape.d != 1:
+        raise ValueError(
+            f"{title} compares one feature, and x and y have {shape.d}. Choose one column, or use a multivariate "
+            f"method such as {other!r}."
+        )
+
+
+def length_in(units: Rescaling, length: float) -> float:
+    """Return a length as the device sees it, for `in_units`. It is kept within the range of float32."""
+    return min(max(length / float(units.scale[0]), 1e-30), 1e30)
+
+
 def report(statistic: Array, pvalue: PValue, details: Details, ok: Array | bool = True) -> Outcome:
     """Return the `Outcome` of a statistic and its `PValue`."""
     log = xp.minimum(pvalue.log, 0)
@@ -208,4 +231,5 @@ def without_gradient(batch: Batch, title: str) -> Batch:
 
 
 def row_counts(*counts: Count) -> Array:
+    """Return the counts as one array, for the details "rows_used" and "rows_tested"."""
     return xp.stack([xp.asarray(count, xp.int32) for count in counts])

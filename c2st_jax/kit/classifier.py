@@ -45,11 +45,13 @@ from c2st_jax.numerics.tails import log_fair_binomial_tail, log_hypergeometric_t
 Classifier = TypeVar("Classifier")
 # Each feature has its own scale, or all have a common one, or the rows stay as they are.
 Scaling = Literal["each", "common", "none"]
+# A probability of 0 or 1 has infinite log odds, which count as this.
+_SUREST = 40.0
 
 
 @pytree
 class HeldOutScores(ResamplingMethod):
-    """The last step of a classifier test. x and y are held-out scores, P(y) - P(x), from any classifier.
+    """The last step of a classifier test. x and y are held-out scores from any classifier, as `as_scores` gives them.
 
     Each of several samples has a column, from a classifier that took it for x and the rest for y.
     """
@@ -59,7 +61,7 @@ class HeldOutScores(ResamplingMethod):
     gives_log_odds = True
     schemes = ALL_SCHEMES
 
-    statistic: str = static(default="accuracy", rule=one_of("accuracy", "score"), kw_only=True)
+    statistic: str = static(default="accuracy", rule=one_of("accuracy", "score", "logit"), kw_only=True)
     null: str = static(default="exact", rule=one_of("exact", "gaussian", "binomial", "permutation"), kw_only=True)
 
     @property
@@ -68,7 +70,7 @@ class HeldOutScores(ResamplingMethod):
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
-        if self.null == "binomial" and self.statistic == "score":
+        if self.null == "binomial" and self.statistic != "accuracy":
             raise ValueError("null='binomial' counts correct answers, so it needs statistic='accuracy'.")
         exchangeable = shape.design.exchangeable
         if self.null in ("gaussian", "binomial") and (shape.n != shape.m or shape.group > 1 or not exchangeable):
@@ -230,7 +232,7 @@ class ClassifierTest(HeldOutScores, AbstractLearner[Scaled[Classifier]]):
         def scores_of(training: Batch) -> tuple[Array, Details]:
             model, fitted, details = self.fit(keys.fit, held_fixed(training).to_learn_from())
             log_odds = self.score(model, at(held_out.rows, order), held_out.total)
-            return _as_scores(log_odds, order, fitted), details | {"model": model}
+            return _in_order(as_scores(log_odds, self.statistic), order, fitted), details | {"model": model}
 
         if batch.design.one_contrast:
             scores, details = scores_of(training)
@@ -277,10 +279,14 @@ def _fitted_scaler(key: Array, batch: Batch, scaling: Scaling) -> Scaler:
     return probed_scaler(key, batch.rows, batch.total, per_feature=scaling == "each")
 
 
-def _as_scores(log_odds: Array, order: Array, fitted: Array | bool) -> Array:
-    """Return P(y) - P(x) as a column, with the rows back in their own order."""
-    log_odds = set_at(xp.zeros_like(log_odds), order, log_odds, distinct=True)
-    return xp.where(fitted, xp.tanh(log_odds / 2), xp.nan)[:, None]
+def as_scores(log_odds: Array, statistic: str) -> Array:
+    """Return P(y) - P(x), or for "logit" twice the log odds. Half the gap between their means is the statistic."""
+    return 2 * xp.clip(log_odds, -_SUREST, _SUREST) if statistic == "logit" else xp.tanh(log_odds / 2)
+
+
+def _in_order(scores: Array, order: Array, fitted: Array | bool) -> Array:
+    """Return the scores as a column, with the rows back in their own order."""
+    return xp.where(fitted, set_at(xp.zeros_like(scores), order, scores, distinct=True), xp.nan)[:, None]
 
 
 class Parts(NamedTuple):
@@ -339,7 +345,8 @@ class Judging(Stage[Predictions, Outcome]):
 
     def run(self, key: Array, predictions: Predictions) -> Outcome:
         held_out, order, ok = predictions
-        return self.judge.run(_Keys.of(key).null, held_out.with_rows(_as_scores(held_out.rows[:, 0], order, ok)))
+        scores = _in_order(as_scores(held_out.rows[:, 0], self.judge.statistic), order, ok)
+        return self.judge.run(_Keys.of(key).null, held_out.with_rows(scores))
 
 
 def check_only_trained(classifier: ClassifierTest, user: str) -> None:

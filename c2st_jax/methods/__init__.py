@@ -15,13 +15,34 @@ from c2st_jax.methods.kernel.mean_embedding import MeanEmbedding
 from c2st_jax.methods.kernel.quadratic_mmd import QuadraticMMD
 from c2st_jax.methods.kernel.smooth_cf import SmoothCF
 from c2st_jax.methods.knn import KnnC2ST
+from c2st_jax.methods.modern.anderson_darling import AndersonDarling
+from c2st_jax.methods.modern.chen_qin import ChenQin
+from c2st_jax.methods.modern.cramer_von_mises import CramerVonMises
+from c2st_jax.methods.modern.edge_count import EdgeCount
+from c2st_jax.methods.modern.mmd_agg import MMDAgg
+from c2st_jax.methods.modern.mmd_cross import CrossMMD
+from c2st_jax.methods.modern.mmd_deep import DeepMMD
+from c2st_jax.methods.modern.mmd_fuse import MMDFuse
+from c2st_jax.methods.modern.mmd_mahalanobis import MahalanobisMMD
+from c2st_jax.methods.modern.mmd_nystrom import NystromMMD
+from c2st_jax.methods.modern.neighbours import Neighbours
+from c2st_jax.methods.modern.sliced_wasserstein import SlicedWasserstein
+from c2st_jax.methods.modern.welch import Welch
+from c2st_jax.methods.modern.zhang import Zhang
 from c2st_jax.methods.neural import NeuralC2ST
 from c2st_jax.methods.rank import KolmogorovSmirnov, Kuiper, MannWhitney
 from c2st_jax.methods.selected import SelectedC2ST
 from c2st_jax.methods.trees import TreeC2ST
 
 __all__ = [
+    "MODERN",
     "NAMES",
+    "AndersonDarling",
+    "ChenQin",
+    "CramerVonMises",
+    "CrossMMD",
+    "DeepMMD",
+    "EdgeCount",
     "Energy",
     "Fused",
     "Hotelling",
@@ -29,19 +50,43 @@ __all__ = [
     "KolmogorovSmirnov",
     "Kuiper",
     "LinearMMD",
+    "MMDAgg",
+    "MMDFuse",
+    "MahalanobisMMD",
     "MannWhitney",
     "MeanEmbedding",
+    "Neighbours",
     "NeuralC2ST",
     "NumpyMethod",
+    "NystromMMD",
     "PermutationTest",
     "QuadraticMMD",
     "SelectedC2ST",
+    "SlicedWasserstein",
     "SmoothCF",
     "TreeC2ST",
+    "Welch",
+    "Zhang",
     "by_name",
 ]
 
 
+_MODERN: dict[str, Method] = {
+    "mmd_fuse": MMDFuse(),
+    "mmd_agg": MMDAgg(),
+    "mmd_deep": DeepMMD(),
+    "mmd_cross": CrossMMD(),
+    "mmd_nystrom": NystromMMD(),
+    "mmd_mahalanobis": MahalanobisMMD(),
+    "edge_count": EdgeCount(),
+    "neighbours": Neighbours(),
+    "sliced_wasserstein": SlicedWasserstein(),
+    "chen_qin": ChenQin(),
+    "welch": Welch(),
+    "anderson_darling": AndersonDarling(),
+    "cramer_von_mises": CramerVonMises(),
+    "zhang": Zhang(),
+}
 _METHODS: dict[str, Method] = {
     "auto": Fused(),
     "c2st_nn": NeuralC2ST(),
@@ -59,8 +104,10 @@ _METHODS: dict[str, Method] = {
     "hotelling": Hotelling(),
     "energy": Energy(),
     "c2st_trees": TreeC2ST(),
+    **_MODERN,
 }
 NAMES = tuple(_METHODS)
+MODERN = tuple(_MODERN)
 # Each of these names is a variant of an earlier one, from which this field sets it apart.
 _VARIANTS = {"c2st_score": "statistic", "me_grid": "steps", "scf_grid": "steps"}
 

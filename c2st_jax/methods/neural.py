@@ -22,6 +22,7 @@ from c2st_jax.core.runners import lax, nn, training_loop, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, least, mean_of, most, quotient, remainder
 from c2st_jax.kit.base import feature_room
 from c2st_jax.kit.classifier import ClassifierTest
+from c2st_jax.kit.modules import MODULE, ROW_SHAPE, check_row_shape, module_fields, with_module_fields, with_row_shape
 from c2st_jax.numerics.networks import (
     MOST_FOLDED_INPUTS,
     Network,
@@ -29,7 +30,6 @@ from c2st_jax.numerics.networks import (
     anchor_count,
     as_first_inputs,
     discriminative_feature,
-    is_module,
     relu_network,
 )
 from c2st_jax.numerics.training import EarlyStopping, falling_rate, is_optimiser, minimise, train_by_epochs
@@ -39,12 +39,8 @@ if TYPE_CHECKING:
 
 _WIDTH = at_least(1, MOST_UNITS)
 _WIDTHS = Rule(lambda v: isinstance(v, tuple | list) and all(map(_WIDTH.accepts, v)), "a tuple of them")
-_MODULE = Rule(is_module, "a Flax module (an instance)")
 _OPTIMISER = Rule(
     lambda v: is_optimiser(v) or callable(v), "an Optax optimiser, or a function from a learning rate to one"
-)
-_SHAPE = Rule(
-    lambda v: isinstance(v, tuple | list) and len(v) > 0 and all(map(at_least(1).accepts, v)), "a tuple of sizes"
 )
 # So many rows are scored at once. A module's activations may be far larger than its rows.
 _SCORING_ROWS = 8192
@@ -111,7 +107,7 @@ class NeuralC2ST(ClassifierTest[Variables]):
         validation_fraction: that part's share of the training rows.
         row_shape: the shape in which the module takes each row. Arrays of images bring their own.
         statistic: "accuracy" is the balanced accuracy on the held-out rows. "score" is their mean P(y) in y less
-            that in x, and is more powerful.
+            that in x, and is more powerful. "logit" is the same gap in the log odds.
         null: "exact" is the hypergeometric law for an accuracy, or McNemar's test for pairs. It permutes for a score,
             and for groups, strata and several samples. The others are "permutation", the paper's "gaussian" and, for an
             accuracy, "binomial". The last two need equal sizes.
@@ -137,32 +133,21 @@ class NeuralC2ST(ClassifierTest[Variables]):
     batch_size: int | None = static(default=None, rule=at_least(1, MOST_ROWS) | NONE)
     learning_rate: float = traced(default=0.004, rule=POSITIVE)
     weight_decay: float = traced(default=0.0, rule=NON_NEGATIVE)
-    module: Callable[..., Array] | None = static(default=None, rule=_MODULE | NONE)
+    module: Callable[..., Array] | None = static(default=None, rule=MODULE | NONE)
     optimizer: "optax.GradientTransformation | Callable[..., optax.GradientTransformation] | None" = static(
         default=None, rule=_OPTIMISER | NONE, kw_only=True
     )
     patience: int | None = static(default=None, rule=at_least(1, MOST_STEPS) | NONE, kw_only=True)
     validation_fraction: float = static(default=0.2, rule=FRACTION, kw_only=True)
-    row_shape: tuple[int, ...] | None = static(default=None, rule=_SHAPE | NONE, kw_only=True)
+    row_shape: tuple[int, ...] | None = static(default=None, rule=ROW_SHAPE | NONE, kw_only=True)
+
+    inner_fields = property(module_fields)
+    with_inner_fields = with_module_fields
+    for_row_shape = with_row_shape
 
     @property
     def revision(self) -> int:  # type: ignore[override]
         return 1 if self.module is None else 2
-
-    @property
-    def inner_fields(self) -> dict[str, object]:
-        """The fields of a Linen module. Where the test has one of the same name and uses it, that one is meant."""
-        if not dataclasses.is_dataclass(self.module):
-            return {}
-        taken = {"parent", "name", *self.__dataclass_fields__} - {"hidden"}
-        fields = (field.name for field in dataclasses.fields(self.module) if field.init)
-        return {name: getattr(self.module, name) for name in fields if name not in taken}
-
-    def with_inner_fields(self, changes: dict[str, object]) -> Self:
-        return dataclasses.replace(self, module=self.module.clone(**changes))  # type: ignore[union-attr]
-
-    def for_row_shape(self, row_shape: tuple[int, ...]) -> Self:
-        return self if self.module is None else dataclasses.replace(self, row_shape=self.row_shape or row_shape)
 
     @property
     def _widths(self) -> tuple[int, ...]:
@@ -196,10 +181,7 @@ class NeuralC2ST(ClassifierTest[Variables]):
         training = sizes.train_rows(shape.n + shape.m, self.train_fraction)
         steps = self.epochs * ceil_div(training, int(self._batch_rows(training)))
         check_limit("This training", steps, "steps", MOST_STEPS, "Lower epochs, or raise batch_size.")
-        if self.row_shape and (self.module is None or math.prod(self.row_shape) != shape.d):
-            raise ValueError(
-                f"row_shape={self.row_shape} needs a Flax module, and rows of that many values; these have {shape.d}."
-            )
+        check_row_shape(self, shape)
         if self.patience:
             self._check_validation_rows(shape)
         if self.optimizer is not None:

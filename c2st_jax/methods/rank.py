@@ -26,7 +26,7 @@ from c2st_jax.core.primitives import add_at, at, replace_if
 from c2st_jax.core.runners import lax, on_numpy, xp
 from c2st_jax.core.sizes import as_float, indices, least, mean_of, most, zero_padding
 from c2st_jax.kit import PValue, permuted_sums, relabellings, resampled_pvalue, sum_tolerance
-from c2st_jax.kit.base import ResamplingMethod, report, row_counts
+from c2st_jax.kit.base import ResamplingMethod, check_one_feature, report, row_counts
 from c2st_jax.numerics import rank_nulls
 from c2st_jax.numerics.contingency import ContingencyTable, log_ks_tail, log_kuiper_bound, log_rank_sum_tail
 from c2st_jax.numerics.permutations import EPS, fold_relabellings, most_block_cells, resampling_rows
@@ -118,11 +118,7 @@ class RankTest(ResamplingMethod):
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
-        if shape.d != 1:
-            raise ValueError(
-                f"{self.title} compares one feature, and x and y have {shape.d}. Choose one column, or use a "
-                "multivariate method such as 'c2st_nn'."
-            )
+        check_one_feature(self.title, shape, "auto")
         if shape.group > 1 and self.null in ("exact", "asymptotic"):
             cause = f"null={self.null!r} assumes independent rows."
             raise ValueError(Message(cause, " With groups, use ", Field("null", "permutation"), "."))

@@ -80,7 +80,7 @@ class TreeC2ST(ClassifierTest[Forest]):
         learning_rate: the share of each step that is taken.
         regularization: the L2 penalty on a leaf.
         statistic: "accuracy" is the balanced accuracy on the held-out rows. "score" is their mean P(y) in y less
-            that in x, and is more powerful.
+            that in x, and is more powerful. "logit" is the same gap in the log odds.
         null: "exact" is the hypergeometric law for an accuracy, or McNemar's test for pairs. It permutes for a score,
             and for groups, strata and several samples. The others are "permutation", the paper's "gaussian" and, for an
             accuracy, "binomial". The last two need equal sizes.

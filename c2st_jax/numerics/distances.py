@@ -6,7 +6,7 @@ over all the pairs of a batch's rows is too large to store, so `fold_upper_tiles
 
 import inspect
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 from jax import Array
@@ -14,10 +14,11 @@ from jax.typing import ArrayLike
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import CALLABLE, one_of
-from c2st_jax.core.loops import block_rows
+from c2st_jax.core.loops import block_rows, in_blocks, map_blocks
 from c2st_jax.core.primitives import matmul, repeat, replace_if, smallest_with_rank
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, mean_of
+from c2st_jax.numerics.scaling import Scaler
 
 T = TypeVar("T")
 Kernel = str | Callable[..., Array]
@@ -27,6 +28,9 @@ KERNEL = one_of("gaussian", "laplace") | CALLABLE
 _DIRECT_FEATURES = 4
 # A tile has at most this many rows and columns.
 _ACCELERATOR_TILE = 1024
+# A witness keeps this many rows, so that it takes time linear in the rows that it scores.
+_WITNESS_ROWS = 8192
+_SCORING_ROWS = 256
 
 
 def squared_distances(a: Array, b: Array, a_norms: Array | None = None) -> Array:
@@ -38,6 +42,27 @@ def squared_distances(a: Array, b: Array, a_norms: Array | None = None) -> Array
     squared = norms - 2 * matmul(a, b.T)
     # Equal rows must be at distance zero, not at the product's rounding error, which is a few parts in 1e7.
     return xp.where(squared <= 1e-6 * norms, 0, squared)
+
+
+def manhattan_distances(a: Array, b: Array) -> Array:
+    """Return the (len(a), len(b)) sums over the features of the absolute differences."""
+
+    def add(total: Array, columns: tuple[Array, Array]) -> tuple[Array, None]:
+        return sum((xp.abs(u[:, None] - v[None]) for u, v in zip(*columns, strict=True)), total), None
+
+    blocks = tuple(in_blocks(rows.T, min(a.shape[1], 8)) for rows in (a, b))
+    return lax.scan(add, xp.zeros((len(a), len(b)), xp.float32), blocks)[0]
+
+
+def laplace_and_gaussian(of_l1: Array, of_l2: Array) -> Callable[[Array, Array], Array]:
+    """Return a function from two blocks of rows to exp(-L1 / h) and then exp(-L2^2 / h^2), at each bandwidth."""
+
+    def kernels(a: Array, b: Array) -> Array:
+        parts = (manhattan_distances(a, b), -1 / of_l1), (squared_distances(a, b), -1 / of_l2**2)
+        # Values below exp(-40) add nothing, and their squares would be subnormal, which is slow.
+        return xp.concatenate([xp.exp(xp.maximum(own[None] * rates[:, None, None], -40)) for own, rates in parts])
+
+    return kernels
 
 
 def _accurate_squared_distances(a: Array, b: Array, length: Array) -> Array:
@@ -132,6 +157,28 @@ def _takes_matrices(kernel: Callable[..., Array], d: int, extra: tuple[Array, ..
         "kernel must be written with jax.numpy, and map two rows to a number or two matrices to their "
         "Gram matrix: kernel(a, b), or kernel(a, b, bandwidth)."
     ) from failure
+
+
+class MeanKernels(NamedTuple):
+    """The witness of an MMD is a weighted sum of the kernel at some scaled rows. Those of x weigh negatively."""
+
+    scaler: Scaler
+    bandwidth: Array
+    rows: Array
+    weights: Array
+
+    @classmethod
+    def of(cls, shuffled: Batch, scaler: Scaler, bandwidth: Array) -> Self:
+        kept = shuffled.leading(_WITNESS_ROWS)
+        weights = as_float(kept.is_y) / as_float(kept.m) - as_float(kept.is_x) / as_float(kept.n)
+        return cls(scaler, bandwidth, kept.with_rows(scaler(kept.rows)).rows, weights)
+
+    def score(self, between: Callable[[Array, Array], Array], rows: Array, count: Count | None) -> Array:
+        def difference(block: Array) -> Array:
+            values = between(block, self.rows)
+            return matmul(xp.where(self.weights[None] == 0, 0, values), self.weights)
+
+        return map_blocks(difference, self.scaler(rows), _SCORING_ROWS, count)
 
 
 def tile_rows(batch: Batch) -> int:

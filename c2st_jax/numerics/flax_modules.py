@@ -9,7 +9,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 import flax
 import flax.linen as nn
@@ -26,6 +26,11 @@ Output = TypeVar("Output", Array, np.ndarray)
 # A forward pass takes the variables, the rows, a key and whether it trains. It returns the output and the next state.
 Forward = Callable[[Variables, Array, Array, bool], tuple[Array, PyTree]]
 
+
+class Reader(Protocol):
+    def __call__(self, output: Output, rows: int) -> Output: ...
+
+
 _PROBED_ROWS = 32
 # Modules are told their mode under these names. Each has its value in training.
 _MODE_NAMES = {
@@ -37,20 +42,37 @@ _MODE_NAMES = {
 }
 
 
-def wrap(module: Module, row_shape: tuple[int, ...] | None = None) -> Network[Variables]:
-    """Wrap a Linen or NNX module that maps rows of this shape, or by default vectors, to one or two logits each."""
+def _log_odds(output: Output, rows: int) -> Output:
+    shape = getattr(output, "shape", None)
+    if shape not in ((rows,), (rows, 1), (rows, 2)):
+        given = f"a {type(output).__name__}" if shape is None else f"shape {shape}"
+        raise ValueError(f"The Flax module must give one or two logits a row; for {rows} rows it gave {given}.")
+    logits = output.reshape(rows, -1).astype(jnp.float32)
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+
+
+def as_features(output: Output, rows: int) -> Output:
+    if getattr(output, "shape", ())[:1] != (rows,):
+        raise ValueError(
+            f"The Flax module must give one array, with an entry on its first axis for each of {rows} rows."
+        )
+    return output.reshape(rows, -1).astype(jnp.float32)
+
+
+def wrap(module: Module, row_shape: tuple[int, ...] | None = None, read: Reader = _log_odds) -> Network[Variables]:
+    """Wrap a Linen or NNX module that takes rows of this shape, or by default vectors. `read` checks its output."""
     initialise, forward = _parts(module)
 
     def as_rows(columns: Array) -> Array:
         return columns.T.reshape(-1, *(row_shape or columns.shape[:1]))
 
     def init(key: Array, columns: Array) -> Variables:
-        _check(module, row_shape or columns.shape[:1])
+        _check(module, row_shape or columns.shape[:1], read)
         return initialise(key, as_rows(columns)[:2])
 
     def run(variables: Variables, columns: Array, key: Array, trains: bool) -> tuple[Array, PyTree]:
         output, state = forward(variables, as_rows(columns), key, trains)
-        return _log_odds(output, columns.shape[1]), state
+        return read(output, columns.shape[1]), state
 
     def logits(variables: Variables, columns: Array) -> Array:
         return run(variables, columns, jax.random.key(0), False)[0]
@@ -131,16 +153,7 @@ def _nnx_parts(module: Module) -> tuple[Callable[[Array, Array], Variables], For
     return lambda key, rows: Variables(initial_params, initial_state), forward
 
 
-def _log_odds(output: Output, rows: int) -> Output:
-    shape = getattr(output, "shape", None)
-    if shape not in ((rows,), (rows, 1), (rows, 2)):
-        given = f"a {type(output).__name__}" if shape is None else f"shape {shape}"
-        raise ValueError(f"The Flax module must give one or two logits a row; for {rows} rows it gave {given}.")
-    logits = output.reshape(rows, -1).astype(jnp.float32)
-    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
-
-
-def _check(module: Module, row_shape: tuple[int, ...]) -> None:
+def _check(module: Module, row_shape: tuple[int, ...], read: Reader) -> None:
     """Refuse a module that cannot be called on rows alone, or whose logit for a row depends on more than that row.
 
     It would mix the held-out rows with each other and with the padding. So some rows are scored twice in evaluation
@@ -157,7 +170,7 @@ def _check(module: Module, row_shape: tuple[int, ...]) -> None:
             f"({type(error).__name__}: {cause}). Give the rows the shape that it takes, or set row_shape. Any argument "
             "of __call__ but the rows and train, training or deterministic needs a default."
         ) from error
-    first, second = (_log_odds(output, 2 * _PROBED_ROWS) for output in outputs)
+    first, second = (read(output, 2 * _PROBED_ROWS) for output in outputs)
     first, second = first[:_PROBED_ROWS], second[_PROBED_ROWS:]
     # Rounding depends on a row's place too, and is coarse in half precision. The margins are heuristic.
     eps = float(jnp.finfo(jnp.result_type(outputs[0], 1.0)).eps)

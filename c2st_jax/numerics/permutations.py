@@ -16,10 +16,11 @@ from jax import Array
 from c2st_jax.core.batch import Batch
 from c2st_jax.core.loops import block_rows, fold_blocks, in_blocks
 from c2st_jax.core.padded import Size, masked, room_of, value_of
-from c2st_jax.core.primitives import at, matmul, reduce_over, set_at
+from c2st_jax.core.primitives import at, count_below, map_together, matmul, reduce_over, set_at
 from c2st_jax.core.random import cell_words, choose, random_words, scramble, subkeys, swap_or_not
-from c2st_jax.core.runners import xp
+from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, least, mean_of, quotient, rows_of_units
+from c2st_jax.numerics.ranks import sort_keys
 
 T = TypeVar("T")
 AddBlock = Callable[["Relabelled", T], T]
@@ -61,6 +62,17 @@ def resampled_pvalue(statistics: Array, tolerance: Array | float, permutations: 
         masked(xp.isnan(statistics), draws, fill=False).any(), xp.nan, xp.log(reached / as_float(value_of(draws)))
     )
     return PValue(log, xp.int32(value_of(draws) - 1))
+
+
+def reaching_counts(statistics: Array, tolerances: Array, permutations: Size) -> Array:
+    """Count, for each of (tests, 1 + B) statistics, the draws of its test that reach it."""
+    draws = permutations + 1
+
+    def of_test(values: Array, tolerance: Array) -> Array:
+        ordered = lax.sort(sort_keys(masked(values, draws, fill=-np.inf)), is_stable=False)
+        return len(values) - count_below(ordered, sort_keys(values - tolerance), len(values))
+
+    return map_together(of_test, statistics, tolerances)
 
 
 def resampling_rows(capacity: int, resamples: Size) -> int:

@@ -6,12 +6,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from support import DISTINCT, MULTIVARIATE, UNIVARIATE, features_for, holds_level, quick_only, shifted_pair, study
+from support import (
+    CLASSIC,
+    DISTINCT,
+    MULTIVARIATE,
+    UNIVARIATE,
+    features_for,
+    holds_level,
+    quick_only,
+    shifted_pair,
+    study,
+)
 
 import c2st_jax as cj
 
 # SCF shares all but its features with ME.
-every_method = pytest.mark.parametrize("name", quick_only(DISTINCT, set(DISTINCT) - {"scf"}))
+every_method = pytest.mark.parametrize("name", quick_only(DISTINCT, set(CLASSIC) - {"scf"}))
 
 
 @pytest.mark.parametrize("name", ["c2st_knn", "mmd_quadratic", "hotelling", "ks", "mann_whitney"])

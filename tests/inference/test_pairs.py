@@ -122,9 +122,12 @@ def test_rows_that_cannot_be_paired_are_refused(visits):
             paired(before, y, **{"columns": "weight"} | options)
 
 
-@pytest.mark.parametrize("method", sorted(set(cj.methods.NAMES) - set(FOR_EVERY_DESIGN)))
+TAKE_PAIRS = [name for name in cj.methods.NAMES if "pairs" in cj.methods.by_name(name).schemes]
+
+
+@pytest.mark.parametrize("method", sorted(set(cj.methods.NAMES) - set(TAKE_PAIRS)))
 def test_a_method_that_takes_no_pairs_names_those_that_do(method, rng):
-    advice = f"cannot test pairs. Use one of {', '.join(FOR_EVERY_DESIGN)}"
+    advice = f"cannot test pairs. Use one of {', '.join(TAKE_PAIRS)}"
     with pytest.raises(ValueError, match=advice):
         paired(*rng.normal(size=(2, 40)), method)
     with pytest.raises(ValueError, match=advice):

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from sklearn.neighbors import KNeighborsClassifier
-from support import MULTIVARIATE, fewest_rejections, holds_level, quick_only
+from support import MODERN, MULTIVARIATE, fewest_rejections, holds_level, quick_only
 
 import c2st_jax as cj
 from c2st_jax.core.rescaling import to_float32
 from c2st_jax.numerics.scaling import PROBE_ROWS, fit_on_host, fit_resistant_scaler
 
-LEARNED = [name for name in MULTIVARIATE if name not in ("hotelling", "energy", "mmd_linear")]
+LEARNED = [name for name in MULTIVARIATE if name not in ("hotelling", "energy", "mmd_linear", *MODERN)]
 # (rows of each sample, their value, its column). The samples differ in column 0.
 WILD = [(4, 999_999, 0), (4, 999_999, 1), (20, -3.4e38, 0), (1, 1e300, 0), (50, -999, 0)]
 

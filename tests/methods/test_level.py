@@ -1,7 +1,7 @@
 """Every default p-value holds its level. The full grid is slow; one corner of it always runs."""
 
 import pytest
-from support import DISTINCT, MULTIVARIATE, features_for, fewest_rejections, holds_level, null_laws, quick_only, study
+from support import DISTINCT, MODERN, MULTIVARIATE, features_for, fewest_rejections, holds_level, null_laws, study
 
 import c2st_jax as cj
 from c2st_jax.core.fields import pytree
@@ -11,7 +11,7 @@ NAMES = cj.methods.NAMES
 SIZES = [(20, 20), (200, 200), (500, 30), (256, 256), (257, 256), (40, 473)]
 LARGE = [2000, 5000, 10_000]
 CHECKS = len(NAMES) * (3 * len(SIZES) + len(LARGE))
-COSTLY = ("auto", "c2st_knn", "mmd_quadratic", "energy", "c2st_trees")
+COSTLY = ("auto", "c2st_knn", "mmd_quadratic", "energy", "c2st_trees", *MODERN)
 # A shift that each method finds only some of the time at 200 rows, and its power in 4,000 trials with seed 777.
 POWERS = {
     "auto": (0.3, 0.644),
@@ -38,15 +38,18 @@ def null_pvalues(method, d, n, m):
 
 
 def default(name):
-    return cj.methods.by_name(name, permutations=199)
+    return cj.methods.by_name(name, permutations=199, **{"steps": 3} if name == "mmd_deep" else {})
 
 
-def marks_of(size):
-    return {(20, 20): [], (200, 200): [pytest.mark.slow, pytest.mark.sampled]}.get(size, [pytest.mark.slow])
+def marks_of(name, size):
+    if size == (20, 20) and name in DISTINCT:
+        return [pytest.mark.costly] if name in MODERN else []
+    return [pytest.mark.slow, *[pytest.mark.sampled] * (size == (200, 200) and name not in MODERN)]
 
 
-@pytest.mark.parametrize("size", [pytest.param(size, marks=marks_of(size)) for size in SIZES], ids=str)
-@pytest.mark.parametrize("name", quick_only(NAMES, DISTINCT))
+@pytest.mark.parametrize(
+    ("name", "size"), [pytest.param(n, s, marks=marks_of(n, s)) for s in SIZES for n in NAMES], ids=str
+)
 def test_level(name, size):
     gaussian, lognormal, binary = null_pvalues(default(name), features_for(name), *size)
     for law, pvalues in {"gaussian": gaussian, "lognormal": lognormal, "binary": binary}.items():
@@ -60,8 +63,15 @@ def test_level(name, size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("runner", ["numpy"], indirect=True)
-@pytest.mark.parametrize("size", [pytest.param(SIZES[0], marks=pytest.mark.sampled), *SIZES[1:3]], ids=str)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        pytest.param(n, s, marks=[pytest.mark.sampled] * (s == SIZES[0] and n not in MODERN))
+        for s in SIZES[:3]
+        for n in NAMES
+    ],
+    ids=str,
+)
 def test_level_of_single_calls(name, size, runner):
     """NumPy pads nothing, so the edges of the capacities mean nothing to it."""
     laws = {"law": [0.0, 1.0, 2.0]}
@@ -84,6 +94,8 @@ def test_level_with_one_feature(name, size):
 @pytest.mark.parametrize("n", LARGE)
 @pytest.mark.parametrize("name", NAMES)
 def test_level_on_large_samples(name, n):
+    if 2 * n > (getattr(default(name), "max_rows", None) or 2 * n):
+        pytest.skip("These rows are past the method's limit.")
     problem = cj.problems.GaussianNull(features_for(name))
     pvalues = study(problem, default(name), n=n, trials=200 if name in COSTLY else 2000).pvalues[0]
     print(f"level {name} {n} gaussian {(pvalues <= 0.05).mean():.4f} {(pvalues <= 0.01).mean():.4f}")
@@ -92,7 +104,7 @@ def test_level_on_large_samples(name, n):
 
 @pytest.mark.slow
 @pytest.mark.sampled
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", POWERS)
 def test_power_floor(name):
     """A loss of 0.08 in power fails this nine times in ten."""
     shift, power = POWERS[name]

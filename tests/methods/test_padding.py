@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import DISTINCT, features_for, quick_only, short
+from support import CLASSIC, DISTINCT, features_for, quick_only, short
 
 import c2st_jax as cj
 from c2st_jax.core.designs import INDEPENDENT, PAIRED, Stratified, design_of_samples
@@ -68,7 +68,7 @@ def draws(rng, d, sizes=None):
     ]
 
 
-@pytest.mark.parametrize("name", quick_only(DISTINCT, ["c2st_nn", "mmd_quadratic", "ks"], set(DISTINCT) - {"scf"}))
+@pytest.mark.parametrize("name", quick_only(DISTINCT, ["c2st_nn", "mmd_quadratic", "ks"], set(CLASSIC) - {"scf"}))
 def test_every_method(name, rng):
     assert_unchanged(short(name), draws(rng, features_for(name)))
 

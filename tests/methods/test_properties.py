@@ -3,17 +3,18 @@
 import numpy as np
 import pytest
 from scipy import stats
-from support import DISTINCT, RISK, UNIVARIATE, features_for, holds_level, quick_only, shifted_pair
+from support import CLASSIC, DISTINCT, RANK_TESTS, RISK, features_for, holds_level, quick_only, shifted_pair
 
 import c2st_jax as cj
 
-NO_SPLIT = {name: {} for name in (*UNIVARIATE, "hotelling")} | {"mmd_quadratic": {"bandwidth": "median"}}
+NO_SPLIT = {name: {} for name in (*RANK_TESTS, "hotelling")} | {"mmd_quadratic": {"bandwidth": "median"}}
 SPLITTING = ("c2st_nn", "c2st_knn", "mmd_linear", "mmd_quadratic", "me", "scf")
 # Rounding differs between units, and training amplifies it into a slightly different classifier.
 TRAINED = ("c2st_nn", "me", "scf")
 
 
-@pytest.mark.parametrize("name", DISTINCT)
+# The authors of the other two fix a length in the data's units.
+@pytest.mark.parametrize("name", quick_only(sorted(set(DISTINCT) - {"mmd_agg", "mmd_deep"}), CLASSIC))
 def test_units_change_nothing(name, rng):
     x, y = shifted_pair(rng, name, shift=1.6)
     plain = cj.two_sample_test(x, y, name, rng=0)
@@ -56,7 +57,7 @@ def test_with_a_split_they_leave_its_distribution(name, rng):
     assert min(stats.ks_2samp(plain, other).pvalue for other in (ordered, swapped)) > RISK / 14
 
 
-@pytest.mark.parametrize("name", quick_only(DISTINCT, set(DISTINCT) - {"auto", "scf"}))
+@pytest.mark.parametrize("name", quick_only(DISTINCT, set(CLASSIC) - {"auto", "scf"}))
 def test_two_sorted_null_samples_hold_the_level(name, rng):
     """Pairing or splitting sorted rows by position would make them look alike, or unlike."""
     xs, ys = rng.normal(size=(2, 600, 32, features_for(name)))

@@ -11,7 +11,18 @@ import jax
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
-from support import DISTINCT, FOR_EVERY_DESIGN, MULTIVARIATE, UNIVARIATE, compiling, features_for, quick_only, short
+from support import (
+    DISTINCT,
+    FOR_EVERY_DESIGN,
+    MODERN,
+    MULTIVARIATE,
+    RANK_TESTS,
+    UNIVARIATE,
+    compiling,
+    features_for,
+    quick_only,
+    short,
+)
 
 import c2st_jax as cj
 from c2st_jax.core import runners
@@ -30,7 +41,7 @@ def samples(name, seed, n=60, m=50):
     rng, d = np.random.default_rng(seed), features_for(name)
     x, y = rng.normal(size=(n, d)), rng.normal(0.1, 1.05, size=(m, d))
     # On a grid many neighbours are equally far, and rounding would choose among them.
-    decimals = 9 if name == "c2st_knn" else 1
+    decimals = 9 if name in ("c2st_knn", "edge_count", "neighbours") else 1
     return [(x, y), (np.exp(x), np.exp(y)), (x.round(decimals), y.round(decimals))][seed % 3]
 
 
@@ -79,7 +90,7 @@ def test_both_runners_give_the_same_test(case):
 
 
 VARIANTS = {
-    **{f"{name} {null}": (name, {"null": null}) for name in UNIVARIATE for null in ("asymptotic", "permutation")},
+    **{f"{name} {null}": (name, {"null": null}) for name in RANK_TESTS for null in ("asymptotic", "permutation")},
     "ks exact": ("ks", {"null": "exact"}),
     "hotelling asymptotic": ("hotelling", {"null": "asymptotic"}),
     "median": ("mmd_quadratic", {"bandwidth": "median", "kernel": "laplace"}),
@@ -244,7 +255,8 @@ def test_a_batch_and_a_large_call_compile(compiled, rng):
 @pytest.mark.parametrize("name", cj.methods.NAMES)
 def test_ordinary_sizes_run_on_numpy_and_huge_ones_do_not(name):
     method, d = cj.methods.by_name(name), 1 if name in UNIVARIATE else 10
-    assert numpy_runner.suits_numpy([(method, cj.Shape(2000, 2000, d), 1)])
+    rows = 1000 if name in MODERN else 2000
+    assert numpy_runner.suits_numpy([(method, cj.Shape(rows, rows, d), 1)])
     assert not numpy_runner.suits_numpy([(method, cj.Shape(2000, 2000, d), 1000)])
     assert not numpy_runner.suits_numpy([(method, cj.Shape(10**6, 10**6, d), 1)])
 

@@ -18,7 +18,7 @@ from c2st_jax.core.rescaling import Invariance, Rescaling
 from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, mean_of, quotient, train_rows, zero_padding
 from c2st_jax.kit.base import report
-from c2st_jax.kit.classifier import ClassifierTest
+from c2st_jax.kit.classifier import ClassifierTest, as_scores
 from c2st_jax.methods.kernel.linear_mmd import LinearMMD
 from c2st_jax.methods.kernel.locations import LocationTest
 from c2st_jax.numerics.permutations import EPS, FEWEST_ROWS, draw_pairings, resampled_pvalue
@@ -154,7 +154,7 @@ class HeldOutPairs(Independence[ClassifierTest | LocationTest | LinearMMD]):
             first = xp.minimum(training + block * size, units - size) * group + sizes.remainder(table, group)
             pairs = _pairs(x, first + xp.minimum(cell // size, size - 1) * group, y, first + cell % size * group)
             values = zero_padding(learner.score(model, pairs, cells), xp.where(block < blocks, cells, 0))
-            scores = xp.tanh(values / 2) if is_classifier else values
+            scores = as_scores(values, str(field_values(self.method)["statistic"])) if is_classifier else values
             return score_sums + scores, call_counts + (values > 0), xp.maximum(largest, xp.abs(scores).max())
 
         zeros = xp.zeros(len(cell), xp.float32)

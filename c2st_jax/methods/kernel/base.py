@@ -9,25 +9,30 @@ from jax import Array
 
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import BOOLEAN, FRACTION, NONE, POSITIVE, one_of, pytree, static, traced
-from c2st_jax.core.loops import in_blocks, map_blocks
+from c2st_jax.core.loops import in_blocks
 from c2st_jax.core.method import Details
-from c2st_jax.core.primitives import at, matmul
+from c2st_jax.core.primitives import at
 from c2st_jax.core.rescaling import Invariance, Rescaling
 from c2st_jax.core.runners import xp
-from c2st_jax.core.sizes import Count, as_float
+from c2st_jax.core.sizes import Count
 from c2st_jax.kit.base import ResamplingMethod, check_quadratic_size, feature_room, padded_share
-from c2st_jax.numerics.distances import KERNEL, Kernel, gram, has_bandwidth, median_distance, tile_rows, tiled_memory
+from c2st_jax.kit.pooled import TILED_FEATURE_ROOMS
+from c2st_jax.numerics.distances import (
+    KERNEL,
+    Kernel,
+    MeanKernels,
+    gram,
+    has_bandwidth,
+    median_distance,
+    tile_rows,
+    tiled_memory,
+)
 from c2st_jax.numerics.permutations import draw_rows, relabellings
 from c2st_jax.numerics.scaling import Scaler, probed_scaler
 
 # This many rows give the median distance when it is the bandwidth, and this many when it only centres a search.
 MEDIAN_ROWS = 512
 ROUGH_MEDIAN_ROWS = 96
-# A witness keeps this many rows, so that it takes time linear in the rows that it scores.
-_WITNESS_ROWS = 8192
-_SCORING_ROWS = 256
-# Features cost little beside the permutations, so their rooms are coarse.
-_TILED_FEATURE_ROOMS = (1, 2, 3, 4, 16, 64, 128)
 
 Tiles = Callable[[Array, Array], Array]
 
@@ -107,28 +112,6 @@ class KernelMethod(ResamplingMethod):
         return {"bandwidth": bandwidth / coordinates.gain} if has_bandwidth(self.kernel) else {}
 
 
-class MeanKernels(NamedTuple):
-    """The witness of an MMD is a weighted sum of the kernel at some scaled rows. Those of x weigh negatively."""
-
-    scaler: Scaler
-    bandwidth: Array
-    rows: Array
-    weights: Array
-
-    @classmethod
-    def of(cls, shuffled: Batch, scaler: Scaler, bandwidth: Array) -> Self:
-        kept = shuffled.leading(_WITNESS_ROWS)
-        weights = as_float(kept.is_y) / as_float(kept.m) - as_float(kept.is_x) / as_float(kept.n)
-        return cls(scaler, bandwidth, kept.with_rows(scaler(kept.rows)).rows, weights)
-
-    def score(self, between: Callable[[Array, Array], Array], rows: Array, count: Count | None) -> Array:
-        def difference(block: Array) -> Array:
-            values = between(block, self.rows)
-            return matmul(xp.where(self.weights[None] == 0, 0, values), self.weights)
-
-        return map_blocks(difference, self.scaler(rows), _SCORING_ROWS, count)
-
-
 @pytree
 class MMD(KernelMethod):
     """The two estimates of the maximum mean discrepancy have one witness."""
@@ -161,7 +144,7 @@ class TiledMethod(ResamplingMethod):
         return super().numpy_seconds(shape) + (shape.n + shape.m) ** 2 * a_pair * int(shape.design.contrasts)
 
     def feature_room(self, d: int) -> int:
-        return feature_room(d, _TILED_FEATURE_ROOMS)
+        return feature_room(d, TILED_FEATURE_ROOMS)
 
     def _relabellings(self, key: Array, batch: Batch, order: Array | None = None) -> Array:
         """Return the `relabellings`, in blocks that are as long as the side of a tile."""

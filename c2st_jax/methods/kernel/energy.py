@@ -17,8 +17,8 @@ from c2st_jax.core.rescaling import Invariance, Rescaling
 from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import Count, as_float, indices
 from c2st_jax.kit.base import MAX_QUADRATIC_ROWS, MAX_ROWS, report
-from c2st_jax.methods.kernel.base import MeanKernels, TiledMethod, unit_tiles
-from c2st_jax.numerics.distances import fold_upper_tiles, squared_distances
+from c2st_jax.methods.kernel.base import TiledMethod, unit_tiles
+from c2st_jax.numerics.distances import MeanKernels, fold_upper_tiles, squared_distances
 from c2st_jax.numerics.permutations import EPS, between_samples, resampled_pvalue
 from c2st_jax.numerics.scaling import Scaler, aligned, probed_scaler
 

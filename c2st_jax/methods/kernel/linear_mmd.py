@@ -13,8 +13,8 @@ from c2st_jax.core.random import subkeys
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, indices, least, most, quotient, remainder, zero_padding
 from c2st_jax.kit.base import check_split, feature_room, held_fixed, report, row_counts
-from c2st_jax.methods.kernel.base import MMD, MeanKernels, leading_median
-from c2st_jax.numerics.distances import paired_kernel, radial_kernel
+from c2st_jax.methods.kernel.base import MMD, leading_median
+from c2st_jax.numerics.distances import MeanKernels, paired_kernel, radial_kernel
 from c2st_jax.numerics.permutations import EPS, PValue, flipped_sums, group_means, sign_flip_pvalue, swap_at_random
 from c2st_jax.numerics.tails import log_normal_tail
 

@@ -13,8 +13,16 @@ from c2st_jax.core.random import subkeys
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import as_float, indices, mean_of, zero_padding
 from c2st_jax.kit.base import MAX_QUADRATIC_ROWS, MAX_ROWS, check_split, held_fixed, report, row_counts
-from c2st_jax.methods.kernel.base import MMD, Coordinates, MeanKernels, TiledMethod, Tiles, leading_median, unit_tiles
-from c2st_jax.numerics.distances import Kernel, fold_upper_tiles, gram, radial_kernel, squared_distances, tile_rows
+from c2st_jax.methods.kernel.base import MMD, Coordinates, TiledMethod, Tiles, leading_median, unit_tiles
+from c2st_jax.numerics.distances import (
+    Kernel,
+    MeanKernels,
+    fold_upper_tiles,
+    gram,
+    radial_kernel,
+    squared_distances,
+    tile_rows,
+)
 from c2st_jax.numerics.permutations import EPS, between_samples, contrasting, over_samples, resampled_pvalue
 from c2st_jax.numerics.scaling import aligned
 

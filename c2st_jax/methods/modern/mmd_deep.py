@@ -1,0 +1,192 @@
+"""MMD-D: an MMD whose kernel is a network's, trained on half of the rows for the power of the test."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+from jax import Array
+
+from c2st_jax import kit
+from c2st_jax.kit import Batch, Count, Outcome, Shape, Variables, matmul, xp
+
+# A step takes at most this many rows of each sample, and the default network has at most this many units a layer.
+_MOST_PAIRS = 512
+_MOST_UNITS = 256
+
+
+class _Kernel(NamedTuple):
+    """What is trained: the network's weights, the bandwidths of its features and of the rows, and the logit of e."""
+
+    weights: kit.PyTree
+    feature_bandwidth: Array
+    row_bandwidth: Array
+    logit: Array
+
+    def between(self, features: Array, rows: Array) -> Array:
+        """Return the kernel, from the squared distances between the features and between the rows."""
+        share = 1 / (1 + xp.exp(-self.logit))
+        deep = xp.exp(features * (-1 / self.feature_bandwidth**2))
+        return ((1 - share) * deep + share) * xp.exp(rows * (-1 / self.row_bandwidth**2))
+
+
+@kit.pytree
+class DeepMMD(kit.DistanceMethod):
+    """The MMD with a deep kernel, `mmd_deep`. With f a network, the kernel is
+
+        k(a, b) = ((1 - e) exp(-|f(a) - f(b)|^2 / s0) + e) exp(-|a - b|^2 / s).
+
+    Adam trains f, e, s0 and s on half of the rows, to maximise the MMD over its standard deviation. The statistic is
+    the unbiased squared MMD of the other half. The defaults are the authors' for their Gaussian mixture.
+
+    Attributes:
+        module: a Flax module, Linen or NNX, that gives any number of features a row. None is four linear layers with
+            softplus between them. The fields of a Linen module can be set and swept like these.
+        hidden: the width of those four layers. None is 3 d, up to 256.
+        steps: Adam's steps. Each takes all the training rows, up to 512 of each sample.
+        learning_rate: Adam's, which stays the same throughout.
+        unit: the length in the data's units that counts as 1. s starts at 2 d of its squares, and s0 at 0.1. It is
+            changed as far as is needed to put the root of s between half the 5% point of the distances and ten medians.
+        row_shape: the shape in which the module takes each row. Arrays of images bring their own.
+        train_fraction: the share of each sample that trains. The rest is tested.
+        standardize: whether to scale each feature to unit variance first. None does so for a frame that needed
+            encoding, and in `independence_test`.
+        max_rows: the most pooled rows to accept, as the time is quadratic. None lifts the limit.
+        permutations: how many times the labels are redrawn for a resampled p-value.
+
+    Examples:
+        >>> import numpy as np, c2st_jax as cj
+        >>> x, y = np.random.default_rng(0).normal([0, 2], size=(100, 2)).T
+        >>> cj.two_sample_test(x, y, cj.methods.DeepMMD(), rng=0).pvalue
+        0.001
+
+    References:
+        Liu, Xu, Lu, Zhang, Gretton and Sutherland, Learning Deep Kernels for Non-Parametric Two-Sample Tests, 2020.
+    """
+
+    title = "the deep MMD"
+    schemes = ("independent", "groups", "pairs")
+    trains = True
+    compile_seconds = 5.0
+
+    module: Callable[..., Array] | None = kit.static(default=None, rule=kit.MODULE | kit.NONE)
+    hidden: int | None = kit.static(default=None, rule=kit.at_least(1, 10_000) | kit.NONE)
+    steps: int = kit.static(default=1000, rule=kit.at_least(0, 10**7))
+    learning_rate: float = kit.traced(default=5e-5, rule=kit.POSITIVE)
+    unit: float = kit.traced(default=1.0, rule=kit.POSITIVE)
+    row_shape: tuple[int, ...] | None = kit.static(default=None, rule=kit.ROW_SHAPE | kit.NONE, kw_only=True)
+    train_fraction: float = kit.static(default=0.5, rule=kit.FRACTION, kw_only=True)
+
+    inner_fields = property(kit.module_fields)
+    with_inner_fields = kit.with_module_fields
+    for_row_shape = kit.with_row_shape
+
+    def _widths(self, d: int) -> tuple[int, ...]:
+        return (d, *[self.hidden or min(3 * d, _MOST_UNITS)] * 4)
+
+    def validate(self, shape: Shape) -> None:
+        super().validate(shape)
+        kit.check_split(shape, self.train_fraction, train=2, test=2)
+        kit.check_row_shape(self, shape)
+
+    def memory(self, shape: Shape) -> int:
+        widths = self._widths(shape.d)
+        weights = sum(a * b for a, b in itertools.pairwise(widths))
+        return super().memory(shape) + 32 * weights + 32 * (shape.n + shape.m) * widths[-1] + 128 * _MOST_PAIRS**2
+
+    def feature_room(self, d: int) -> int:
+        return d
+
+    def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
+        return super().padded_fields(shape, capacity) | {"steps": kit.Padded.turns(self.steps)}
+
+    def in_units(self, units: kit.Rescaling) -> Self:
+        return self if self.standardize else dataclasses.replace(self, unit=kit.length_in(units, self.unit))
+
+    def test(self, key: Array, batch: Batch) -> Outcome:
+        shuffle_key, first_key, second_key, network_key = kit.subkeys(key, 4)
+        first, second = batch.shuffled(shuffle_key).split(self.train_fraction)
+        first, d = kit.held_fixed(first), batch.d
+        fitted = self.pool(first_key, first)
+        low, median = fitted.ordered_distances(_low_and_median, most_rows=256) / math.sqrt(2 * d)
+        unit = xp.clip(self.unit * self.gain(fitted), low / 2, 10 * median)
+        training = first.with_rows(fitted.scaler(first.rows) / unit)
+        weights, state = self._start(network_key, training.rows)
+        start = Variables(_Kernel(weights, *xp.sqrt(xp.asarray([0.1, 2 * d], xp.float32)), xp.float32(-23.7)), state)
+        trained = self._train(network_key, start, training, kit.value_of(self.steps))
+
+        tested = self.pool(second_key, second, fitted.scaler)
+        rows = tested.rows / unit
+        network = Variables(trained.params.weights, trained.state)
+        features = self._features(network, rows)[0]
+        both = tested.with_rows(xp.concatenate([rows, features - features[:1]], axis=1))
+
+        def kernel(a: Array, b: Array) -> Array:
+            of_features, of_rows = (kit.squared_distances(a[:, own], b[:, own]) for own in (slice(d, None), slice(d)))
+            return trained.params.between(of_features, of_rows)[None]
+
+        mmds = both.mmds(kernel)
+        details = {"rows_used": kit.row_counts(*batch.counts), "rows_tested": kit.row_counts(*second.counts)}
+        return fitted.report(mmds.values[0, 0], tested.pvalue(mmds.values[0], mmds.rounding[0]), details)
+
+    def _start(self, key: Array, rows: Array) -> Variables:
+        if self.module is not None:
+            return kit.feature_network(self.module, self.row_shape).init(key, rows.T)
+        # A layer's last row is its bias. All are uniform within one over the root of its inputs, as in PyTorch.
+        shapes = zip(kit.subkeys(key, 4), itertools.pairwise(self._widths(rows.shape[1])), strict=True)
+        return Variables([(2 * kit.random_uniform(own, a + 1, b) - 1) / a**0.5 for own, (a, b) in shapes], {})
+
+    def _features(self, network: Variables, rows: Array, key: Array | None = None) -> tuple[Array, kit.PyTree]:
+        """Return the features and the next state. Given a key, a module is in training mode."""
+        if self.module is not None:
+            wrapped = kit.feature_network(self.module, self.row_shape)
+            assert wrapped.in_training is not None
+            return (wrapped.logits(network, rows.T), {}) if key is None else wrapped.in_training(network, rows.T, key)
+        for number, layer in enumerate(network.params):
+            rows = matmul(xp.logaddexp(rows, 0) if number else rows, layer[:-1]) + layer[-1:]
+        return rows, {}
+
+    def _train(self, key: Array, start: Variables, training: Batch, steps: Count) -> Variables:
+        pairs = kit.least(kit.least(training.n, training.m), _MOST_PAIRS)
+
+        def at_width(width: int) -> Variables:
+            return self._descend(key, start, training, steps, pairs, kit.indices(width))
+
+        return kit.at_width(pairs, kit.widths_up_to(min(training.capacity // 2, _MOST_PAIRS), 64, 128, 256), at_width)
+
+    @kit.training_loop("hidden", "steps", "train_fraction", "standardize", "max_rows", "permutations")
+    def _descend(
+        self, key: Array, start: Variables, batch: Batch, steps: Count, pairs: Count, place: Array
+    ) -> Variables:
+        import optax
+
+        real, width, count = place < pairs, len(place), kit.as_float(pairs)
+        is_pair = real[:, None] & real[None]
+        others = xp.where(is_pair & (place[:, None] // batch.group != place[None] // batch.group), 1.0, 0.0)
+
+        def loss(variables: Variables, step: Array) -> tuple[Array, kit.PyTree]:
+            # A sample that is larger than a step takes turns. The padding repeats real rows, for batch statistics.
+            firsts = (xp.where(size > pairs, step % size * pairs % size, 0) for size in batch.counts)
+            of_x, of_y = ((first + place % pairs) % size for first, size in zip(firsts, batch.counts, strict=True))
+            rows = kit.at(batch.rows, xp.concatenate([of_x, batch.n + of_y]))
+            network = Variables(variables.params.weights, variables.state)
+            features, state = self._features(network, rows, jax.random.fold_in(key, step))
+            features = features - features[:1]
+
+            def block(a: slice, b: slice) -> Array:
+                return variables.params.between(*(kit.squared_distances(own[a], own[b]) for own in (features, rows)))
+
+            x, y = slice(width), slice(width, None)
+            across = block(x, y)
+            terms = xp.where(is_pair, block(x, x) + block(y, y) - across - across.T, 0)
+            means = terms.sum(1) / count
+            variance = 4 * kit.mean_of((means - kit.mean_of(means, pairs)) ** 2, pairs)
+            return -(terms * others).sum(1).sum() / others.sum() / xp.sqrt(variance + 1e-8), state
+
+        return kit.train_by_epochs(loss, start, optax.adam(self.learning_rate), steps, 1, lambda last: last)[0]
+
+
+def _low_and_median(rows: Array, zeros: Array) -> Array:
+    return zeros + (rows * rows - zeros) // xp.asarray([20, 2], xp.int32)
