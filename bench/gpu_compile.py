@@ -62,9 +62,8 @@ class Trials(NamedTuple):
 def programs(run: Run, methods: tuple[str, ...] = cj.methods.NAMES, target: Path | None = None) -> None:
     """Compile each method at three shapes, and fail if one of our memory estimates is below the compiler's figure."""
     cases = [(name, n, d) for name in methods for n, d in SHAPES if not (name in UNIVARIATE and d == 100)]
-    cases = [
-        case for case in cases if 2 * case[1] <= (getattr(cj.methods.by_name(case[0]), "max_rows", None) or np.inf)
-    ]
+    limits = {name: getattr(cj.methods.by_name(name), "max_rows", None) or np.inf for name in methods}
+    cases = [(name, n, d) for name, n, d in cases if 2 * n <= limits[name]]
     shapes = [cj.Shape(n, n, 1 if name in UNIVARIATE else d) for name, n, d in cases]
     rows = measure_all(
         [Trials(cj.methods.by_name(name), shape, 1000) for (name, *_), shape in zip(cases, shapes, strict=True)], target

@@ -51,7 +51,7 @@ from c2st_jax.kit.modules import (
     with_module_fields,
     with_row_shape,
 )
-from c2st_jax.kit.pooled import Between, DistanceMethod, MMDs, Pooled
+from c2st_jax.kit.pooled import Between, DistanceMethod, MMDs, PooledRows
 from c2st_jax.numerics.distances import fold_upper_tiles, laplace_and_gaussian, manhattan_distances, squared_distances
 from c2st_jax.numerics.linear import whitener
 from c2st_jax.numerics.networks import Variables
@@ -103,7 +103,7 @@ __all__ = [
     "PValue",
     "Padded",
     "PermutationMethod",
-    "Pooled",
+    "PooledRows",
     "PyTree",
     "ResamplingMethod",
     "Rescaling",

@@ -5,7 +5,7 @@ from jax import Array
 from c2st_jax.core.batch import Shape
 from c2st_jax.core.fields import pytree, static
 from c2st_jax.kit.base import MAX_ROWS
-from c2st_jax.kit.pooled import DistanceMethod, Pooled
+from c2st_jax.kit.pooled import DistanceMethod, PooledRows
 from c2st_jax.numerics.graphs import graph_of, nearest_neighbours, spanning_trees
 
 
@@ -40,10 +40,10 @@ class GraphMethod(DistanceMethod):
     def numpy_seconds(self, shape: Shape) -> float:
         return super().numpy_seconds(shape) + (1e-8 + 3e-11 * shape.d) * (shape.n + shape.m) ** 2
 
-    def nearest_neighbours(self, pooled: Pooled, k: int) -> Array:
+    def nearest_neighbours(self, pooled: PooledRows, k: int) -> Array:
         """Return the graph that joins each row to its k nearest."""
         return graph_of(nearest_neighbours, pooled.rows, pooled.total, k, pooled.batch.group, self.max_rows)
 
-    def spanning_trees(self, pooled: Pooled, k: int) -> Array:
+    def spanning_trees(self, pooled: PooledRows, k: int) -> Array:
         """Return the graph of k successive minimum spanning trees, which share no edge."""
         return graph_of(spanning_trees, pooled.rows, pooled.total, k, pooled.batch.group, self.max_rows)

@@ -8,7 +8,7 @@ from c2st_jax.core.batch import Shape
 from c2st_jax.core.errors import Field, Message
 from c2st_jax.core.runners import xp
 from c2st_jax.core.sizes import mean_of, zero_padding
-from c2st_jax.kit.pooled import Pooled
+from c2st_jax.kit.pooled import PooledRows
 from c2st_jax.numerics.permutations import PValue, group_means
 
 
@@ -19,7 +19,7 @@ class Ratios(NamedTuple):
     rounding: Array
 
 
-def studentised_gaps(pooled: Pooled, values: Array, ddof: int, least_spread: float = 0) -> Ratios:
+def studentised_gaps(pooled: PooledRows, values: Array, ddof: int, least_spread: float = 0) -> Ratios:
     """Work out (mean x - mean y) / sqrt(var x / n + var y / m) under each relabelling. Groups are averaged first.
 
     Args:

@@ -68,7 +68,7 @@ class MMDs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pooled:
+class PooledRows:
     """The scaled rows of all the samples in random order, as `DistanceMethod.pool` gives them.
 
     Whatever is fitted to `rows` ignores the labels, and so leaves the test exact. Even rounding and the breaking of
@@ -187,7 +187,7 @@ class Pooled:
 
         matrices = Matrices.of(tile, number, self.total // group, len(blocks), size)
 
-        def of_two(pooled: Pooled) -> tuple[Array, Array, Array]:
+        def of_two(pooled: PooledRows) -> tuple[Array, Array, Array]:
             strata, (n, m) = pooled.strata, pooled.sizes
             labels = relabellings(pooled.key, pooled.batch, pooled.permutations, size, pooled.order)
             forms, rounding, products = matrices.forms(labels, lambda i: _of_block(strata, i, size), design.stratified)
@@ -277,7 +277,7 @@ class DistanceMethod(ResamplingMethod):
         lengths = () if self.standardize else details.keys() & {"bandwidth", "bandwidths"}
         return details | {name: np.float64(details[name]) * units.scale[0] for name in lengths}
 
-    def pool(self, key: Array, batch: Batch, scaler: Scaler | None = None) -> Pooled:
+    def pool(self, key: Array, batch: Batch, scaler: Scaler | None = None) -> PooledRows:
         """Scale the rows to about unit size, and put them in random order.
 
         Args:
@@ -286,7 +286,7 @@ class DistanceMethod(ResamplingMethod):
             scaler: that of other rows. By default one is fitted, which draws in wild values only if it standardises.
 
         Returns:
-            The `Pooled` rows.
+            The `PooledRows`.
         """
         order_key, null_key, probe_key = subkeys(key, 3)
         batch = aligned(batch)
@@ -295,9 +295,9 @@ class DistanceMethod(ResamplingMethod):
             scaler = scaler if self.standardize else scaler._replace(limit=None)
         order = choose(order_key, batch.total // batch.group, batch.capacity // batch.group)
         rows = zero_padding(scaler(at(batch.rows, rows_of_units(order, batch.group))), batch.total)
-        return Pooled(rows, batch, order, scaler, null_key, self.permutations)
+        return PooledRows(rows, batch, order, scaler, null_key, self.permutations)
 
-    def gain(self, pooled: Pooled) -> Array:
+    def gain(self, pooled: PooledRows) -> Array:
         """Return the length among the pooled rows of one unit of the data, or with `standardize` of one deviation."""
         return xp.float32(1) if self.standardize else xp.asarray(pooled.scaler.gain)[0]
 

@@ -47,7 +47,7 @@ def squared_distances(a: Array, b: Array, a_norms: Array | None = None) -> Array
 def manhattan_distances(a: Array, b: Array) -> Array:
     """Return the (len(a), len(b)) sums over the features of the absolute differences."""
 
-    def add(total: Array, columns: tuple[Array, Array]) -> tuple[Array, None]:
+    def add(total: Array, columns: tuple[Array, ...]) -> tuple[Array, None]:
         return sum((xp.abs(u[:, None] - v[None]) for u, v in zip(*columns, strict=True)), total), None
 
     blocks = tuple(in_blocks(rows.T, min(a.shape[1], 8)) for rows in (a, b))

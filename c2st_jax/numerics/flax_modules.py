@@ -27,7 +27,7 @@ Output = TypeVar("Output", Array, np.ndarray)
 Forward = Callable[[Variables, Array, Array, bool], tuple[Array, PyTree]]
 
 
-class Reader(Protocol):
+class OutputReader(Protocol):
     def __call__(self, output: Output, rows: int) -> Output: ...
 
 
@@ -59,7 +59,9 @@ def as_features(output: Output, rows: int) -> Output:
     return output.reshape(rows, -1).astype(jnp.float32)
 
 
-def wrap(module: Module, row_shape: tuple[int, ...] | None = None, read: Reader = _log_odds) -> Network[Variables]:
+def wrap(
+    module: Module, row_shape: tuple[int, ...] | None = None, read: OutputReader = _log_odds
+) -> Network[Variables]:
     """Wrap a Linen or NNX module that takes rows of this shape, or by default vectors. `read` checks its output."""
     initialise, forward = _parts(module)
 
@@ -153,7 +155,7 @@ def _nnx_parts(module: Module) -> tuple[Callable[[Array, Array], Variables], For
     return lambda key, rows: Variables(initial_params, initial_state), forward
 
 
-def _check(module: Module, row_shape: tuple[int, ...], read: Reader) -> None:
+def _check(module: Module, row_shape: tuple[int, ...], read: OutputReader) -> None:
     """Refuse a module that cannot be called on rows alone, or whose logit for a row depends on more than that row.
 
     It would mix the held-out rows with each other and with the padding. So some rows are scored twice in evaluation

@@ -22,13 +22,13 @@ Tiles = Callable[[Array, Array], Array]
 
 
 class Matrices(NamedTuple):
-    """Several symmetric matrices between `count` units, which are visited a tile at a time and never stored.
+    """Several symmetric matrices between so many `units`, which are visited a tile at a time and never stored.
 
     Entry (a, b) less `effects[a]` and `effects[b]` is U-centred. `squares` adds up the squares off each diagonal.
     """
 
-    upper_tile: Tiles
-    count: Count
+    tile: Tiles
+    units: Count
     effects: Array  # (tiles, matrices, size)
     squares: Array
 
@@ -54,8 +54,8 @@ class Matrices(NamedTuple):
         tiles, matrices, size = self.effects.shape
 
         def add(i: Array, j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            centred = self.upper_tile(i, j) - self.effects[i][:, :, None] - self.effects[j][:, None]
-            w = xp.where(_is_upper(i, j, size, self.count), centred, 0)
+            centred = self.tile(i, j) - self.effects[i][:, :, None] - self.effects[j][:, None]
+            w = xp.where(_is_upper(i, j, size, self.units), centred, 0)
             rows, columns = strata(i), strata(j)
             left, right, ones = rows.contrast(labels[i]), columns.contrast(labels[j]), xp.ones(size, xp.float32)
             forms = lax.map(lambda one: matmul(ones, left * matmul(one, right)), w)
@@ -67,9 +67,9 @@ class Matrices(NamedTuple):
             return sums[0] + 2 * forms, sums[1] + 2 * matmul(flat, flat.T)
 
         start = xp.zeros((matrices, labels.shape[2]), xp.float32), xp.zeros((matrices, matrices), xp.float32)
-        forms, products = fold_upper_tiles(add, start, self.count, size, tiles * size)
+        forms, products = fold_upper_tiles(add, start, self.units, size, tiles * size)
         # This heuristic has a term for the sums, and one for the entries, which were rounded before their centring.
-        rounding = 4 * EPS * (xp.sqrt(xp.diagonal(products) * as_float(self.count)) + xp.sqrt(self.squares))
+        rounding = 4 * EPS * (xp.sqrt(xp.diagonal(products) * as_float(self.units)) + xp.sqrt(self.squares))
         return forms, rounding, products
 
 

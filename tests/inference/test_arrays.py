@@ -45,6 +45,8 @@ def test_constant_and_nearly_constant_samples(name):
     xs[10:20, 2, 0], ys[20:, 4, 0] = 7.3, -2
     result = cj.batch_test(xs, ys, name, rng=0)
     assert np.isfinite(result.statistic).all()
+    if name in ("edge_count", "neighbours"):  # Among equal rows, the graph is random.
+        return
     assert (result.pvalue[:10] == 1).all()
     # `auto` centres its sums over columns on the relabellings, so it tells which sample holds the odd value.
     least = 0.5 - 4 * (0.25 / 999) ** 0.5 if name == "auto" else 1

@@ -194,8 +194,8 @@ def test_the_cross_statistic_is_that_of_some_halves(rng):
 @pytest.mark.costly
 def test_training_a_deep_kernel_finds_the_one_feature_that_moved(rng):
     xs, ys = rng.normal(size=(2, 40, 120, 12))
-    ys[..., 0] *= 3
-    xs[..., 1:], ys[..., 1:] = 3 * xs[..., 1:], 3 * ys[..., 1:]
+    ys[..., 0] += 3
+    xs[..., 1:], ys[..., 1:] = 8 * xs[..., 1:], 8 * ys[..., 1:]
     untrained, trained = (
         (cj.batch_test(xs, ys, "mmd_deep", steps=steps, learning_rate=0.01, unit=10.0, rng=0).pvalue <= 0.05).sum()
         for steps in (0, 100)
@@ -217,7 +217,7 @@ def test_a_deep_kernel_takes_a_module_on_images(rng):
 
     xs, ys = rng.normal(size=(2, 300, 24, 3, 3, 1))
     ys[:10] += 2
-    pvalues = cj.batch_test(xs, ys, "mmd_deep", module=Cnn(), width=3, steps=5, rng=0).pvalue
+    pvalues = cj.batch_test(xs, ys, cj.methods.DeepMMD(module=Cnn()), width=3, steps=5, rng=0).pvalue
     assert (pvalues[:10] <= 0.05).all()
     assert holds_level(pvalues[10:])
 

@@ -187,7 +187,11 @@ class HalvedRows(Independence[AbstractMethod]):
 
     @property
     def invariance(self) -> Invariance:
-        return None  # Fields that are compiled in cannot be converted.
+        # Fields that are compiled in cannot be converted. Those of a built-in that standardises have no units.
+        return "affine" if is_built_in(self.method) and self.method.invariance == "affine" else None
+
+    def numpy_seconds(self, shape: Shape) -> float:
+        return self.method.numpy_seconds(Shape(shape.n // 2, shape.n // 2, shape.d, self.group))
 
     def padded_fields(self, shape: Shape, capacity: int) -> dict[str, object]:
         return {}

@@ -63,7 +63,7 @@ class ChenQin(kit.DistanceMethod):
         in_x = matmul(kit.as_float(is_x[:, 0]), rows)
         residuals = kit.zero_padding(rows - xp.where(is_x[:, :1], in_x[None] / n, -in_x[None] / m), count)
         drawn, observed = _moments(rows, is_x, count, n, m), _moments(residuals, is_x[:, :1], count, n, m)
-        ratios = (drawn.gap - drawn.bias) / xp.sqrt(drawn.variance(n, m) + 1e-6 * drawn.bias**2 + 1e-30)
+        ratios = (drawn.gap - drawn.bias) / xp.sqrt(drawn.variance(n, m) + 1e-5 * drawn.bias**2 + 1e-30)
         gap, bias, variance = drawn.gap[0], observed.bias[0] + 1e-15, observed.variance(n, m)[0] + 1e-30
         statistic = (gap - observed.bias[0]) / xp.sqrt(variance)
         # These degrees of freedom match two moments of the gap and of its bias, as Satterthwaite's do for one feature.
@@ -72,11 +72,11 @@ class ChenQin(kit.DistanceMethod):
         residual_freedom = xp.clip(bias**2 / (noise + 1e-30), xp.minimum(n, m) - 1, 1e6)
         log = kit.log_f_tail(gap / bias * freedom / residual_freedom, freedom, residual_freedom)
         by_formula = kit.PValue.from_formula(kit.log_normal_tail(statistic) if self.null == "asymptotic" else log)
-        permuted = pooled.pvalue(ratios, 1e-4 * (1 + xp.abs(ratios[0])))
+        permuted = pooled.pvalue(ratios, 3e-4 * (1 + xp.abs(ratios[0])))
         return pooled.report(statistic, kit.chosen_pvalue(self.null, permuted, by_formula))
 
 
-class _Moments(NamedTuple):
+class _Traces(NamedTuple):
     """For each labelling: |mean x - mean y|^2, its bias, and the estimates of tr(A^2), tr(B^2) and tr(A B)."""
 
     gap: Array
@@ -89,7 +89,7 @@ class _Moments(NamedTuple):
         return 2 * self.of_x / (n * (n - 1)) + 2 * self.of_y / (m * (m - 1)) + 4 * self.across / (n * m)
 
 
-def _moments(rows: Array, is_x: Array, count: kit.Count, n: Array, m: Array) -> _Moments:
+def _moments(rows: Array, is_x: Array, count: kit.Count, n: Array, m: Array) -> _Traces:
     """The rows must add up to zero, so that the sum over y is minus that over x. G is their matrix of products."""
     size, capacity, draws = min(_BLOCK_ROWS, len(rows)), len(rows), is_x.shape[1]
     blocks, labels = kit.in_blocks(rows, size), kit.in_blocks(is_x, size)
@@ -124,7 +124,7 @@ def _moments(rows: Array, is_x: Array, count: kit.Count, n: Array, m: Array) -> 
         return xp.maximum(2 * squares - 2 * row_squares / (k - 2) + total**2 / ((k - 1) * (k - 2)), 0) / (k * (k - 3))
 
     across = ends_in_x - 2 * within_x - x_to_y / m - y_to_x / n + length**2 / (n * m)
-    return _Moments(
+    return _Traces(
         gap=length * (1 / n + 1 / m) ** 2,
         bias=(x_norms - length / n) / (n * (n - 1)) + (y_norms - length / m) / (m * (m - 1)),
         of_x=trace(within_x, x_rows, length - x_norms, n),

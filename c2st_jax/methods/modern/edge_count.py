@@ -45,7 +45,7 @@ class EdgeCount(kit.GraphMethod):
         pooled = self.pool(key, batch)
         graph = self.spanning_trees(pooled, self.trees)
 
-        def of_two(two: kit.Pooled) -> Array:
+        def of_two(two: kit.PooledRows) -> Array:
             z_w, z_d, original = self._deviates(two, kit.count_edges(graph, two.labels(), batch.total))
             forms = {"generalized": z_w**2 + z_d**2, "max": xp.maximum(z_w, xp.abs(z_d)), "original": original}
             return xp.stack([forms[self.statistic], z_w, z_d])
@@ -54,7 +54,7 @@ class EdgeCount(kit.GraphMethod):
         pvalue = pooled.pvalue(statistics, 1e-5 * (1 + xp.abs(statistics[0])))
         return pooled.report(statistics[0], pvalue, {"z_w": z_w[0], "z_d": z_d[0]} if batch.design.one_contrast else {})
 
-    def _deviates(self, pooled: kit.Pooled, counts: kit.EdgeCounts) -> tuple[Array, Array, Array]:
+    def _deviates(self, pooled: kit.PooledRows, counts: kit.EdgeCounts) -> tuple[Array, Array, Array]:
         """Return Zw, Zd and U + V standardised, under each relabelling."""
         batch = pooled.batch
         n, m = (size * batch.group for size in pooled.sizes)

@@ -62,14 +62,15 @@ class MMDAgg(kit.DistanceMethod):
         fewest = kit.as_float(kit.reaching_counts(mmds.values, mmds.rounding, self.permutations).min(0))
         # Every kernel has a draw that nothing else reaches, so ties are broken by the largest standardised MMD.
         n, m = pooled.sizes
-        deviates = mmds.values * (n * m / xp.sqrt(2 * xp.diagonal(mmds.products) + 1e-12))[:, None]
+        excess = xp.maximum(mmds.values - mmds.rounding[:, None], 0)
+        deviates = excess * (n * m / xp.sqrt(2 * xp.diagonal(mmds.products) + 1e-12))[:, None]
         largest = deviates.max(0)
-        pvalue = pooled.pvalue(largest / (2 + 2 * xp.abs(largest)) - fewest, 5e-4)
+        pvalue = pooled.pvalue(largest / (2 + 2 * largest) - fewest, 5e-4)
         details = {"bandwidths": xp.concatenate([of_l1, of_l2]) / self.gain(pooled), "mmds": mmds.values[:, 0]}
         best = kit.at(of_l2, deviates[self.n_bandwidths :, 0].argmax()) / 2**0.5
         return pooled.report(xp.log(kit.as_float(pvalue.resamples + 1) / fewest[0]), pvalue, details, best)
 
-    def _bandwidths(self, pooled: kit.Pooled, distance: kit.Between | None) -> Array:
+    def _bandwidths(self, pooled: kit.PooledRows, distance: kit.Between | None) -> Array:
         def places(rows: Array, _: Array) -> Array:
             return xp.stack([rows, rows + rows * (rows - 1) // 20, rows * rows - 1])
 

@@ -15,6 +15,8 @@ from c2st_jax.kit import Batch, Count, Outcome, Shape, Variables, matmul, xp
 # A step takes at most this many rows of each sample, and the default network has at most this many units a layer.
 _MOST_PAIRS = 512
 _MOST_UNITS = 256
+# The authors draw e uniformly below 1e-10. This is the logit of its mean.
+_LOGIT = math.log(5e-11)
 
 
 class _Kernel(NamedTuple):
@@ -114,7 +116,9 @@ class DeepMMD(kit.DistanceMethod):
         unit = xp.clip(self.unit * self.gain(fitted), low / 2, 10 * median)
         training = first.with_rows(fitted.scaler(first.rows) / unit)
         weights, state = self._start(network_key, training.rows)
-        start = Variables(_Kernel(weights, *xp.sqrt(xp.asarray([0.1, 2 * d], xp.float32)), xp.float32(-23.7)), state)
+        start = Variables(
+            _Kernel(weights, xp.float32(0.1**0.5), xp.float32(math.sqrt(2 * d)), xp.float32(_LOGIT)), state
+        )
         trained = self._train(network_key, start, training, kit.value_of(self.steps))
 
         tested = self.pool(second_key, second, fitted.scaler)

@@ -61,10 +61,12 @@ class MahalanobisMMD(kit.DistanceMethod):
         # The authors centre the matrices of x alone, with their diagonals. This is what that estimates from all rows.
         diagonals = kit.zero_padding(1 - 2 * mmds.effects.T, batch.total // batch.group)
         moments = mmds.products / (total * (total - 1)) + matmul(diagonals.T, diagonals) / (total * n)
-        ridge = _RIDGE * xp.diagonal(moments).min() + 1e-6 * xp.diagonal(moments) + 1e-12
-        white = matmul(kit.whitener(moments + np.eye(len(moments), dtype=np.float32) * ridge[None]), mmds.values)
-        statistics = (white * (n * m / total)) ** 2
-        statistics = statistics.sum(0) / 2
+        variances, identity = xp.diagonal(moments), np.eye(len(moments), dtype=np.float32)
+        ridges = _RIDGE * variances.min() + 1e-6 * variances, 1e-3 * variances
+        root, safer = (kit.whitener(moments + identity * (ridge + 1e-12)[None]) for ridge in ridges)
+        # Data with few distinct distances make S singular, and its rounding may then outweigh the authors' ridge.
+        white = matmul(xp.where(xp.isfinite(root).all(), root, safer), mmds.values) * (n * m / total)
+        statistics = (white**2).sum(0) / 2
         pvalue = pooled.pvalue(statistics, 2e-4 * statistics[0] + 1e-7)
         details = {"bandwidth": median / self.gain(pooled), "mmds": mmds.values[:, 0]}
         return pooled.report(statistics[0], pvalue, details, median)

@@ -42,7 +42,7 @@ class Neighbours(kit.GraphMethod):
         pooled = self.pool(key, batch)
         graph = self.nearest_neighbours(pooled, self.k)
 
-        def shares(two: kit.Pooled) -> Array:
+        def shares(two: kit.PooledRows) -> Array:
             counts = kit.count_edges(graph, two.labels(), batch.total)
             return xp.stack([counts.within / counts.edges, xp.ones_like(counts.within)])
 

@@ -67,7 +67,7 @@ class SlicedWasserstein(kit.DistanceMethod):
         directions = directions / xp.sqrt((directions**2).sum(0, keepdims=True))
         projections = matmul(directions.T, pooled.rows.T)
 
-        def costs(two: kit.Pooled) -> Array:
+        def costs(two: kit.PooledRows) -> Array:
             labels, n = two.labels(), xp.int32(two.sizes[0]) * batch.group
             return kit.on_real_rows(
                 lambda width: self._costs(projections[:, :width], labels[:width], n, batch.total - n),
