@@ -57,6 +57,7 @@ nav:
       - docs/data.md
       - docs/designs.md
       - docs/methods.md
+      - docs/modern-tests.md
       - docs/command-line.md
       - docs/files.md
   - Explain:
@@ -102,6 +103,7 @@ nav:
       - docs/evidence/auto.md
       - docs/evidence/power.md
       - docs/evidence/papers.md
+      - docs/evidence/modern.md
       - docs/evidence/applications.md
       - docs/evidence/speed.md
       - docs/evidence/scale.md

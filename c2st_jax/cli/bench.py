@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     files = _write(result, arguments.out)
     if arguments.json:
         report = {"suite": result.suite, "seed": result.study.seed, "trials": arguments.trials, "credit": result.credit}
-        print_json(report | {"summary": result.summary(), "files": files})
+        print_json(report | {"notes": result.notes, "summary": result.summary(), "files": files})
     else:
         print(f"{result}\nWrote {', '.join(map(str, files.values()))}.")
     return 0

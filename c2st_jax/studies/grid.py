@@ -170,6 +170,13 @@ def keys_of(sweep: CheckedSweep) -> list[str]:
     return list(sweep if isinstance(sweep, Mapping) else dict.fromkeys(itertools.chain.from_iterable(sweep)))
 
 
+def only_keys(sweep: CheckedSweep, keys: Sequence[str]) -> CheckedSweep:
+    """Return the part of the sweep that sets these keys."""
+    if isinstance(sweep, Mapping):
+        return {key: sweep[key] for key in keys}
+    return [{key: setting[key] for key in keys if key in setting} for setting in sweep]
+
+
 def _points(sweep: CheckedSweep, unswept: dict[str, object]) -> list[dict[str, object]]:
     """Return the values that the sweep gives the keys of `unswept`, for each setting of one method and problem.
 

@@ -103,20 +103,21 @@ def power(
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     execution = Execution(workers, chunk_size, memory_limit, progress)
     labelled = as_labelled(methods)
-    problems = _labelled_problems(problem)
+    problems = labelled_problems(problem)
     cases, encoded = {}, False
     for name, given in problems.items():
         cases[name], encoded = with_checked_data(given, labelled)
-    settings = grid.expand_all(cases, _sizes(n, m), sweep, trials)
+    settings = grid.expand_all(cases, paired_sizes(n, m), sweep, trials)
     grid.check_kept(settings, keep)
     named = () if None in problems else (PROBLEM,)
     problem_keys = (*named, *(key for key in keys if grid.target_of(key, problems, labelled).problems))
-    table = _table(settings, named, keys)
+    table = settings_table(settings, named, keys)
     experiment = Experiment(settings, table, problem_keys, keep, execution, encoded=encoded and not named)
     return Study(**experiment.run(trials, float(alpha), rng, checkpoint, executor, precision))
 
 
-def _labelled_problems(given: Problems) -> dict[str | None, Problem]:
+def labelled_problems(given: Problems) -> dict[str | None, Problem]:
+    """Return the problems by their labels. One that comes alone has none."""
     if not isinstance(given, Mapping | list | tuple) or hasattr(given, "sample"):
         return {None: given}  # type: ignore[dict-item]
     if not given:
@@ -130,7 +131,7 @@ def _labelled_problems(given: Problems) -> dict[str | None, Problem]:
     return dict(zip(labels, problems, strict=True))
 
 
-def _sizes(n: Sizes, m: Sizes | None) -> list[tuple[int, int]]:
+def paired_sizes(n: Sizes, m: Sizes | None) -> list[tuple[int, int]]:
     ns = _checked_sizes("n", n)
     ms = ns if m is None else _checked_sizes("m", m)
     if len(ns) != len(ms) and 1 not in (len(ns), len(ms)):
@@ -181,7 +182,7 @@ def with_checked_data(problem: Problem, methods: Mapping[str, Method]) -> tuple[
     return ProblemWithMethods(checked, suited), samples.mixed or len(dtypes) > 1
 
 
-def _table(settings: list[Setting], named: tuple[str, ...], sweep: list[str]) -> pd.DataFrame:
+def settings_table(settings: list[Setting], named: tuple[str, ...], sweep: list[str]) -> pd.DataFrame:
     if clashes := _TABLE_COLUMNS.union(named).intersection(sweep):
         name = clashes.pop()
         raise ValueError(

@@ -22,6 +22,7 @@ from c2st_jax.core.values import Value, read_only_records, snapshot
 from c2st_jax.inference.choice import method_of
 from c2st_jax.numerics.proportions import clopper_pearson
 from c2st_jax.studies import stopping, summaries
+from c2st_jax.studies.pivot import Axis, pivot
 from c2st_jax.studies.running import Experiment, warn_of_unreachable_level
 from c2st_jax.studies.storage.archive import ARRAY_FIELDS, as_path, load_study, save_study
 from c2st_jax.studies.typeset import Typeset
@@ -179,17 +180,19 @@ class Study(Value):
         """
         return Typeset(summaries.leaderboard(self._judged_table, self._verdicts, self._case_keys, self._method_keys))
 
-    def pivot(self, values: str = "power") -> pd.DataFrame:
-        """Lay one column out as a paper's table, with sizes and problems down and methods across.
+    def pivot(self, values: str = "power", *, index: Axis = None, columns: Axis = None) -> pd.DataFrame:
+        """Lay one column out as a paper's table, by default with sizes and problems down and methods across.
 
         Args:
             values: a column of `table` or `timing`.
+            index: the setting, or the list of them, that goes down, such as "method".
+            columns: what goes across. Settings that vary and are not named go down, unless only `index` is given.
 
         Returns:
-            A DataFrame in which a method has a column for each of its swept values. Its `to_latex()` and
-            `to_markdown()` need no options.
+            A DataFrame. A method's swept values are part of its name, unless they are named. Its `to_latex()` and
+            `to_markdown()` need no options, and in LaTeX each rate has its interval and the best is bold.
         """
-        return summaries.pivot(self._timed_table, self._case_keys, self._method_keys, values)
+        return pivot(self._judged_table, self._case_keys, self._method_keys, values, index, columns)
 
     def best_method(self, method: str | None = None) -> Method:
         """Pick the method and swept values with the highest mean power over the sizes and problems.

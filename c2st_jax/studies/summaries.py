@@ -1,4 +1,4 @@
-"""Condenses the table of a study: to a comparison of two methods, its best rows, a leaderboard or a paper's table.
+"""Condenses the table of a study: to a comparison of two methods, its best rows or a leaderboard.
 
 Throughout, `case_keys` are the columns that set the data, and `method_keys` are those that set a method's fields. A
 variant is a method at one set of those fields. A judged table is one that `with_levels` has marked.
@@ -16,7 +16,6 @@ from c2st_jax.core.fields import suggest
 from c2st_jax.core.text import applies, as_texts, captions
 from c2st_jax.numerics.proportions import clopper_pearson, paired_difference_interval
 from c2st_jax.studies.storage.encoding import encode
-from c2st_jax.studies.typeset import Typeset
 
 # This is the chance that a valid test is flagged, however many null settings it meets.
 _FALSE_FLAG = 0.005
@@ -33,7 +32,7 @@ def rows_of(settings: pd.DataFrame, label: str) -> np.ndarray:
     return np.flatnonzero(settings.method == label)
 
 
-def _grouped(table: pd.DataFrame, columns: Keys, rows: np.ndarray | None = None) -> dict[str, list[int]]:
+def grouped(table: pd.DataFrame, columns: Keys, rows: np.ndarray | None = None) -> dict[str, list[int]]:
     """Group the positions of some rows, or of all, by their values. pandas cannot group by lists or arrays."""
     rows = np.arange(len(table)) if rows is None else rows
     groups = defaultdict(list)
@@ -52,7 +51,7 @@ def compare(
     a_columns, b_columns = _columns_of(settings.iloc[a_rows]), _columns_of(settings.iloc[b_rows])
     shared = [column for column in a_columns if column in b_columns]
     paired_on = shared if paired_on is None else paired_on
-    a_groups, b_groups = _grouped(settings, paired_on, a_rows), _grouped(settings, paired_on, b_rows)
+    a_groups, b_groups = grouped(settings, paired_on, a_rows), grouped(settings, paired_on, b_rows)
     pairs = [(i, j) for key in a_groups for i in a_groups[key] for j in b_groups.get(key, ())]
     if not pairs:
         raise ValueError(f"{a!r} and {b!r} have no setting in common. Keep rows of both at the same sizes and problem.")
@@ -98,7 +97,7 @@ def with_levels(table: pd.DataFrame, nulls: np.ndarray, alpha: float, method_key
         counted = (table.trials - table.failed).to_numpy(int)
         rejections = np.rint(table.rejections.to_numpy(float)).astype(int)  # published counts are not whole
         rates, tails = table.power.to_numpy(float), scipy.special.bdtrc(rejections - 1, counted, alpha)
-        for rows in _grouped(table, ["method", *method_keys]).values():
+        for rows in grouped(table, ["method", *method_keys]).values():
             checked = [row for row in rows if nulls[row] and counted[row]]
             if checked:
                 worst[rows] = rates[checked].max()
@@ -132,7 +131,7 @@ def best_variant(table: pd.DataFrame, method_keys: Keys) -> np.ndarray:
     A variant that breaks its level wins only if all the others do too.
     """
     rates, broken = (table.rejections / table.trials).to_numpy(), table._breaks_level.to_numpy()
-    candidates = _grouped(table, ["method", *method_keys], _with_trials(table, np.arange(len(table)))).values()
+    candidates = grouped(table, ["method", *method_keys], _with_trials(table, np.arange(len(table)))).values()
     return np.array(max(candidates, key=lambda rows: (not broken[rows].any(), len(rows), rates[rows].mean())))
 
 
@@ -150,14 +149,14 @@ def best_rows(
     powered = rows[~nulls[rows]]
     if 0 < len(powered) < len(rows):
         winner = powered[best_variant(table.iloc[powered], method_keys)[0]]
-        winners = next(group for group in _grouped(table, ["method", *method_keys], rows).values() if winner in group)
+        winners = next(group for group in grouped(table, ["method", *method_keys], rows).values() if winner in group)
         demoted[nulls] = ~np.isin(np.flatnonzero(nulls), winners)
 
     def rank(row: int) -> tuple[bool, float, float]:
         # A failed trial counts as a miss, or a setting that nearly always fails could win on the rest.
         return demoted[row], -rejections[row] / trials[row], (np.nansum(pvalues[row]) + failed[row]) / trials[row]
 
-    return np.array([min(group, key=rank) for group in _grouped(table, case_keys, rows).values()])
+    return np.array([min(group, key=rank) for group in grouped(table, case_keys, rows).values()])
 
 
 def _with_trials(table: pd.DataFrame, rows: np.ndarray) -> np.ndarray:
@@ -200,7 +199,7 @@ def _level_board(table: pd.DataFrame, method_keys: Keys) -> pd.DataFrame:
 def _power_board(table: pd.DataFrame, verdicts: Verdicts, case_keys: Keys, method_keys: Keys) -> pd.DataFrame:
     """The table's index gives each row's place among the verdicts."""
     cases = np.zeros(len(table), int)
-    for number, positions in enumerate(_grouped(table, case_keys).values()):
+    for number, positions in enumerate(grouped(table, case_keys).values()):
         cases[positions] = number
     table = table.assign(_rate=table.rejections / table.trials, _variant=variants(table, method_keys), _case=cases)
     methods = [rows for _, rows in table.groupby("method", sort=False) if rows.trials.any()] or [table]
@@ -248,31 +247,3 @@ def _interval_of_mean(rows: pd.DataFrame, verdicts: Verdicts) -> tuple[float, fl
     effective_trials = mean * (1 - mean) / variance if variance > 1e-15 else trials.min()
     low, high = clopper_pearson(np.array(mean * effective_trials), np.array(effective_trials))
     return float(low), float(high)
-
-
-def pivot(table: pd.DataFrame, case_keys: Keys, method_keys: Keys, values: str) -> pd.DataFrame:
-    measures = [column for column in table.columns if column not in ("method", *case_keys, *method_keys)]
-    if values not in measures:
-        raise ValueError(f"values must be a measured column; got {values!r}. {suggest(str(values), measures)}")
-    named = zip(table.method, variants(table, method_keys), strict=True)
-    names = [f"{method} ({variant})" if variant else method for method, variant in named]
-    cases = list(_grouped(table, case_keys).values())
-    shown = [key for key in case_keys if key != "m" or (table.m != table.n).any()]
-    labels = pd.DataFrame({key: _as_labels(table[key].iloc[[rows[0] for rows in cases]]) for key in shown})
-    cells = [{names[row]: table[values].iloc[row] for row in rows} for rows in cases]
-    return Typeset(cells, index=labels.set_index(shown).index, columns=list(dict.fromkeys(names)))
-
-
-def _as_labels(values: pd.Series) -> pd.Series:
-    """A field that a problem lacks is blank, and a scalar stays itself unless an index would merge it with another."""
-    pairs = list(zip(values, as_texts(values), strict=True))
-    scalars = {(value, text) for value, text in pairs if np.isscalar(value)}
-    are_distinct = len({value for value, _ in scalars}) == len(scalars)  # 1 and 1.0 are not
-
-    def label(value: object, text: str | float) -> object:
-        if pd.isna(text):
-            return ""
-        return value if np.isscalar(value) and are_distinct else text
-
-    labels = [label(value, text) for value, text in pairs]
-    return pd.Series(labels, dtype=object if "" in labels else None)

@@ -26,7 +26,7 @@ class Typeset(pd.DataFrame):
 
     def _in_words(self) -> pd.DataFrame:
         frame = pd.DataFrame(self)
-        names = [_joined(label) for label in frame.columns]
+        names = [_heading(label, frame.columns.names) for label in frame.columns]
         words = frame.set_axis(range(len(names)), axis=1).apply(_column_in_words).set_axis(names, axis=1)
         if self._label_columns:
             labels = frame.index.to_frame(index=False).map(as_text).set_axis(self._label_columns, axis=1)
@@ -37,12 +37,19 @@ class Typeset(pd.DataFrame):
         sides = ["right" if pd.api.types.is_numeric_dtype(dtype) else "left" for dtype in self.dtypes]
         return ["left"] * len(self._label_columns) + sides
 
+    def escaped_words(self) -> pd.DataFrame:
+        """Return the labels and the cells as columns of LaTeX."""
+        return _escaped(self._in_words(), as_latex)
+
+    def column_format(self) -> str:
+        return "".join(side[0] for side in self._alignments())
+
     def to_latex(self, buf: object = None, **options: object) -> str | None:  # type: ignore[override]
         """Write a `tabular` for the booktabs package. With `escape=False` the labels are taken as LaTeX."""
         frame = pd.DataFrame(self)
         if options.keys() <= {"caption", "label", "position"}:
             frame = self._in_words()
-            options |= {"index": False, "column_format": "".join(side[0] for side in self._alignments())}
+            options |= {"index": False, "column_format": self.column_format()}
         if options.pop("escape", True):
             escaped = _escaped(frame, as_latex)
             names = dict(zip(frame.columns, escaped.columns, strict=True))  # Two options refer to the columns.
@@ -77,6 +84,13 @@ def _joined(label: Hashable) -> str:
     """Put a label of one level or of several in words."""
     levels = label if isinstance(label, tuple) else [label]
     return ", ".join(text for text in map(as_text, levels) if text)
+
+
+def _heading(label: Hashable, names: Iterable[Hashable]) -> str:
+    """Put a column's label in words. A number is given with the name of its level, as in "n = 50"."""
+    parts = zip(label if isinstance(label, tuple) else [label], names, strict=False)
+    named = (part if name is None or isinstance(part, str) else f"{name} = {as_text(part)}" for part, name in parts)
+    return _joined(tuple(named) if any(names) else label)
 
 
 def _flat(labels: pd.Index) -> pd.Index:

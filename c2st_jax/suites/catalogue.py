@@ -87,11 +87,14 @@ def level_checks(suite: Suite) -> list[Case]:
     # A test that learns needs some rows to show its faults.
     first = min(powered, key=lambda case: (case.d, min(case.n, case.m) < 50, case.n + case.m))
     n, m, d = first.n, first.m, first.d
-    few = max((n + m) // 20, 10)
+    few = max((n + m) // 20, min(n, m, 10))
     widest = max(powered, key=lambda case: (case.d, case is first))
     pooled = [first] if widest is first else [first, widest]
+    own = [Case(f"null: {case.name}, pooled", case.problem.null(), case.n, case.m, is_null=True) for case in pooled]
+    if not first.problem.drawn_as(n, m).exchangeable:  # The awkward nulls are two independent samples.
+        return own
     return [
-        *(Case(f"null: {case.name}, pooled", case.problem.null(), case.n, case.m, is_null=True) for case in pooled),
+        *own,
         Case("null: ties", problems.AwkwardNull("ties", d), n, m, is_null=True),
         Case("null: cauchy", problems.AwkwardNull("cauchy", d), n, m, is_null=True),
         Case("null: skewed, unbalanced", problems.AwkwardNull("skewed", d), n + m - few, few, is_null=True),
@@ -257,3 +260,13 @@ _WITHOUT_DATA = {
     "nulls": _nulls,
 }
 NAMES = (*_WITHOUT_DATA, "mnist")
+# These suites, or their problems, were in view when each of these methods was designed or its defaults were chosen.
+INFORMED = {
+    "auto": tuple(name for name in NAMES if name != "nulls"),
+    "c2st_nn": ("figure1",),
+    "c2st_score": ("figure1",),
+    "c2st_knn": ("figure1",),
+    "mmd_fuse": ("mmdfuse",),
+    "mmd_agg": ("mmdfuse",),
+    "mmd_mahalanobis": ("mmmd",),
+}

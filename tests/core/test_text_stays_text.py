@@ -111,7 +111,7 @@ def batch():
 
 def benchmark():
     cases = [Case("p", cj.problems.MeanShift(), 20, 20)]
-    return made_up(Benchmark, study=invented([NAME]), credit="", _cases=cases, _numbers=[0])
+    return made_up(Benchmark, study=invented([NAME]), credit="", notes=(NAME,), _cases=cases, _numbers=[0])
 
 
 PAGES = {

@@ -177,12 +177,12 @@ def test_the_pivot_is_ready_for_a_paper(both):
     assert table.loc[("tails", 40, 3), "coin"] == both.table.power.iloc[-1]
     assert table.notna().all(axis=None)
     latex, markdown = table.to_latex(), table.to_markdown()
-    assert rf"shift\_1 & 20 &  & {table.iloc[0, 0]:.3f} & " in latex
+    assert rf"shift\_1 & 20 &  & {table.iloc[0, 0]:.2f} {{\scriptsize [" in latex
     assert "_" not in latex.replace(r"\_", "")
     assert [cell.strip() for cell in markdown.splitlines()[-1].split("|")[1:4]] == ["tails", "40", "3"]
     assert not any(word in text.lower() for word in ("nan", "<na>", "multirow") for text in (latex, markdown))
     assert r"z\_test (keep=2) & " in table.T.to_latex()
-    assert "tails, 40, 3" in table.T.to_markdown()
+    assert "tails, n = 40, df = 3" in table.T.to_markdown()
     assert (both.pivot("seconds_per_trial") > 0).all(axis=None)
     with pytest.raises(ValueError, match="Did you mean 'power'"):
         both.pivot("powers")

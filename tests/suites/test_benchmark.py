@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from support import most_rejections
 
 import c2st_jax as cj
@@ -130,3 +131,72 @@ def test_the_command_takes_a_function_from_a_file_in_the_folder(tmp_path, monkey
     for wrong, message in (("my_tests:gone", "Cannot import"), ("ks,ks", "Give one a label"), ("enrgy", "'energy'")):
         assert main(["bench", "blob", "--methods", wrong]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_latex_has_intervals_the_best_in_bold_and_marks_on_published_tests(blob):
+    latex = blob.pivot().to_latex()
+    header, first = latex.splitlines()[2], latex.splitlines()[4]
+    assert r"MMD-FUSE$^\dagger$" in header
+    assert "coin & cheat & MMDAgg & " in header
+    assert r"As published" in latex
+    # The cheat has the highest rate, but breaks its level.
+    assert r"& 1.00 {\scriptsize [0.94, 1.00]} &" in first
+    assert (first.count("textbf"), r"\textbf{0.15} {\scriptsize [0.13, 0.17]}" in first) == (1, True)
+    assert "scriptsize" not in blob.pivot().to_latex(intervals=False)
+    assert "textbf" not in blob.pivot(nulls=True).to_latex().splitlines()[8]
+    assert "scriptsize" not in (blob.pivot() + 1).to_latex()
+
+
+def test_a_pivot_takes_any_axes_and_keeps_its_marks_when_it_is_cut(blob, tmp_path):
+    table = blob.pivot(index="method")
+    assert (table.columns.tolist(), table.loc["C2ST-RF", 180]) == ([90, 180, 270, 360], 0.181)
+    pd.testing.assert_frame_equal(table, blob.pivot(columns="n"))
+    assert "method & n = 90 & n = 180" in table.to_latex()
+    assert r"MMD-FUSE$^\dagger$ & \textbf{0.15}" in table.loc[["MMD-FUSE"], [90]].to_latex()
+    assert r"\textbf{0.15}" in table.T.to_latex()
+    table.to_latex(tmp_path / "table.tex")
+    assert (tmp_path / "table.tex").read_text("utf-8") == table.to_latex()
+    for axes, message in (({"index": "methods"}, "Did you mean 'method'"), ({"index": "n", "columns": "n"}, "twice")):
+        with pytest.raises(ValueError, match=message):
+            blob.pivot(**axes)
+
+
+def shrunk(x, y, factor=1.0):
+    return stats.ttest_ind(x[:, 0], y[:, 0]).pvalue / factor
+
+
+def test_own_problems_and_a_sweep_get_the_level_check(rng):
+    frames = (pd.DataFrame({"v": rng.normal(shift, size=400), "c": rng.choice(["a", "b"], 400)}) for shift in (0, 1))
+    problems = {"mine": cj.problems.Resample(*frames), "shift": cj.problems.MeanShift(2)}
+    sweep = {"shift": [0.0, 3.0], "factor": [1.0, 20.0]}
+    methods = {"t": NumpyMethod(shrunk, {"factor": 1.0}), "coin": NumpyMethod(coin)}
+    result = cj.benchmark(methods, problems, n=[30, 60], sweep=sweep, trials=60, **QUIETLY)
+    table = result.table
+    assert table.null.tolist() == (table.problem.str.startswith("null") | (table["shift"] == 0)).tolist()
+    assert set(table.problem) >= {"mine", "shift", "null: shift, pooled", "null: mine, pooled", "null: ties"}
+    best = result.summary().iloc[0]
+    assert (best.method, best.fields, best.breaks_level) == ("t", "factor=1", False)
+    assert result.pivot().columns.tolist() == ["t (factor=1)", "t (factor=20)", "coin"]
+    assert result.pivot(columns=["method", "factor"]).shape == (4, 3)
+    assert repr(result).startswith("Your problems")
+    assert result.plot().axes
+    assert result.plot_time().axes
+
+
+@pytest.mark.parametrize(
+    ("suite", "options", "message"),
+    [
+        ("blob", {"n": 50}, "has its own sizes"),
+        ("blob", {"sweep": {"shift": [1]}}, "is no field"),
+        (cj.problems.MeanShift(), {}, "need their sizes"),
+    ],
+)
+def test_sizes_go_with_own_problems(suite, options, message):
+    with pytest.raises(ValueError, match=message):
+        cj.benchmark("energy", suite, **options)
+
+
+@pytest.mark.costly
+def test_the_output_says_which_methods_a_suite_informed():
+    result = cj.benchmark({"ours": "auto", "other": "hotelling"}, "blob", trials=2, check_level=False, **QUIETLY)
+    assert "informed the design of ours, so" in repr(result)
