@@ -25,10 +25,11 @@ PALE_BLUE = "#4d7ea8"
 GREY = "#bbbbbb"
 REFERENCE_LINE: dict[str, Any] = {"color": "grey", "linestyle": "--", "linewidth": 0.8}
 
-# These twelve colours can be told apart. Grey is kept for reference lines.
+# The first twelve colours are the easiest to tell apart. Grey is kept for reference lines.
 _COLOURS = (
     *("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b"),
     *("#e377c2", "#17becf", "#bcbd22", "#000000", "#1b1f8a", "#0b6b5d"),
+    *("#f2c200", "#c2007a", "#6fdc6f", "#8fb8ff", "#5c0a14", "#ff9d8a"),
 )
 _MARKERS = "osD^vPX<>*h"
 _DASHES = ("-", "--", "-.", ":")

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.transforms import ScaledTranslation
 from numpy.typing import ArrayLike
 
 from c2st_jax.core.fields import BOOLEAN, one_of, suggest
@@ -29,8 +30,13 @@ Names: TypeAlias = Sequence[str]
 _MOST_PANELS = 24
 _MOST_PANELS_ASKED = 100
 _MOST_NAMED_LINES = 24
-_MOST_HEATMAP_TICKS = 10
-_MOST_NUMBERED_CELLS = 10
+_MOST_VARIANTS = 6  # More lines of one colour cannot be told apart, so they go to further panels.
+_MOST_HEATMAP_TICKS = 24
+_INCHES_A_CELL = 0.42, 0.22
+_MOST_BANDS = 6
+# Curves that are within this share of the axis hide each other, and are set this many points apart.
+_HIDDEN = 0.015
+_DODGE_POINTS = 3.5
 _TYPE_I_RANGE = 0.25  # Rates that all lie below it could not be read on an axis up to 1.
 _MOST_BANDS_AROUND_ALPHA = 2
 _BAND_OPACITY = 0.13
@@ -84,12 +90,14 @@ def plot_study(
     highest = max(alpha, table.ci_high.max())
     for place, (panel_ax, panel) in enumerate(zip(axes, panels, strict=True)):
         is_crowded = highest < _TYPE_I_RANGE and panel.rows._line.nunique() > _MOST_BANDS_AROUND_ALPHA
-        _draw_panel(panel_ax, panel, styles, alpha, "bars" if bands == "auto" and is_crowded else bands)
+        reach = 1.1 * highest if highest < _TYPE_I_RANGE else 1
+        _draw_panel(panel_ax, panel, styles, alpha, "bars" if bands == "auto" and is_crowded else bands, reach)
         if highest < _TYPE_I_RANGE:
             panel_ax.set_ylim(-0.01 * highest, max(1.1 * highest, 2 * alpha))
         panel_ax.set(title=literal(panel.title), ylabel="" if place % columns else panel_ax.get_ylabel())
     if legend:
-        canvas.add_legend(figure, ax, styles)
+        dashed = Line2D([], [], color="0.2", linestyle="--", linewidth=1, label="dashed: as published")
+        canvas.add_legend(figure, ax, styles, [dashed] if muted else [])
     return figure
 
 
@@ -122,16 +130,41 @@ def _lay_out(table: pd.DataFrame, settings: Names, x: str | None, by_panel: Name
             split = [column for column in others if rows[column].notna().all()]
             while split and len(problems) * rows.groupby(split).ngroups > _MOST_PANELS:
                 split.pop()
+            if not scattered:
+                split += _crowding(rows, split, [c for c in others if c not in split], _MOST_PANELS // len(problems))
         rows = _with_line_names(rows, ["method", *(column for column in others if column not in split)])
-        parts = [part for _, part in rows.groupby(split, sort=False, dropna=False)] if split else [rows]
+        parts = _parts(rows, split, shares_blanks=by_panel is None)
         axes = [along, *scattered] if x is None and by_panel is None else [along]
         for part, axis in itertools.product(parts, axes):
             panels.append(_Panel(part, axis, ", ".join(captions(part.iloc[0], named + split)), not scattered))
-        a_row = rows[split[-1]].nunique(dropna=False) if len(split) > 1 else len(parts)
+        a_row = rows[split[-1]].nunique(dropna=by_panel is None) if len(split) > 1 else len(parts)
         widths.add(len(axes) if len(axes) > 1 else a_row)
     if len(panels) > _MOST_PANELS_ASKED:
         raise ValueError(f"That makes {len(panels)} panels. Give other panels, or choose rows with study.select.")
     return panels, _panels_in_a_row(len(panels), widths.pop() if len(widths) == 1 else 1)
+
+
+def _crowding(rows: pd.DataFrame, split: Names, fields: Names, most_panels: int) -> list[str]:
+    """Return the fields to spread over panels as well, so that no method has too many lines in one."""
+    taken, left = [], sorted(fields, key=lambda name: rows[name].nunique())
+    while len(left) > 1 and rows.drop_duplicates(["method", *left]).method.value_counts().max() > _MOST_VARIANTS:
+        if not 0 < rows.groupby([*split, *taken, left[0]]).ngroups <= most_panels:
+            break
+        taken.append(left.pop(0))
+    return taken
+
+
+def _parts(rows: pd.DataFrame, split: Names, shares_blanks: bool) -> list[pd.DataFrame]:
+    """Return the rows of each panel. A method without one of these fields may stand in every panel."""
+    if not split:
+        return [rows]
+    if not shares_blanks:
+        return [part for _, part in rows.groupby(list(split), sort=False, dropna=False)]
+    blanks, parts = rows[rows[list(split)].isna().any(axis=1)], []
+    for values, part in rows.groupby(list(split), sort=False):
+        fits = (blanks[list(split)].isna() | (blanks[list(split)] == list(values))).all(axis=1)
+        parts.append(pd.concat([part, blanks[fits]]) if len(blanks) else part)
+    return parts
 
 
 def _scatters(rows: pd.DataFrame, along: str, column: str) -> bool:
@@ -157,7 +190,10 @@ def _panels_in_a_row(count: int, natural: int) -> int:
     return 4 if count == 8 or count >= 10 else 3
 
 
-def _draw_panel(ax: Axes, panel: _Panel, styles: Mapping[str, Style], alpha: float, bands: bool | str) -> None:
+def _draw_panel(
+    ax: Axes, panel: _Panel, styles: Mapping[str, Style], alpha: float, bands: bool | str, reach: float
+) -> None:
+    """`reach` is the highest rate on the axis."""
     table, x = panel.rows, panel.x
     levels = table[x].dropna().unique()
     ordered = _is_numeric(table[x]) and len(levels) > 1
@@ -165,27 +201,58 @@ def _draw_panel(ax: Axes, panel: _Panel, styles: Mapping[str, Style], alpha: flo
     spaced = bands == "bars" or not ordered
     levels = np.sort(levels) if ordered else levels
     lines = list(table.groupby("_line", sort=False))
+    curves: list[Line2D] = []
     for number, (line, rows) in enumerate(lines):
         style = styles[str(line)]
         if rows[x].isna().all():  # A method without this field is the same throughout.
-            first = rows.iloc[0]
-            ax.axhline(first.power, color=style.colour, linestyle=style.dashes)
+            # Its marker and interval have a place of their own along it, so that equal baselines all show.
+            first, place = rows.iloc[0], (number + 0.5) / len(lines)
+            baseline = ax.axhline(first.power, **style.keywords | {"linewidth": 0.8}, markevery=[1])
+            baseline.set_data([0, place, 1], [first.power] * 3)
             if bands:
-                ax.axhspan(first.ci_low, first.ci_high, color=style.colour, alpha=_BAND_OPACITY, linewidth=0)
+                ends = [first.ci_low, first.ci_high]
+                ax.add_line(
+                    Line2D([place] * 2, ends, color=style.colour, linewidth=0.8, transform=baseline.get_transform())
+                )
             continue
         rows = rows.dropna(subset=x).sort_values(x) if ordered else rows.dropna(subset=x)
         places = rows[x].to_numpy()
         if spaced:
             places = pd.Index(levels).get_indexer(places) + 0.7 * ((number + 0.5) / len(lines) - 0.5)
-        ax.plot(places, rows.power, **(style._replace(dashes="") if spaced or not panel.joined else style).keywords)
+        curves += ax.plot(
+            places, rows.power, **(style._replace(dashes="") if spaced or not panel.joined else style).keywords
+        )
         if bands and (spaced or not panel.joined or len(rows) == 1):
             ax.vlines(places, rows.ci_low, rows.ci_high, color=style.colour, linewidth=1)
-        elif bands and not style.muted:
+        elif bands and not style.muted and (bands is True or len(lines) <= _MOST_BANDS):
             opacity = min(_BAND_OPACITY, 0.8 / len(lines))
             ax.fill_between(places, rows.ci_low, rows.ci_high, color=style.colour, alpha=opacity, linewidth=0)
     _finish_axes(ax, x, [] if spaced else levels, alpha)
+    if not spaced:
+        _uncover(ax, curves, _HIDDEN * reach)
     if spaced and len(levels):
         _space_evenly(ax, [literal(as_text(level)) for level in levels])
+
+
+def _uncover(ax: Axes, curves: Sequence[Line2D], near: float) -> None:
+    """Move curves that coincide a little apart along x, and widen those below, so that each can be seen."""
+    groups: list[list[Line2D]] = []
+    for curve in curves:
+        rates = pd.Series(np.asarray(curve.get_ydata(), float), np.asarray(curve.get_xdata())).groupby(level=0).first()
+        for group in groups:
+            others = (np.interp(rates.index, *np.asarray(other.get_xydata()).T) for other in group)
+            if any((np.abs(rates - other) <= near).all() for other in others):
+                group.append(curve)
+                break
+        else:
+            groups.append([curve])
+    for group in groups:
+        step = min(_DODGE_POINTS, 24 / len(group)) / 72
+        for number, curve in enumerate(group if len(group) > 1 else ()):
+            shift = ScaledTranslation((number - (len(group) - 1) / 2) * step, 0, figure_of(ax).dpi_scale_trans)
+            extra = min(1.6, 5 / len(group)) * (len(group) - 1 - number)
+            curve.set(transform=ax.transData + shift, linewidth=curve.get_linewidth() + extra)
+            curve.set(markersize=curve.get_markersize() + extra, zorder=curve.get_zorder() - extra / 100)
 
 
 def _space_evenly(ax: Axes, names: list[str]) -> None:
@@ -214,10 +281,13 @@ def plot_calibration(
     if table.empty:
         raise ValueError("The study has no p-values to plot: its trials have failed or are unfinished.")
     varied = varying(table, settings)
-    table = _with_line_names(table, varied if ax is None else ["method", *varied])
+    split = [] if ax else _crowding(table, ["method"], varied, _MOST_PANELS)
+    table = _with_line_names(
+        table, [name for name in varied if name not in split] if ax is None else ["method", *varied]
+    )
     names = list(table._line.unique())
     if ax is None:  # Each method has a panel, so the legend is in grey, and tells only the settings apart.
-        panels = [rows for _, rows in table.groupby("method", sort=False)]
+        panels = [rows for _, rows in table.groupby(["method", *split], sort=False, dropna=False)]
         styles = {name: variant_style("0.35", number, len(names)) for number, name in enumerate(names)}
     else:
         panels = [table]
@@ -235,9 +305,10 @@ def plot_calibration(
             colour = canvas.method_colour(row.method, colour_order)
             style = variant_style(colour, names.index(row._line), len(names)) if ax is None else styles[row._line]
             panel.plot(levels, rates, **style.keywords, markevery=0.15, label=literal(row._line))
+        title = ", ".join([rows.method.iloc[0], *captions(rows.iloc[0], split)])
         panel.axvline(alpha, **REFERENCE_LINE)
         panel.set(xscale="log", yscale="log", xlim=(lowest, 1), ylim=(lowest, 1.05))
-        panel.set(xlabel="level", ylabel="rejection rate", title=literal(rows.method.iloc[0]) if ax is None else "")
+        panel.set(xlabel="level", ylabel="rejection rate", title=literal(title) if ax is None else "")
     if legend:
         named = {name: style for name, style in styles.items() if name and len(names) <= _MOST_NAMED_LINES}
         canvas.add_legend(figure, ax, named, [Patch(color="grey", alpha=0.2, label="uniform, 95% at each level")])
@@ -259,25 +330,31 @@ def plot_heatmap(table: pd.DataFrame, settings: Names, x: str, y: str, ax: Axes 
             f"The heat map needs {len(panels)} panels, one for each {' and '.join(['method', *others])}. "
             "Choose fewer rows first, as in study.select(study.table.method == ...)."
         )
-    figure, axes = new_panels(len(panels), ax=ax)
     across, up = (np.unique(values) if _is_numeric(values) else values.unique() for values in (table[x], table[y]))
+    columns = min(len(panels), 1 if len(across) > 12 else _panels_in_a_row(len(panels), 1))
+    figure, axes = new_panels(len(panels), columns, ax)
+    if ax is None:  # Each cell needs room for its number.
+        cells = np.minimum([len(across), len(up)], _MOST_HEATMAP_TICKS)
+        needed = (cells * _INCHES_A_CELL + (1.4, 1.0)) * (columns, math.ceil(len(panels) / columns))
+        figure.set_size_inches(np.maximum(figure.get_size_inches() * (1, 0.7 if len(panels) > 6 else 1), needed))
     for panel, rows in zip(axes, panels, strict=True):
         grid = rows.groupby([y, x]).power.first().unstack().reindex(index=up, columns=across)
-        image = _draw_grid(panel, grid)
+        image = _draw_grid(panel, grid, _MOST_HEATMAP_TICKS if ax is None else 10)
         title = ", ".join([rows.method.iloc[0], *captions(rows.iloc[0], others)])
         panel.set(xlabel=literal(x), ylabel=literal(y), title=literal(title))
-    figure.colorbar(image, ax=axes, label="rejection rate")
+    figure.colorbar(image, ax=axes, label="rejection rate", shrink=min(1, 2 * columns / len(panels)))
     return figure
 
 
-def _draw_grid(ax: Axes, grid: pd.DataFrame) -> AxesImage:
+def _draw_grid(ax: Axes, grid: pd.DataFrame, most: int) -> AxesImage:
+    """An axis has room for the labels and numbers of `most` cells."""
     image = ax.imshow(grid.to_numpy(float), origin="lower", aspect="auto", vmin=0, vmax=1, cmap="viridis")
     for axis, levels in ((ax.xaxis, grid.columns), (ax.yaxis, grid.index)):
-        shown = range(0, len(levels), math.ceil(len(levels) / _MOST_HEATMAP_TICKS))
+        shown = range(0, len(levels), math.ceil(len(levels) / most))
         axis.set_ticks(shown, [literal(as_text(levels[i])) for i in shown])
     if sum(len(label.get_text()) for label in ax.get_xticklabels()) > 36:
         ax.tick_params(axis="x", labelrotation=60)
-    if max(grid.shape) <= _MOST_NUMBERED_CELLS:
+    if max(grid.shape) <= most:
         for (row, column), rate in np.ndenumerate(grid.to_numpy(float)):
             if not np.isnan(rate):
                 colour = "black" if rate > 0.6 else "white"

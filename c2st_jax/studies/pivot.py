@@ -71,6 +71,7 @@ class Pivot(Typeset):
             place = list(self.index.names).index(_METHOD) if _METHOD in self.index.names else 0
             words.iloc[:, place] = words.iloc[:, place] + np.array(down, object)
         text = words.to_latex(index=False, escape=False, column_format=self.column_format(), **options)  # type: ignore[call-overload]
+        text = text.replace("\\begin{tabular}", "\\centering\n\\begin{tabular}", 1) if options else text
         if any(marks + down):
             footnote = rf"\multicolumn{{{len(words.columns)}}}{{l}}{{\footnotesize $^\dagger$ As published.}} \\"
             text = text.replace("\\bottomrule\n", f"\\bottomrule\n{footnote}\n")

@@ -352,11 +352,11 @@ class Study(Value):
                 change together, as in a random search, get a panel each.
             ax: matplotlib Axes on which to draw everything.
             bands: True for bands, "bars" for error bars set side by side, or False. By default bars are for
-                type-I errors of three or more methods, and for settings that have no order.
+                type-I errors of three or more methods, and for settings that have no order. Over six curves get no bands.
             legend: whether to draw the legend, which lies outside the panels.
             panels: the columns, "method" among them, whose values get a panel each. Other columns that vary get
                 a line for each value. `[]` gives one panel. By default, the problem and the settings that all
-                methods have, up to 24 panels.
+                methods have, and as many fields as leave a method six lines, up to 24 panels.
 
         Returns:
             The matplotlib Figure.

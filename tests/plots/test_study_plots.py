@@ -93,3 +93,33 @@ def test_the_type_i_errors_of_seven_tests_stand_side_by_side():
     assert np.diff(np.sort(bars[:, 0, 0])).min() > 0.09
     np.testing.assert_array_equal(bars[..., 1], study.table[["ci_low", "ci_high"]])
     assert all(isinstance(each, PolyCollection) for each in study.plot(bands=True).axes[0].collections)
+
+
+def test_equal_curves_are_set_apart_and_keep_their_data():
+    study = invented(method=list("abcd"))
+    same = dataclasses.replace(study, pvalues=np.tile(study.pvalues[:3], (4, 1)))
+    curves = same.plot().axes[0].lines[:4]
+    drawn = [curve.get_transform().transform(curve.get_xydata())[0, 0] for curve in curves]
+    assert np.diff(drawn).min() > 3
+    assert np.all(np.diff([curve.get_linewidth() for curve in curves]) < 0)
+    assert {tuple(curve.get_xdata()) for curve in curves} == {(50, 100, 200)}
+
+
+def test_a_sweep_of_24_settings_is_spread_over_panels_with_its_baseline_in_each():
+    study = invented(method=["net", "base"], a=[1.0, 2.0], b=[1.0, 2.0, 3.0], c=[1.0, 2.0, 3.0, 4.0])
+    study = study.select((study.table.method == "net") | (study.table[["a", "b", "c"]] == 1).all(axis=1))
+    settings = study.settings
+    settings.loc[settings.method == "base", ["a", "b", "c"]] = np.nan
+    study = dataclasses.replace(study, settings=settings)
+    figure = study.plot("n")
+    assert [len(ax.lines) for ax in figure.axes] == [4 + 1 + 1] * 6  # The last is the level.
+    assert len(legend_of(figure).texts) == 5
+    at_one_size = study.select(study.table.n == 50)
+    assert len(at_one_size.plot_calibration().axes) == 6 + 1
+    ax = at_one_size.plot("c").axes[0]
+    assert not ax.patches  # The baseline has no band.
+    assert sum(line.get_linewidth() < 1 and line.get_marker() != "None" for line in ax.lines) == 1
+
+
+def test_sixteen_methods_have_sixteen_colours():
+    assert len(set(colours(invented(method=list("abcdefghijklmnop")).plot()).values())) == 16

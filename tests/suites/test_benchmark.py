@@ -138,7 +138,8 @@ def test_latex_has_intervals_the_best_in_bold_and_marks_on_published_tests(blob)
     header, first = latex.splitlines()[2], latex.splitlines()[4]
     assert r"MMD-FUSE$^\dagger$" in header
     assert "coin & cheat & MMDAgg & " in header
-    assert r"As published" in latex
+    assert "As published" in latex
+    assert blob.plot().legends[0].texts[-1].get_text() == "dashed: as published"
     # The cheat has the highest rate, but breaks its level.
     assert r"& 1.00 {\scriptsize [0.94, 1.00]} &" in first
     assert (first.count("textbf"), r"\textbf{0.15} {\scriptsize [0.13, 0.17]}" in first) == (1, True)
