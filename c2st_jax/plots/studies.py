@@ -146,7 +146,8 @@ def _lay_out(table: pd.DataFrame, settings: Names, x: str | None, by_panel: Name
 
 def _crowding(rows: pd.DataFrame, split: Names, fields: Names, most_panels: int) -> list[str]:
     """Return the fields to spread over panels as well, so that no method has too many lines in one."""
-    taken, left = [], sorted(fields, key=lambda name: rows[name].nunique())
+    taken: list[str] = []
+    left = sorted(fields, key=lambda name: rows[name].nunique())
     while len(left) > 1 and rows.drop_duplicates(["method", *left]).method.value_counts().max() > _MOST_VARIANTS:
         if not 0 < rows.groupby([*split, *taken, left[0]]).ngroups <= most_panels:
             break

@@ -352,7 +352,8 @@ class Study(Value):
                 change together, as in a random search, get a panel each.
             ax: matplotlib Axes on which to draw everything.
             bands: True for bands, "bars" for error bars set side by side, or False. By default bars are for
-                type-I errors of three or more methods, and for settings that have no order. Over six curves get no bands.
+                type-I errors of three or more methods, and for settings that have no order. Over six curves
+                get no bands.
             legend: whether to draw the legend, which lies outside the panels.
             panels: the columns, "method" among them, whose values get a panel each. Other columns that vary get
                 a line for each value. `[]` gives one panel. By default, the problem and the settings that all

@@ -38,7 +38,7 @@ class MMDAgg(kit.DistanceMethod):
 
     title = "MMDAgg"
     schemes = kit.ALL_SCHEMES
-    compile_seconds = 8.0
+    compile_seconds = 4.0
 
     n_bandwidths: int = kit.static(default=10, rule=kit.at_least(2, 100))
     floor: float = kit.traced(default=0.1, rule=kit.POSITIVE)

@@ -36,7 +36,7 @@ class MMDFuse(kit.DistanceMethod):
 
     title = "MMD-FUSE"
     schemes = kit.ALL_SCHEMES
-    compile_seconds = 8.0
+    compile_seconds = 4.0
 
     n_bandwidths: int = kit.static(default=10, rule=kit.at_least(2, 100))
     max_rows: int | None = kit.static(default=50_000, rule=kit.MAX_ROWS, kw_only=True)

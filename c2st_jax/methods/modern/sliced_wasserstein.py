@@ -38,7 +38,7 @@ class SlicedWasserstein(kit.DistanceMethod):
     title = "the sliced Wasserstein test"
     schemes = ("independent", "groups", "pairs", "several")
     kernel_count = 0
-    compile_seconds = 8.0
+    compile_seconds = 3.0
 
     directions: int = kit.static(default=50, rule=kit.at_least(1, 100_000))
     p: int = kit.static(default=2, rule=kit.at_least(1, 2))
