@@ -18,6 +18,7 @@ _STAGES = (
     "after post new current treatment treated test testing fake synthetic generated production high end",
     "followup veryhigh",
 )
+_MOST_COMPARED = 10_000
 _STAGE_OF = {word: stage for stage, words in enumerate(_STAGES) for word in words.split()}
 
 
@@ -98,3 +99,13 @@ def _in_cycle(texts: list[str], names: list[str]) -> list | None:
 
 def _natural(text: str) -> list[str | int]:
     return [int(part) if place % 2 else part.casefold() for place, part in enumerate(re.split("([0-9]{1,30})", text))]
+
+
+def is_alphabetical(texts: pd.Series) -> bool:
+    """Say whether texts are sorted either way, or mostly so, as after sorting by other rules or adding some."""
+    if texts.is_monotonic_increasing or texts.is_monotonic_decreasing:
+        return True
+    keys = texts.iloc[:_MOST_COMPARED].str[:60].str.lower().str.replace(r"^\W+", "", regex=True).to_numpy(object)
+    rises, falls = np.count_nonzero(keys[1:] > keys[:-1]), np.count_nonzero(keys[1:] < keys[:-1])
+    # In random order, the rises less the falls have a variance of a third of their number (Moore and Wallis, 1943).
+    return bool(abs(rises - falls) > max(0.3 * (rises + falls), 4 * ((rises + falls) / 3) ** 0.5))

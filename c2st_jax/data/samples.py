@@ -34,6 +34,7 @@ from c2st_jax.data.labels import (
     pairing_column,
     pandas_indexes,
 )
+from c2st_jax.data.ordering import is_alphabetical
 from c2st_jax.data.prepared import Prepared, encoded_by, prepare
 from c2st_jax.data.tables import (
     Columns,
@@ -295,13 +296,9 @@ def sorted_levels(prepared: list[Prepared]) -> list[np.ndarray]:
     runs = [np.zeros(len(sample.rows), int) for sample in prepared]
     for i, sample in enumerate(prepared):
         for label in labels:
-            cells = dict(sample.frame.items())[label].dropna().astype(str)
-            if (
-                cells.is_monotonic_increasing
-                or cells.is_monotonic_decreasing
-                or cells.str.lower().is_monotonic_increasing
-            ):
-                runs[i] = pd.factorize(dict(sample.frame.items())[label], use_na_sentinel=False)[0]
+            cells = dict(sample.frame.items())[label]
+            if is_alphabetical(cells.dropna().astype(str)):
+                runs[i] = pd.factorize(cells, use_na_sentinel=False)[0]
     return runs if any(map(np.any, runs)) else []
 
 

@@ -125,6 +125,15 @@ def test_text_is_found_among_stock_replies_and_in_a_category(rng):
 def test_sorted_texts_are_not_thinned(rng):
     x, y = (sorted(sentences(rng, words, 100)) for words in (PRAISE, PRAISE))
     assert cj.two_sample_test(x, y, rng=0).details["rows_used"] == (100, 100)
+    # Some are quoted, and some were put in later.
+    x, y = (
+        [
+            f'"{text}"' if i % 7 == 0 else own[i * 37 % 100] + " too" if i % 9 == 0 else text
+            for i, text in enumerate(own)
+        ]
+        for own in (x, y)
+    )
+    assert cj.two_sample_test(x, y, rng=0).details["rows_used"] == (100, 100)
 
 
 @pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="This NumPy has no strings of variable length.")
