@@ -170,6 +170,31 @@ def test_the_mahalanobis_statistic(shape, kernel, rng):
     assert ours.statistic == pytest.approx((n + m) ** 2 * mmds @ np.linalg.solve(covariance, mmds), rel=0.2)
 
 
+@each_shape
+def test_the_mahalanobis_bootstrap_is_the_authors(shape, rng):
+    x, y = pair(rng, *shape)
+    (n, m, _), rows = shape, np.r_[x, y]
+    ours = cj.two_sample_test(x, y, "mmd_mahalanobis", kernel="laplace", null="bootstrap", rng=0)
+    kernels = [np.exp(-(2 ** (j / 2)) * cdist(rows, rows) / ours.details["bandwidth"]) for j in range(-2, 3)]
+    centring, shares = np.eye(n) - 1 / n, n * m / (n + m) ** 2
+    centred = np.array([centring @ k[:n, :n] @ centring for k in kernels]) / (shares * n)
+    covariance = 2 * np.einsum("aij,bij->ab", centred, centred)
+    # The second term of the ridge is ours, for float32.
+    covariance += np.diag(1e-5 * covariance.diagonal().min() + 1e-6 * covariance.diagonal())
+    normals = rng.normal(size=(n, 999))
+    draws = (normals * (centred @ normals)).sum(1) - centred.trace(axis1=1, axis2=2)[:, None]
+    mmds = np.c_[[(n + m) * unbiased_mmd(k, n) for k in kernels], draws]
+    statistics = (mmds * np.linalg.solve(covariance, mmds)).sum(0)
+    assert ours.statistic == pytest.approx(statistics[0], rel=0.05)
+    assert_same_pvalue(ours.pvalue, (statistics >= statistics[0]).mean(), 999)
+
+
+@pytest.mark.parametrize(("rows", "design"), [(40, {"paired": True}), (2100, {})], ids=["pairs", "large"])
+def test_the_mahalanobis_bootstrap_refuses_what_it_is_not_for(rows, design, rng):
+    with pytest.raises(ValueError, match="two independent samples of at most 4,096 rows"):
+        cj.two_sample_test(*pair(rng, rows, rows, 2), "mmd_mahalanobis", null="bootstrap", **design)
+
+
 def test_nystrom_with_every_row_as_a_landmark_is_the_biased_mmd(rng):
     x, y = pair(rng, 30, 45, 3)
     ours = cj.two_sample_test(x, y, "mmd_nystrom", landmarks=100, rng=0)

@@ -15,8 +15,16 @@ from c2st_jax.kit import Batch, Count, Outcome, Shape, Variables, matmul, xp
 # A step takes at most this many rows of each sample, and the default network has at most this many units a layer.
 _MOST_PAIRS = 512
 _MOST_UNITS = 256
-# The authors draw e uniformly below 1e-10. This is the logit of its mean.
-_LOGIT = math.log(5e-11)
+
+
+class _Preset(NamedTuple):
+    """The authors' settings for one of their problems. What they draw at random is here at its mean."""
+
+    hidden: int
+    learning_rate: float
+    feature_bandwidth: float
+    row_bandwidth: float
+    logit: float
 
 
 class _Kernel(NamedTuple):
@@ -41,16 +49,19 @@ class DeepMMD(kit.DistanceMethod):
         k(a, b) = ((1 - e) exp(-|f(a) - f(b)|^2 / s0) + e) exp(-|a - b|^2 / s).
 
     Adam trains f, e, s0 and s on half of the rows, to maximise the MMD over its standard deviation. The statistic is
-    the unbiased squared MMD of the other half. The defaults are the authors' for their Gaussian mixture.
+    the unbiased squared MMD of the other half.
 
     Attributes:
+        preset: which of the authors' settings to start from. "blob" has 50 units, a rate of 5e-4, s = 0.15, s0 = 0.001
+            and e = 1/2. "mixture" has 3 d units, up to 256, a rate of 5e-5, s = 2 d, s0 = 0.1 and e = 5e-11. None is
+            "blob" for one or two features, and otherwise "mixture".
         module: a Flax module, Linen or NNX, that gives any number of features a row. None is four linear layers with
             softplus between them. The fields of a Linen module can be set and swept like these.
-        hidden: the width of those four layers. None is 3 d, up to 256.
+        hidden: the width of those four layers. None is the preset's.
         steps: Adam's steps. Each takes all the training rows, up to 512 of each sample.
-        learning_rate: Adam's, which stays the same throughout.
-        unit: the length in the data's units that counts as 1. s starts at 2 d of its squares, and s0 at 0.1. It is
-            changed as far as is needed to put the root of s between half the 5% point of the distances and ten medians.
+        learning_rate: Adam's, which stays the same throughout. None is the preset's.
+        unit: the length in the data's units that counts as 1. It is changed as far as is needed to start the root of s
+            between a third of the 5% point of the distances and ten medians.
         row_shape: the shape in which the module takes each row. Arrays of images bring their own.
         train_fraction: the share of each sample that trains. The rest is tested.
         standardize: whether to scale each feature to unit variance first. None does so for a frame that needed
@@ -76,8 +87,9 @@ class DeepMMD(kit.DistanceMethod):
     module: Callable[..., Array] | None = kit.static(default=None, rule=kit.MODULE | kit.NONE)
     hidden: int | None = kit.static(default=None, rule=kit.at_least(1, 10_000) | kit.NONE)
     steps: int = kit.static(default=1000, rule=kit.at_least(0, 10**7))
-    learning_rate: float = kit.traced(default=5e-5, rule=kit.POSITIVE)
+    learning_rate: float | None = kit.traced(default=None, rule=kit.POSITIVE | kit.NONE)
     unit: float = kit.traced(default=1.0, rule=kit.POSITIVE)
+    preset: str | None = kit.static(default=None, rule=kit.one_of("blob", "mixture") | kit.NONE, kw_only=True)
     row_shape: tuple[int, ...] | None = kit.static(default=None, rule=kit.ROW_SHAPE | kit.NONE, kw_only=True)
     train_fraction: float = kit.static(default=0.5, rule=kit.FRACTION, kw_only=True)
 
@@ -85,8 +97,13 @@ class DeepMMD(kit.DistanceMethod):
     with_inner_fields = kit.with_module_fields
     for_row_shape = kit.with_row_shape
 
+    def _preset(self, d: int) -> _Preset:
+        if self.preset == "blob" or (self.preset is None and d <= 2):
+            return _Preset(50, 5e-4, 0.001**0.5, 0.15**0.5, 0)
+        return _Preset(min(3 * d, _MOST_UNITS), 5e-5, 0.1**0.5, (2 * d) ** 0.5, math.log(5e-11))
+
     def _widths(self, d: int) -> tuple[int, ...]:
-        return (d, *[self.hidden or min(3 * d, _MOST_UNITS)] * 4)
+        return (d, *[self.hidden or self._preset(d).hidden] * 4)
 
     def validate(self, shape: Shape) -> None:
         super().validate(shape)
@@ -110,15 +127,14 @@ class DeepMMD(kit.DistanceMethod):
     def test(self, key: Array, batch: Batch) -> Outcome:
         shuffle_key, first_key, second_key, network_key = kit.subkeys(key, 4)
         first, second = batch.shuffled(shuffle_key).split(self.train_fraction)
-        first, d = kit.held_fixed(first), batch.d
+        first, d, preset = kit.held_fixed(first), batch.d, self._preset(batch.d)
         fitted = self.pool(first_key, first)
-        low, median = fitted.ordered_distances(_low_and_median, most_rows=256) / math.sqrt(2 * d)
-        unit = xp.clip(self.unit * self.gain(fitted), low / 2, 10 * median)
+        low, median = fitted.ordered_distances(_low_and_median, most_rows=256) / preset.row_bandwidth
+        unit = xp.clip(self.unit * self.gain(fitted), low / 3, 10 * median)
         training = first.with_rows(fitted.scaler(first.rows) / unit)
         weights, state = self._start(network_key, training.rows)
-        start = Variables(
-            _Kernel(weights, xp.float32(0.1**0.5), xp.float32(math.sqrt(2 * d)), xp.float32(_LOGIT)), state
-        )
+        numbers = map(xp.float32, (preset.feature_bandwidth, preset.row_bandwidth, preset.logit))
+        start = Variables(_Kernel(weights, *numbers), state)
         trained = self._train(network_key, start, training, kit.value_of(self.steps))
 
         tested = self.pool(second_key, second, fitted.scaler)
@@ -189,7 +205,8 @@ class DeepMMD(kit.DistanceMethod):
             variance = 4 * kit.mean_of((means - kit.mean_of(means, pairs)) ** 2, pairs)
             return -(terms * others).sum(1).sum() / others.sum() / xp.sqrt(variance + 1e-8), state
 
-        return kit.train_by_epochs(loss, start, optax.adam(self.learning_rate), steps, 1, lambda last: last)[0]
+        rate = self._preset(batch.d).learning_rate if self.learning_rate is None else self.learning_rate
+        return kit.train_by_epochs(loss, start, optax.adam(rate), steps, 1, lambda last: last)[0]
 
 
 def _low_and_median(rows: Array, zeros: Array) -> Array:

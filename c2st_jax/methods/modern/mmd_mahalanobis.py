@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 
 from c2st_jax import kit
-from c2st_jax.kit import Batch, Outcome, matmul, xp
+from c2st_jax.kit import Batch, Outcome, Shape, matmul, xp
 
 # These are the rates of the Gaussian kernels and of the Laplace kernels, for distances in medians.
 _RATES = {
@@ -13,6 +13,7 @@ _RATES = {
     "mixed": ((0.5, 1, 2), (0.5**0.5, 1, 2**0.5)),
 }
 _RIDGE = 1e-5
+_MOST_BOOTSTRAP_ROWS = 4096
 
 
 @kit.pytree
@@ -24,6 +25,8 @@ class MahalanobisMMD(kit.DistanceMethod):
 
     Attributes:
         kernel: "gaussian", "laplace", or "mixed" for three of each. All take the Euclidean distance.
+        null: "permutation" estimates S from the pooled rows, and is exact. "bootstrap" is the authors' way, which
+            estimates S and the null from x alone. Its level is right only in the limit. It takes up to 4,096 rows.
         standardize: whether to scale each feature to unit variance first. None does so for a frame that needed
             encoding, and in `independence_test`.
         max_rows: the most pooled rows to accept, as the time is quadratic. None lifts the limit.
@@ -45,7 +48,19 @@ class MahalanobisMMD(kit.DistanceMethod):
     compile_seconds = 3.0
 
     kernel: str = kit.static(default="gaussian", rule=kit.one_of(*_RATES))
+    null: str = kit.static(default="permutation", rule=kit.one_of("permutation", "bootstrap"))
     max_rows: int | None = kit.static(default=100_000, rule=kit.MAX_ROWS, kw_only=True)
+
+    def validate(self, shape: Shape) -> None:
+        super().validate(shape)
+        suits = shape.design.exchangeable and shape.group == 1 and shape.n + shape.m <= _MOST_BOOTSTRAP_ROWS
+        if self.null == "bootstrap" and not suits:
+            cause = f"The bootstrap is for two independent samples of at most {_MOST_BOOTSTRAP_ROWS:,} rows in all. "
+            raise ValueError(kit.Message(cause, "Use ", kit.Field("null", "permutation"), "."))
+
+    def memory(self, shape: Shape) -> int:
+        whole = (shape.n + shape.m) * (shape.n + shape.m + self.permutations) if self.null == "bootstrap" else 0
+        return super().memory(shape) + 16 * self.kernel_count * whole
 
     def test(self, key: Array, batch: Batch) -> Outcome:
         pooled = self.pool(key, batch)
@@ -58,15 +73,33 @@ class MahalanobisMMD(kit.DistanceMethod):
 
         mmds, (n, m) = pooled.mmds(kernels), pooled.sizes
         total = n + m
-        # The authors centre the matrices of x alone, with their diagonals. This is what that estimates from all rows.
-        diagonals = kit.zero_padding(1 - 2 * mmds.effects.T, batch.total // batch.group)
-        moments = mmds.products / (total * (total - 1)) + matmul(diagonals.T, diagonals) / (total * n)
+        values = mmds.values * (n * m / total)
+        if self.null == "bootstrap":
+            moments, draws = _multiplier_bootstrap(pooled, kernels)
+            values = xp.concatenate([values[:, :1], draws], axis=1)
+        else:
+            # The authors centre the matrices of x, with their diagonals. This is what that estimates, from all rows.
+            diagonals = kit.zero_padding(1 - 2 * mmds.effects.T, batch.total // batch.group)
+            moments = mmds.products / (total * (total - 1)) + matmul(diagonals.T, diagonals) / (total * n)
         variances, identity = xp.diagonal(moments), np.eye(len(moments), dtype=np.float32)
         ridges = _RIDGE * variances.min() + 1e-6 * variances, 1e-3 * variances
         root, safer = (kit.whitener(moments + identity * (ridge + 1e-12)[None]) for ridge in ridges)
         # Data with few distinct distances make S singular, and its rounding may then outweigh the authors' ridge.
-        white = matmul(xp.where(xp.isfinite(root).all(), root, safer), mmds.values) * (n * m / total)
-        statistics = (white**2).sum(0) / 2
+        statistics = (matmul(xp.where(xp.isfinite(root).all(), root, safer), values) ** 2).sum(0) / 2
         pvalue = pooled.pvalue(statistics, 2e-4 * statistics[0] + 1e-7)
         details = {"bandwidth": median / self.gain(pooled), "mmds": mmds.values[:, 0]}
         return pooled.report(statistics[0], pvalue, details, median)
+
+
+def _multiplier_bootstrap(pooled: kit.PooledRows, kernels: kit.Between) -> tuple[Array, Array]:
+    """Return the mean products of x's doubly centred matrices C, and draws of (z'Cz - trace C) / n for normal z."""
+    batch, n = pooled.batch, pooled.sizes[0]
+    rows, is_pair = pooled.scaler(batch.rows), (batch.is_x[:, None] & batch.is_x[None])[None]
+    matrices = xp.where(is_pair, kernels(rows, rows), 0)
+    effects = matrices.sum(2) / n
+    effects = effects - effects.sum(1, keepdims=True) / (2 * n)
+    matrices = xp.where(is_pair, matrices - effects[:, :, None] - effects[:, None], 0)
+    normals = kit.random_normal(pooled.key, len(rows), pooled.permutations)
+    forms = xp.stack([(normals * matmul(matrix, normals)).sum(0) - xp.diagonal(matrix).sum() for matrix in matrices])
+    flat = matrices.reshape(len(matrices), -1)
+    return matmul(flat, flat.T) / n**2, forms / n
