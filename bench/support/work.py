@@ -39,11 +39,11 @@ class Work(NamedTuple):
     d: int
     shift: float
     pairs: int
-    fields: dict[str, float] | None = None
+    fields: dict[str, float | str] | None = None
 
     @property
     def title(self) -> str:
-        return f"{TITLES[self.method]}, n = {self.n}, d = {self.d}"
+        return f"{TITLES.get(self.method, f'`{self.method}`')}, n = {self.n}, d = {self.d}"
 
     def draw(self) -> np.ndarray:
         """Return the xs and the ys, as one (2, pairs, n, d) array."""
@@ -79,6 +79,13 @@ DESIGNS = {
     "several samples": cj.problems.SeveralSamples(shift=0.25),
     "independence": cj.problems.Dependence(strength=0.15),
 }
+
+
+def correlated_pair(of_y: float, rng: np.random.Generator, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return three standard normal features whose correlations are all 0.5 in x, and all `of_y` in y."""
+    correlations = np.repeat([0.5, of_y], [n, m])[:, None]
+    rows = correlations**0.5 * rng.normal(size=(n + m, 1)) + (1 - correlations) ** 0.5 * rng.normal(size=(n + m, 3))
+    return rows[:n], rows[n:]
 
 
 def gap_of_medians(x: jax.Array, y: jax.Array) -> jax.Array:
