@@ -35,10 +35,12 @@ CONTESTS = [
     Contest(work("edge_count", 128), "`zidstats`", peer.edge_count, 8, TARGET, "statistic", tolerance=0.02),
     Contest(work("neighbours", 128), "A k-d tree", peer.neighbours, 64, TARGET, "statistic", tolerance=1e-3),
     Contest(work("sliced_wasserstein", 8), "POT", peer.sliced_wasserstein, 2, TARGET, "mean"),
+    Contest(work("chen_qin", 256), "NumPy", peer.permuted_chen_qin, 32, TARGET, "statistic", tolerance=0.01),
     Contest(work("chen_qin", 1024, **FORMULA), "NumPy", peer.chen_qin, 1024, TARGET, "statistic", tolerance=0.01),
     Contest(work("welch", 1024), "SciPy's permutations", peer.permuted_welch, 32, TARGET, "pvalue"),
     Contest(work("welch", 8192, **FORMULA), "SciPy", peer.welch, 8192, TARGET, "statistic", tolerance=1e-3),
     Contest(work("anderson_darling", 512), "SciPy's permutations", peer.anderson_darling, 8, TARGET, "pvalue"),
+    Contest(work("cramer_von_mises", 512), "SciPy's permutations", peer.permuted_cramer_von_mises, 8, TARGET, "pvalue"),
     Contest(work("cramer_von_mises", 512), "SciPy", peer.cramer_von_mises, 512, TARGET, "pvalue"),
     Contest(work("zhang", 512), "NumPy", peer.zhang, 64, TARGET, "pvalue"),
 ]

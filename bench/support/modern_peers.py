@@ -157,6 +157,23 @@ def chen_qin(x: np.ndarray, y: np.ndarray) -> Answer:
     return statistic, special.ndtr(-statistic)
 
 
+def permuted_chen_qin(x: np.ndarray, y: np.ndarray) -> Answer:
+    """Estimate the traces as Li and Chen (2012) do, from the matrix of the rows' products."""
+    n, rows, in_x = len(x), np.r_[x, y], np.float32(_labellings(len(x)))
+    products, in_y = rows @ rows.T, 1 - in_x
+    np.fill_diagonal(products, 0)
+    to_x, squares_to_x = in_x @ products, in_x @ products**2
+    to_y, squares_to_y = products.sum(0) - to_x, (products**2).sum(0) - squares_to_x
+    between = (in_y * to_x).sum(1)
+    across = (in_y * (squares_to_x - to_x**2 / n) - in_x * to_y**2 / n).sum(1) + (between / n) ** 2
+    gaps, variances = -2 * between / n**2, 4 * across / (n * (n - 1)) ** 2
+    for own, sums, squares in ((in_x, to_x, squares_to_x), (in_y, to_y, squares_to_y)):
+        within = (own * sums).sum(1)
+        trace = (own * (squares - 2 * sums**2 / (n - 2))).sum(1) + within**2 / ((n - 1) * (n - 2))
+        gaps, variances = gaps + within / (n * (n - 1)), variances + 2 * trace / (n * n * (n - 1) * (n - 3))
+    return _ranked(gaps / np.sqrt(variances))
+
+
 def welch(xs: np.ndarray, ys: np.ndarray) -> Answer:
     result = stats.ttest_ind(xs[..., 0], ys[..., 0], axis=1, equal_var=False)
     return result.statistic, result.pvalue
@@ -175,6 +192,15 @@ def anderson_darling(x: np.ndarray, y: np.ndarray) -> Answer:
 
 def cramer_von_mises(xs: np.ndarray, ys: np.ndarray) -> Answer:
     result = stats.cramervonmises_2samp(np.float64(xs[..., 0]), np.float64(ys[..., 0]), axis=1)
+    return result.statistic, result.pvalue
+
+
+def permuted_cramer_von_mises(x: np.ndarray, y: np.ndarray) -> Answer:
+    def statistic(a: np.ndarray, b: np.ndarray, axis: int) -> np.ndarray:
+        return stats.cramervonmises_2samp(a, b, axis=axis).statistic
+
+    pair = np.float64([x[:, 0], y[:, 0]])
+    result = stats.permutation_test(pair, statistic, n_resamples=PERMUTATIONS, alternative="greater")
     return result.statistic, result.pvalue
 
 

@@ -189,6 +189,16 @@ def smallest_with_rank(values: Array, rank: Array) -> Array:
     return lax.fori_loop(0, 31, settle_bit, xp.zeros(rank.shape, xp.int32))
 
 
+def first_smallest(values: Array) -> Array:
+    """Return the `argmin` along the last axis of non-negative float32, as int32."""
+    if on_numpy() or not on_cpu():
+        return values.argmin(-1).astype(xp.int32)
+    # A CPU's program takes an argmin an entry at a time, but the minimum of integers a vector at a time.
+    bits = lax.bitcast_convert_type(values, xp.int32)
+    places = lax.broadcasted_iota(xp.int32, bits.shape, bits.ndim - 1)
+    return xp.where(bits == bits.min(-1, keepdims=True), places, bits.shape[-1]).min(-1)
+
+
 def as_key(data: Array) -> Array:
     """Wrap key data for threefry, whatever JAX's default is. Under vmap, the draws of rbg depend on the batch."""
     return data if on_numpy() else jax.random.wrap_key_data(data, impl="threefry2x32")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from jax import Array
 
 from c2st_jax.core.loops import on_real_rows
-from c2st_jax.core.primitives import at, repeat, replace_row, set_at
+from c2st_jax.core.primitives import at, first_smallest, repeat, replace_row, set_at
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, indices
 from c2st_jax.numerics.distances import squared_distances
@@ -37,7 +37,7 @@ def nearest_neighbours(distances: Array, count: Count, k: int) -> Array:
 
     def add(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         distances, ends = state
-        nearest = distances.argmin(1).astype(xp.int32)
+        nearest = first_smallest(distances)
         nearest = xp.where(at(distances, (place, nearest)) < xp.inf, nearest, place)
         return set_at(distances, (place, nearest), xp.inf, distinct=True), replace_row(ends, j, nearest)
 
@@ -54,7 +54,7 @@ def spanning_trees(distances: Array, count: Count, k: int) -> Array:
         def grow(_: Array, tree: tuple[Array, Array]) -> tuple[Array, Array]:
             """Take in the nearest row, as Prim (1957) does."""
             gaps, parents = tree
-            newest = gaps.argmin().astype(xp.int32)
+            newest = first_smallest(gaps)
             gaps = xp.where(place == newest, xp.inf, gaps)
             offered = lax.dynamic_index_in_dim(distances, newest, keepdims=False, allow_negative_indices=False)
             is_nearer = (offered < gaps) & (gaps < xp.inf)
