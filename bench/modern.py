@@ -1,6 +1,7 @@
 """Checks the modern tests' power against published figures, and their level when only the spreads differ."""
 
 import functools
+import json
 import sys
 from collections.abc import Sequence
 
@@ -23,6 +24,7 @@ REPEATS = (
     ("mnist", "MMD-FUSE", "mmd_fuse", {"permutations": 499}, 100, 200),
     ("mnist", "MMDAgg", "mmd_agg", {"permutations": 499}, 100, 200),
     ("kdca, revised", "MMD-FUSE", "mmd_fuse", {"permutations": 499}, 200, 100),
+    ("kdca, revised", "MMD-FUSE", "mmd_fuse", {"permutations": 499, "lambda_multiplier": 0.01}, 200, 100),
     ("kdca, revised", "MMDAgg", "mmd_agg", {"permutations": 499}, 200, 100),
     ("kdca, revised", "Cross-MMD", "mmd_cross", {}, 1000, 100),
     ("correlations", "Nyström", "mmd_nystrom", {"landmarks": 70}, 400, 2500),
@@ -84,7 +86,7 @@ def repeated(suite: str, test: str, name: str, fields: dict[str, object], trials
     theirs, their_trials = np.array([case.published[test] for case in cases]).T
     rates = (ours + theirs) / 2
     error = np.sqrt((rates * (1 - rates) * (1 / trials + 1 / their_trials)).sum()) / len(cases)
-    settings = ", ".join(f"{field}={value!r}" for field, value in fields.items())
+    settings = ", ".join(f"{field}={json.dumps(value)}" for field, value in fields.items())
     return {
         "Suite": f"`{suite}`" if suite in catalogue.NAMES else suite,
         "Published test": test,

@@ -45,6 +45,16 @@ def test_mmd_fuse_is_that_of_kerneltests(shape, rng):
     assert_same_pvalue(ours.pvalue, theirs["p_value"], 2000)
 
 
+def test_a_small_multiplier_makes_mmd_fuse_the_mean_of_its_scores(rng):
+    x, y = pair(rng, 30, 45, 3)
+    ours, rows = cj.two_sample_test(x, y + 2, "mmd_fuse", lambda_multiplier=1e-5, rng=0), np.r_[x, y + 2]
+    of_l1, of_l2 = ours.details["bandwidths"].reshape(2, -1)
+    kernels = [np.exp(-np.sqrt(2) * cdist(rows, rows, "cityblock") / h) for h in of_l1]
+    kernels += [np.exp(-cdist(rows, rows, "sqeuclidean") / (2 * h * h)) for h in of_l2]
+    scores = [(30 * 29) ** 1.5 * unbiased_mmd(k, 30) / np.linalg.norm(k - np.eye(75)) for k in kernels]
+    assert ours.statistic == pytest.approx(1e-5 * np.mean(scores), rel=0.01)
+
+
 @each_shape
 def test_mmd_agg_has_the_estimates_of_kerneltests_at_its_bandwidths(shape, rng):
     x, y = pair(rng, *shape)

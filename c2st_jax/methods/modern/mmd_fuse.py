@@ -12,13 +12,15 @@ class MMDFuse(kit.DistanceMethod):
 
     With k = min(n, m) and K a kernel's matrix without its diagonal, the statistic is
 
-        log mean exp((k (k - 1))^1.5 MMD^2 / |K|),
+        log mean exp(c (k (k - 1))^1.5 MMD^2 / |K|),
 
     where |K| is the Frobenius norm. The kernels are exp(-sqrt(2) L1 / h) and exp(-L2^2 / (2 h^2)). For each norm, h
     runs evenly from half the 5% point of the pooled distances to twice the 95% point.
 
     Attributes:
         n_bandwidths: how many each norm has. `details["bandwidths"]` has those of L1, and then those of L2.
+        lambda_multiplier: c. At 1, as in the authors' code, the statistic is nearly the largest of the scores. Their
+            paper's formula is c = 1 / k, roughly, which is nearer to the mean.
         standardize: whether to scale each feature to unit variance first. None does so for a frame that needed
             encoding, and in `independence_test`.
         max_rows: the most pooled rows to accept, as the time is quadratic. None lifts the limit.
@@ -39,6 +41,7 @@ class MMDFuse(kit.DistanceMethod):
     compile_seconds = 4.0
 
     n_bandwidths: int = kit.static(default=10, rule=kit.at_least(2, 100))
+    lambda_multiplier: float = kit.traced(default=1.0, rule=kit.POSITIVE)
     max_rows: int | None = kit.static(default=50_000, rule=kit.MAX_ROWS, kw_only=True)
     permutations: int = kit.static(default=1999, rule=kit.PERMUTATIONS, kw_only=True)
 
@@ -56,13 +59,14 @@ class MMDFuse(kit.DistanceMethod):
         of_l1, of_l2 = (low / 2 + steps * (2 * high - low / 2) for low, high in ends)
         mmds = pooled.mmds(kit.laplace_and_gaussian(of_l1 / 2**0.5, of_l2 * 2**0.5))
         k = xp.minimum(*pooled.sizes)
-        scales = (k * (k - 1)) * xp.sqrt(k * (k - 1) / xp.maximum(mmds.squares, 1e-30))
+        scales = self.lambda_multiplier * (k * (k - 1)) * xp.sqrt(k * (k - 1) / xp.maximum(mmds.squares, 1e-30))
         scores = scales[:, None] * mmds.values
         top = scores.max(0)
         statistics = top + xp.log(xp.exp(scores - top[None]).mean(0))
         details = {"bandwidths": xp.concatenate([of_l1, of_l2]) / self.gain(pooled), "mmds": mmds.values[:, 0]}
         best = kit.at(of_l2, scores[self.n_bandwidths :, 0].argmax())
-        return pooled.report(statistics[0], pooled.pvalue(statistics, (scales * mmds.rounding).max()), details, best)
+        pvalue = pooled.pvalue(statistics, (scales * mmds.rounding).max() + 5e-7)
+        return pooled.report(statistics[0], pvalue, details, best)
 
 
 def _places(rows: Array, zeros: Array) -> Array:
