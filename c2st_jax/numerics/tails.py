@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from c2st_jax.core.padded import Size, mean_along
 from c2st_jax.core.runners import lax, special, xp
 from c2st_jax.core.sizes import Count, as_float
 
@@ -93,14 +94,14 @@ def evidence_of_deviate(z: Array) -> Array:
     return 0.5 * z**2 + xp.log1p(0.8 * xp.abs(z) + 0.3 * z**2 / (1 + 0.65 * xp.abs(z)))
 
 
-def evidence_of_squares(total: Array, terms: ArrayLike) -> Array:
-    """Return the evidence in sums of at most about `terms` squares, whose resamples lie along the last axis.
+def evidence_of_squares(total: Array, terms: ArrayLike, draws: Size) -> Array:
+    """Return the evidence in sums of at most about `terms` squares, with so many `draws` along the last axis.
 
     A chi-square law is matched to the resamples' mean and variance (Satterthwaite, 1946), and its cube root is taken
     to be normal (Wilson and Hilferty, 1931).
     """
-    mean = xp.mean(lax.stop_gradient(total), axis=-1, keepdims=True)
-    variance = xp.var(lax.stop_gradient(total), axis=-1, keepdims=True)
+    mean = mean_along(lax.stop_gradient(total), draws)
+    variance = mean_along((lax.stop_gradient(total) - mean) ** 2, draws)
     dof = xp.clip(xp.minimum(2 * mean**2 / (variance + 1e-6), terms), 1, None)
     chi2_over_dof = xp.maximum(1 + (total - mean) * lax.rsqrt(variance + 1e-6) * xp.sqrt(2 / dof), 1e-6)
     z = (xp.exp(xp.log(chi2_over_dof) / 3) - 1 + 2 / (9 * dof)) * xp.sqrt(4.5 * dof)

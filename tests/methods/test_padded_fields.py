@@ -145,3 +145,13 @@ def test_a_room_wastes_little():
     assert (values <= rooms).all()
     assert (rooms < 1.25 * values).all()
     assert len(set(rooms)) <= 4 * 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "problem", [StratifiedShift(2), cj.problems.SeveralSamples(), cj.problems.Dependence(d=2)], ids=repr
+)
+def test_spare_permutations_do_not_scale_the_evidence_of_auto(problem, monkeypatch):
+    method = cj.methods.Fused(landmarks=16, permutations=49)
+    padded, plain = padded_and_plain(lambda: study(problem, method, n=60, trials=5), monkeypatch)
+    np.testing.assert_allclose(padded.statistics, plain.statistics, rtol=5e-3, atol=2e-3)

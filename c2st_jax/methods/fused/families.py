@@ -69,7 +69,7 @@ def gather_evidence(data: Deviates, basis: Basis, rows: Rows, shares: Shares) ->
 
     # The barriers stop XLA from fusing the parts into one loop that branches on every element.
     z_scores, summed = lax.optimization_barrier((z_scores, xp.concatenate([*sums, densities])))
-    parts = [evidence_of_deviate(z) for z in z_scores] + [evidence_of_squares(summed, terms)]
+    parts = [evidence_of_deviate(z) for z in z_scores] + [evidence_of_squares(summed, terms, data.draws)]
     evidence = xp.concatenate(lax.optimization_barrier(parts))
 
     places = {name: np.indices(family.rows.shape)[0].ravel() for name, family in singles.items()}

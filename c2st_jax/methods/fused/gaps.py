@@ -240,9 +240,9 @@ def _sums_by_stratum(features: Array, layout: Features[np.ndarray], strata: Arra
     return matmul(binned.reshape(-1, len(strata)), contrast).reshape(2, columns, BINS, -1)
 
 
-def uneven_evidence(z: Array) -> Array:
+def uneven_evidence(z: Array, draws: Size) -> Array:
     """Return each column's weighted evidence, from `Gaps.by_stratum`, that many strata moved a little or one a lot."""
-    of_many = evidence_of_squares((z**2).sum(2), BINS)
+    of_many = evidence_of_squares((z**2).sum(2), BINS, draws)
     of_one = special.logsumexp(evidence_of_deviate(z), axis=2) - math.log(BINS)
     return special.logsumexp(xp.logaddexp(of_many, of_one), axis=0) + math.log(_UNEVEN_SHARE / (4 * z.shape[1]))
 

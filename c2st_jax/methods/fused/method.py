@@ -207,7 +207,7 @@ class Fused(ResamplingMethod):
         batch = without_gradient(batch, self.title)
         details: Details = {"rows_used": row_counts(*batch.counts)}
         if not batch.design.one_contrast:
-            fused = _among_several(self._surveyor(key, batch), batch)
+            fused = _among_several(self._surveyor(key, batch), batch, self.permutations + 1)
             return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE, self.permutations), details)
         batch = aligned(batch)
         survey = self._surveyor(key, batch)(batch)
@@ -217,14 +217,14 @@ class Fused(ResamplingMethod):
         if self.explains:
             details |= _explanation(batch, survey, fused[0], details["effect_size"])
         if survey.gaps.by_stratum is not None:
-            uneven = uneven_evidence(survey.gaps.by_stratum)
+            uneven = uneven_evidence(survey.gaps.by_stratum, survey.gaps.draws)
             fused = xp.logaddexp(fused, special.logsumexp(uneven, axis=0))
             if self.explains:
                 details["uneven_shares"] = xp.exp(uneven[:, 0] - fused[0])
         return report(fused[0], resampled_pvalue(fused, EVIDENCE_TOLERANCE, self.permutations), details)
 
 
-def _among_several(survey: Callable[[Batch], Survey], batch: Batch) -> Array:
+def _among_several(survey: Callable[[Batch], Survey], batch: Batch, draws: Size) -> Array:
     """Give half of the level to one sample that stands out from the rest, and half to many that differ a little."""
     samples = as_float(batch.design.contrasts)
 
@@ -239,7 +239,8 @@ def _among_several(survey: Callable[[Batch], Survey], batch: Batch) -> Array:
 
     of_one, summed, log_shares = over_samples(batch, of_sample, combine)
     # A sum of -log p is Fisher's combination, which has two degrees of freedom for each sample.
-    of_many = special.logsumexp(evidence_of_squares(summed, 2 * samples) + log_shares[:, None] / samples, axis=0)
+    combined = evidence_of_squares(summed, 2 * samples, draws)
+    of_many = special.logsumexp(combined + log_shares[:, None] / samples, axis=0)
     return xp.logaddexp(of_one - xp.log(samples), of_many) - np.float32(np.log(2))
 
 

@@ -163,8 +163,8 @@ def _single_evidence(pairings: Pairings, of_x: _Expansion, of_y: _Expansion) -> 
 
     families = _over_pairings(pairings, of_x.single, of_y.single, summarise)
     if "all linear" in families:
-        families["all linear"] = evidence_of_squares(families["all linear"], p * q)
-        families["all pairs"] = evidence_of_squares(families["all pairs"], of_x.single.shape[1] * of_y.single.shape[1])
+        for kind, terms in ("all linear", p * q), ("all pairs", of_x.single.shape[1] * of_y.single.shape[1]):
+            families[kind] = evidence_of_squares(families[kind], terms, pairings.permutations + 1)
     if "spreads" in families:  # Its terms are correlated, so the pairings standardise it.
         spreads = families["spreads"]
         families["spreads"] = evidence_of_deviate(
@@ -183,7 +183,7 @@ def _smooth_evidence(pairings: Pairings, of_x: Array, of_y: Array) -> Array:
     in_x, in_y = ((np.arange(features.shape[1]) < _ORDERS[:, None]).astype(np.float32) for features in (of_x, of_y))
     squares = _over_pairings(pairings, of_x, of_y, lambda sums: matmul(matmul(in_x, (scale * sums) ** 2), in_y.T))
     terms = np.outer(_ORDERS, _ORDERS).astype(np.float32)[..., None]
-    evidence = evidence_of_squares(xp.moveaxis(squares, 0, -1), terms)
+    evidence = evidence_of_squares(xp.moveaxis(squares, 0, -1), terms, pairings.permutations + 1)
     return special.logsumexp(evidence + np.log(np.outer(_ORDER_SHARES, _ORDER_SHARES))[..., None], (0, 1))
 
 
