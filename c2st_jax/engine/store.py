@@ -113,8 +113,10 @@ def _load_on_another(code: bytes, arguments: PyTreeDef, outputs: PyTreeDef, devi
                 return device.client.deserialize_executable(name[1], xla_client.DeviceList((device,)), options)
             return {"device": device, "client": device.client}[name[0]]
 
-    unloaded, leaves, no_keywords = Unpickler(io.BytesIO(code)).load()
-    compiled = Compiled(unloaded.load(), [], arguments.unflatten(leaves), outputs, no_kwargs=no_keywords)
+    parts = Unpickler(io.BytesIO(code)).load()
+    # From JAX 0.12 a version comes first, and the program's constants last.
+    unloaded, leaves, no_keywords, constants = parts[1:] if len(parts) > 3 else (*parts, [])
+    compiled = Compiled(unloaded.load(), constants, arguments.unflatten(leaves), outputs, no_kwargs=no_keywords)
     return compiled if compiled.runtime_executable().local_devices() == [device] else None  # type: ignore[union-attr]
 
 
