@@ -129,7 +129,7 @@ def clusters(rng, groups):
 
 def in_groups(scheme, rng, name, labelled):
     (x, labels), (y, _), (z, _) = (clusters(rng, 24) for _ in range(3))
-    options = {"rng": rng, "permutations": 199}
+    options = {"rng": rng, "permutations": 199} | ({} if labelled else {"independent": True})
     if scheme == "pairs":
         return cj.two_sample_test(
             z + x, z + y, name, paired=True, groups=(labels, labels) if labelled else None, **options

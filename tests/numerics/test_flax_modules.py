@@ -202,7 +202,7 @@ def test_a_module_runs_under_vmap(rng):
     arguments = jax.random.split(jax.random.key(0)), xs.reshape(2, 40, 16), ys.reshape(2, 40, 16)
     together = jax.jit(jax.vmap(method))(*arguments)
     alone = jax.jit(method)(*(array[1] for array in arguments))
-    assert together.statistic[1] == pytest.approx(alone.statistic, abs=2e-3)
+    assert float(together.statistic[1]) == pytest.approx(float(alone.statistic), abs=2e-3)
 
 
 OPTIMISERS = {"a transformation": optax.sgd(0.05, 0.9), "a function": optax.rmsprop, "a line search": optax.lbfgs()}

@@ -121,12 +121,9 @@ def test_one_bad_batch_spoils_no_other(rng):
     batches = {"moved": batch(20), "bad": bad, "filled": batch(0, late=1.0), "odd": batch(0, late="a", z=[[1]] * 100)}
     words = report(batch(0), batches).changes.set_index(["batch", "column"]).change
     assert words["moved", "at"].startswith("median rose from 2026-01")
-    assert (words["bad", "at"], words["bad", "z"]) == ("held dates, and now holds text", "holds infinite values")
-    assert words["filled", "late"] == "missing values fell from 100% to 0%"
-    assert (words["odd", "late"], words["odd", "z"]) == (
-        "held numbers, and now holds text",
-        "held numbers, and now holds others",
-    )
+    assert "bad" not in words  # One odd cell in a column is data, and too little to be drift.
+    assert words["filled", "late"] == words["odd", "late"] == "missing values fell from 100% to 0%"
+    assert words["odd", "z"] == "holds lists, arrays or complex numbers"
 
 
 def test_the_page_stands_alone_and_keeps_text_as_text(rng, tmp_path):
