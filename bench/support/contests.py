@@ -88,9 +88,8 @@ def agree(contest: Contest, ours: cj.BatchResult, statistics: np.ndarray, pvalue
     our_statistics = ours.statistic[: len(statistics)]
     our_pvalues = ours.pvalue[: len(pvalues)]
     if contest.agreement == "statistic":
-        return bool(
-            np.allclose(our_statistics, statistics, rtol=contest.tolerance, atol=contest.tolerance / 100)
-        ), "The same statistics"
+        same = np.allclose(our_statistics, statistics, rtol=contest.tolerance, atol=contest.tolerance / 100)
+        return bool(same), "The same statistics"
     if contest.agreement == "pvalue":
         error = np.sqrt((our_pvalues + pvalues) / peer_tests.MMD_PERMUTATIONS)
         return bool((np.abs(our_pvalues - pvalues) <= 4 * error).all()), "The same p-values"

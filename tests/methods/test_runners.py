@@ -120,10 +120,10 @@ def test_both_runners_give_the_same_explanation(name):
     with compiling():
         compiled = explained()
     scores = (found.rows.rename_axis("place").sort_values(["sample", "place"]).score for found in (on_numpy, compiled))
-    # Some features of `auto` are steps, and rounding can put a row or two on either side of one.
-    gaps = np.sort(np.abs(np.subtract(*map(np.asarray, scores))))
-    assert gaps[-4] <= 0.02
-    assert gaps[-1] <= 0.1
+    gaps = np.abs(np.subtract(*map(np.asarray, scores)))
+    # Some features of `auto` are steps, and rounding may put a row or two on either side of one.
+    assert (gaps > 0.02).sum() <= (3 if name == "auto" else 0)
+    assert gaps.max() <= 0.1
     if name == "auto":
         np.testing.assert_allclose(on_numpy.differences.share, compiled.differences.share, atol=0.005)
 

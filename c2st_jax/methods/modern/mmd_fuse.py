@@ -65,6 +65,7 @@ class MMDFuse(kit.DistanceMethod):
         statistics = top + xp.log(xp.exp(scores - top[None]).mean(0))
         details = {"bandwidths": xp.concatenate([of_l1, of_l2]) / self.gain(pooled), "mmds": mmds.values[:, 0]}
         best = kit.at(of_l2, scores[self.n_bandwidths :, 0].argmax())
+        # The constant allows for the rounding of the logarithm, which matters when the scores are small.
         pvalue = pooled.pvalue(statistics, (scales * mmds.rounding).max() + 5e-7)
         return pooled.report(statistics[0], pvalue, details, best)
 
