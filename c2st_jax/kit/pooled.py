@@ -131,11 +131,12 @@ class PooledRows:
         def of_width(width: int) -> Array:
             rows, real = self.rows[:width], indices(width) < count
             is_pair = real[:, None] & real[None] & (indices(width)[:, None] != indices(width)[None])
+            pairs = _each_pair_once(xp.where(is_pair, (distance or squared_distances)(rows, rows), 0))
             # Positive floats are ordered as their bits are.
-            matrix = xp.where(is_pair, (distance or squared_distances)(rows, rows), 0)
-            bits = lax.optimization_barrier(lax.bitcast_convert_type(matrix, xp.int32))
-            padding = width * width - count * count
-            ranks = places(xp.int32(count), (bits == 0).sum(dtype=xp.int32) - padding).astype(xp.int32) + padding + 1
+            bits = lax.optimization_barrier(lax.bitcast_convert_type(pairs, xp.int32))
+            padding = 2 * bits.size - count * count
+            zeros = 2 * (bits == 0).sum(dtype=xp.int32) - padding
+            ranks = (places(xp.int32(count), zeros).astype(xp.int32) + padding) // 2 + 1
             found = lax.bitcast_convert_type(lax.map(lambda rank: smallest_with_rank(bits, rank), ranks), xp.float32)
             return xp.where(found.max() > 0, found if distance else xp.sqrt(found), 1)
 
@@ -212,6 +213,14 @@ class PooledRows:
         return report(
             statistic, pvalue, {"rows_used": row_counts(*self.batch.counts), "model": model} | (details or {})
         )
+
+
+def _each_pair_once(matrix: Array) -> Array:
+    """Fold a symmetric matrix with a zero diagonal into half of its entries, after padding it to an even size."""
+    matrix = xp.pad(matrix, (0, len(matrix) % 2))
+    half, place = len(matrix) // 2, indices(len(matrix))
+    lower_right = xp.pad(matrix[half:, half:], [(0, 0), (0, half)])
+    return xp.where(place[:half, None] < place[None], matrix[:half], lower_right)
 
 
 def _of_block(strata: Strata, number: Array, size: int) -> Strata:

@@ -2,6 +2,8 @@
 
 import itertools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -12,6 +14,7 @@ from scipy.spatial.distance import cdist, pdist
 from support import RISK, features_for, holds_level, short, study
 
 import c2st_jax as cj
+from c2st_jax.methods.modern import mmd_deep
 
 pytestmark = pytest.mark.chooses_runner  # Another suite checks that the runners agree.
 
@@ -224,6 +227,24 @@ def test_the_cross_statistic_is_that_of_some_halves(rng):
         found.append((a.mean() - b.mean()) / np.sqrt(a.var() / 3 + b.var() / 4))
     assert np.abs(np.array(found) - ours.statistic).min() < 2e-5 * (1 + abs(ours.statistic))
     assert ours.pvalue == pytest.approx(stats.norm.sf(ours.statistic), rel=1e-4)
+
+
+@pytest.mark.parametrize("group", [1, 3])
+def test_the_deep_kernel_s_sums_and_their_gradient_are_those_of_the_formula(rng, group):
+    points, weights = np.float32(rng.normal(0, 0.4, (2, 16, 6))), np.float32(rng.normal(size=(2, 12)))
+    signs = np.float32(np.outer([1, -1], np.arange(16) < 12)).ravel()
+
+    def plain(points):
+        x, y = points[:, :12]
+        xx, yy, xy = (jnp.exp(-((a[:, None] - b[None]) ** 2).sum(2)) for a, b in [(x, x), (y, y), (x, y)])
+        terms, groups = xx + yy - xy - xy.T, np.arange(12) // group
+        return (weights * jnp.stack([terms.sum(1), (terms * (groups[:, None] == groups[None])).sum(1)])).sum()
+
+    def ours(points):
+        return (weights * mmd_deep._sums_of_terms(points.reshape(32, 6), signs, group)[:, :12]).sum()
+
+    for got, wanted in zip(*(jax.jit(jax.value_and_grad(f))(points) for f in (ours, plain)), strict=True):
+        assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.costly

@@ -165,7 +165,7 @@ class DeepMMD(kit.DistanceMethod):
             assert wrapped.in_training is not None
             return (wrapped.logits(network, rows.T), {}) if key is None else wrapped.in_training(network, rows.T, key)
         for number, layer in enumerate(network.params):
-            rows = matmul(xp.logaddexp(rows, 0) if number else rows, layer[:-1]) + layer[-1:]
+            rows = matmul(_softplus(rows) if number else rows, layer[:-1]) + layer[-1:]
         return rows, {}
 
     def _train(self, key: Array, start: Variables, training: Batch, steps: Count) -> Variables:
@@ -182,9 +182,8 @@ class DeepMMD(kit.DistanceMethod):
     ) -> Variables:
         import optax
 
-        real, width, count = place < pairs, len(place), kit.as_float(pairs)
-        is_pair = real[:, None] & real[None]
-        others = xp.where(is_pair & (place[:, None] // batch.group != place[None] // batch.group), 1.0, 0.0)
+        real, count = place < pairs, kit.as_float(pairs)
+        signs = xp.concatenate([kit.as_float(real), -kit.as_float(real)])
 
         def loss(variables: Variables, step: Array) -> tuple[Array, kit.PyTree]:
             # A sample that is larger than a step takes turns. The padding repeats real rows, for batch statistics.
@@ -193,20 +192,62 @@ class DeepMMD(kit.DistanceMethod):
             rows = kit.at(batch.rows, xp.concatenate([of_x, batch.n + of_y]))
             network = Variables(variables.params.weights, variables.state)
             features, state = self._features(network, rows, jax.random.fold_in(key, step))
-            features = features - features[:1]
-
-            def block(a: slice, b: slice) -> Array:
-                return variables.params.between(*(kit.squared_distances(own[a], own[b]) for own in (features, rows)))
-
-            x, y = slice(width), slice(width, None)
-            across = block(x, y)
-            terms = xp.where(is_pair, block(x, x) + block(y, y) - across - across.T, 0)
-            means = terms.sum(1) / count
+            kernel, share = variables.params, jax.nn.sigmoid(variables.params.logit)
+            rows, features = rows / kernel.row_bandwidth, (features - features[:1]) / kernel.feature_bandwidth
+            # The kernel is a mixture of two Gaussian ones.
+            deep, plain = (_sums_of_terms(own, signs, batch.group) for own in (xp.hstack([rows, features]), rows))
+            sums, within_groups = (1 - share) * deep + share * plain
+            means = sums / count
             variance = 4 * kit.mean_of((means - kit.mean_of(means, pairs)) ** 2, pairs)
-            return -(terms * others).sum(1).sum() / others.sum() / xp.sqrt(variance + 1e-8), state
+            return -(sums - within_groups).sum() / (count * (count - batch.group)) / xp.sqrt(variance + 1e-8), state
 
         rate = self._preset(batch.d).learning_rate if self.learning_rate is None else self.learning_rate
         return kit.train_by_epochs(loss, start, optax.adam(rate), steps, 1, lambda last: last)[0]
+
+
+def _softplus(values: Array) -> Array:
+    """Use PyTorch's form, which XLA computes faster than `logaddexp`."""
+    return xp.where(values > 20, values, xp.log(1 + xp.exp(xp.minimum(values, 20))))
+
+
+def _sums_of_terms(points: Array, signs: Array, group: int) -> Array:
+    """Return the row sums of k(x, x') + k(y, y') - k(x, y') - k(y, x'), over all pairs and over those in one group.
+
+    `points` holds x's rows and then as many of y's, and `signs` is 1 for x, -1 for y and 0 in the padding.
+    """
+    width = len(points) // 2
+    sums = (signs * _witness(points, signs)).reshape(2, width).sum(0)
+
+    def by_group(values: Array) -> Array:
+        return jax.vmap(lambda half: kit.in_blocks(half, group), out_axes=1)(values.reshape(2, width, -1))
+
+    members, sides = (by_group(own).reshape(-1, 2 * group, own.size // len(own)) for own in (points, signs))
+    kernels = xp.exp(-jax.vmap(kit.squared_distances)(members, members))
+    within = (sides * kernels * sides.swapaxes(1, 2)).sum(2).reshape(-1, 2, group).sum(1)
+    return xp.stack([sums, within.ravel()[:width]])
+
+
+@jax.custom_vjp
+def _witness(points: Array, signs: Array) -> Array:
+    """Return K s, for the kernel exp(-|a - b|^2). Its gradient is written as a product with K, which is much faster."""
+    return _witness_and_kernel(points, signs)[0]
+
+
+def _witness_and_kernel(points: Array, signs: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    kernel = jax.lax.optimization_barrier(xp.exp(-xp.minimum(kit.squared_distances(points, points), 40)))
+    return matmul(kernel, signs), (kernel, points, signs)
+
+
+def _witness_gradient(kept: tuple[Array, Array, Array], slopes: Array) -> tuple[Array, None]:
+    kernel, points, signs = kept
+    with_ones = xp.pad(points, [(0, 0), (0, 1)], constant_values=1)
+    signs, slopes = signs[:, None], slopes[:, None]
+    by_signs, by_slopes = xp.split(matmul(kernel, xp.hstack([signs * with_ones, slopes * with_ones])), 2, axis=1)
+    pulls = slopes * by_signs + signs * by_slopes
+    return 2 * (pulls[:, :-1] - pulls[:, -1:] * points), None
+
+
+_witness.defvjp(_witness_and_kernel, _witness_gradient)
 
 
 def _low_and_median(rows: Array, zeros: Array) -> Array:
