@@ -100,6 +100,7 @@ nav:
   - Evidence:
       - docs/evidence/README.md
       - docs/evidence/level.md
+      - docs/evidence/leaderboard.md
       - docs/evidence/auto.md
       - docs/evidence/power.md
       - docs/evidence/papers.md
