@@ -9,7 +9,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import log_ndtr, ndtr, ndtri
 
 STRONGEST = 5.0
 
@@ -48,6 +48,18 @@ def noisy(rows):
     return rows.z + rows.fixed.uniform(0.15, 0.6) * rows.rng.standard_t(rows.fixed.choice([3, 4, 6]), rows.z.shape)
 
 
+def logistic(rows):
+    return log_ndtr(rows.z) - log_ndtr(-rows.z)
+
+
+def mixture(rows):
+    """Make two or three overlapping classes, which lie apart along one direction."""
+    d = rows.z.shape[1]
+    direction = np.ones(d) if rows.fixed.random() < 0.5 else rows.fixed.normal(size=d)
+    classes = np.searchsorted(rows.fixed.uniform(0.2, 0.8, rows.fixed.integers(1, 3)).cumsum(), rows.u)
+    return rows.z + rows.fixed.uniform(1.5, 3.5) * classes[:, None] * direction
+
+
 def bounded(rows):
     return ndtr(rows.z * rows.fixed.choice([1, 1, 0.7]))
 
@@ -65,6 +77,11 @@ def clusters(rows):
     d = rows.z.shape[1]
     side = rows.fixed.choice([2, 3, 3, 4])
     gap = rows.fixed.choice([4, 5, 6, 8, 25])
+    if d >= 50:  # A few clusters are far apart, and may differ in spread.
+        count = rows.fixed.choice([2, 3, 5, 8])
+        spreads = np.exp(rows.fixed.choice([0, 0, 0.2]) * rows.fixed.normal(size=(count, 1)))
+        centres = rows.fixed.normal(0, rows.fixed.choice([0.3, 1, 3]), (count, d))
+        return rows.z * spreads[_cluster(rows, count)] + centres[_cluster(rows, count)]
     if d > 3:
         return rows.z + (rows.fixed.normal(size=(side**2, d)) * gap / d**0.5)[_cluster(rows, side**2)]
     cells = np.unravel_index(_cluster(rows, side ** min(d, 2)), [side] * min(d, 2))
@@ -114,6 +131,11 @@ def shift(rows, s):
     changed += s * (rows.fixed.normal(size=changed.shape[1]) if rows.fixed.random() < 0.4 else 1)
 
 
+def dense_shift(rows, s):
+    d = rows.z.shape[1]
+    rows.z[:] += s * d**-0.25 * (rows.fixed.normal(size=d) if rows.fixed.random() < 0.8 else 1)
+
+
 def scale(rows, s):
     rows.z[:, rows.some()] *= np.exp(rows.fixed.choice([-0.5, 0.5]) * s)
 
@@ -153,10 +175,23 @@ def correlation(rows, s):
     changed[:] = np.cos(angle) * changed + np.sin(angle) * rows.z[:, :1]
 
 
+def chain(rows, s):
+    """Each feature takes in some of the one before it, or all take in one new factor."""
+    other = np.roll(rows.z, 1, 1) if rows.fixed.random() < 0.6 else rows.rng.normal(size=(len(rows.z), 1))
+    rows.z[:] = (rows.z + s * other) / np.hypot(1, s)
+
+
 def curve(rows, s):
     angle = np.arctan(s)
     frequency = rows.fixed.uniform(1, 4)
     rows.z[:, 1] = np.cos(angle) * rows.z[:, 1] + np.sin(angle) * 2**0.5 * np.sin(frequency * np.abs(rows.z[:, 0]) - 1)
+
+
+def wiggle(rows, s):
+    """Some rows lie on a fine curve, which leaves both features' own laws as they were."""
+    hit = rows.chance(s)
+    along = rows.fixed.uniform(5, 14) * ndtr(rows.z[hit, 0]) + 0.03 * rows.z[hit, 1]
+    rows.z[hit, 1] = ndtri(np.clip(np.abs(2 * (along % 1) - 1), 1e-4, 1 - 1e-4))
 
 
 def parity(rows, s):
@@ -236,18 +271,21 @@ def cap(rows, s):
 
 FAULTS = (mass_point, rounding, sentinel, cap)
 _SMOOTH = {normal: 6, elliptical: 1.5, noisy: 0.7, bounded: 1, skewed: 1.5, clusters: 0.5, pictures: 0.4, table: 1.5}
+_SMOOTH |= {logistic: 0.7, mixture: 1}
 _PLAIN = {normal: 6, bounded: 1, skewed: 1, table: 1}
 # Each change has its odds with 1, with 2 or 3, with up to 20 and with more features, and then the odds of its laws.
 CHANGES = {
-    shift: ((20, 14, 22, 22), _SMOOTH),
+    shift: ((24, 12, 14, 12), _SMOOTH),
+    dense_shift: ((0, 10, 14, 14), _SMOOTH),
     scale: ((10, 4, 7, 16), _SMOOTH),
-    overall_scale: ((0, 5, 16, 22), {normal: 3, elliptical: 5, noisy: 1.5}),
+    overall_scale: ((0, 5, 16, 22), {normal: 3, elliptical: 4, noisy: 1.5, clusters: 3}),
     shift_and_scale: ((6, 2, 5, 8), _SMOOTH),
     tails: ((7, 1, 2, 9), {normal: 3, noisy: 1}),
     skew: ((6, 1, 1, 1), {normal: 1}),
     split: ((4, 1, 1, 1), {normal: 1}),
     correlation: ((0, 3, 5, 3), _SMOOTH | {table: 6}),
     curve: ((0, 3, 2, 0), _PLAIN),
+    wiggle: ((0, 3, 0, 0), _PLAIN),
     parity: ((0, 2, 3, 1), _PLAIN),
     ripple: ((18, 18, 1, 0), {bounded: 4, normal: 1}),
     bump: ((8, 3, 2, 1), {bounded: 1, normal: 1, skewed: 1}),
@@ -261,9 +299,11 @@ CHANGES = {
     cap: ((1, 1, 1, 1), {normal: 1, skewed: 1}),
 }
 LAWS = {law.__name__: law for law in _SMOOTH}
-_BY_NAME = {change.__name__: change for change in CHANGES}
+# With 5 to 100 features, each of these is added three times, since the odds above make such dependence rare.
+_ADDED = [(table, correlation), (table, correlation), (table, segment), (table, shift), (normal, chain)]
+_BY_NAME = {change.__name__: change for change in (*CHANGES, chain)}
 # Each number of features gets this many problems.
-FEATURES = {1: 130, 2: 100, 5: 50, 10: 80, 20: 60, 50: 60, 100: 80, 300: 24}
+FEATURES = {1: 150, 2: 110, 3: 40, 5: 50, 10: 90, 20: 70, 50: 90, 100: 80, 300: 60, 800: 40}
 _SIZES = {(20, 20): 1, (100, 12): 2, (50, 50): 2, (110, 110): 4, (250, 250): 3, (500, 500): 3, (800, 150): 1}
 
 
@@ -275,6 +315,15 @@ class Problem:
     n: int
     m: int
     seed: int
+
+    @property
+    def importance(self):
+        """Plain shifts are what users try first. The other kinds here are commoner in practice than their odds say."""
+        if self.change in ("shift", "dense_shift"):
+            return 2 if self.law == "table" or (self.law == "normal" and self.d > 1) else 1
+        if self.change == "proportions":
+            return 2
+        return 3 if self.change in ("scale", "tails", "shift_and_scale") and self.d >= 100 else 1
 
     def sample(self, rng, strength):
         layout, for_law, for_change = (np.random.default_rng([self.seed, part]) for part in range(3))
@@ -312,8 +361,11 @@ def problems(d, seed):
     for place in (np.arange(FEATURES[d]) + rng.random()) / FEATURES[d] * ends[-1]:
         change = list(CHANGES)[np.searchsorted(ends, place)]
         laws = {law: odds for law, odds in CHANGES[change][1].items() if law is not pictures or d >= 10}
-        smooth = change in (shift, scale, overall_scale, shift_and_scale) or (change is tails and d > 20)
-        fewest = 0 if smooth else 220
+        smooth = change in (shift, dense_shift, scale, overall_scale, shift_and_scale) or (change is tails and d > 20)
+        fewest = 0 if smooth else 950 if change is wiggle else 220
         most = next(rows for widest, rows in ((50, 1000), (100, 500), (np.inf, 220)) if d <= widest)
         sizes = {size: odds for size, odds in _SIZES.items() if fewest <= sum(size) <= most}
         yield Problem(_pick(rng, laws).__name__, change.__name__, d, *_pick(rng, sizes), int(rng.integers(2**31)))
+    for law, change in _ADDED * 3 * (5 <= d <= 100):
+        n = 250 if d > 20 else int(rng.choice([250, 500]))
+        yield Problem(law.__name__, change.__name__, d, n, n, int(rng.integers(2**31)))

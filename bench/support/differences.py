@@ -23,6 +23,7 @@ class Difference(NamedTuple):
     problem: Callable[[float], object]
     sizes: tuple[float, float]
     m: int | None = None
+    rivals: tuple[str, ...] = ()  # the tests that suit it, if not all are tried
 
 
 def _changed(
@@ -103,3 +104,26 @@ def differences(data: Path) -> Iterator[Difference]:
         yield Difference(name, 200, d, _sampled(_changed, change, d), sizes)
     for name, n, usual, other in _real(data):
         yield Difference(name, n, usual.shape[1], _sampled(_mixed, usual, other), (0.02, 1))
+
+
+def _shifted(signs: np.ndarray, z: np.ndarray, u: np.ndarray, size: float) -> np.ndarray:
+    return z + size * signs
+
+
+def _in_clusters(centres: np.ndarray, z: np.ndarray, u: np.ndarray, size: float) -> np.ndarray:
+    return centres[(u[:, 0] * len(centres)).astype(int)] + (1 + size) * z
+
+
+def dense_differences() -> Iterator[Difference]:
+    """Yield small shifts of every feature, and small changes of scale within normal clusters."""
+    rng = np.random.default_rng(0)
+    for d, n in (3, 200), (20, 200), (200, 100), (1000, 100):
+        for name, signs in ("Shifts of one sign", np.ones(d)), ("Shifts of either sign", (-1.0) ** np.arange(d)):
+            problem = _sampled(_changed, functools.partial(_shifted, signs), d)
+            usual = 3.5 * n**-0.5 * d**-0.3
+            yield Difference(name, n, d, problem, (usual / 2, usual * 2), rivals=("hotelling", "chen_qin", "energy"))
+    for d, n in (200, 50), (1000, 100):
+        for count in (1, 4, 10):
+            problem = _sampled(_changed, functools.partial(_in_clusters, rng.normal(0, 2, (count, d))), d)
+            name, usual = f"Scale, in {count} cluster{'s' * (count > 1)}", 3 / (n * d) ** 0.5
+            yield Difference(name, n, d, problem, (usual / 2, usual * 3), rivals=("edge_count", "mmd_mahalanobis"))

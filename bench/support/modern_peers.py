@@ -125,6 +125,13 @@ def compress_then_test(x: np.ndarray, y: np.ndarray, g: int) -> Answer:
     return result.statistic_values, 1 - result.rejects
 
 
+def zid(x: np.ndarray, y: np.ndarray) -> Answer:
+    import zidstats
+
+    result = zidstats.two_sample_test(x, y, "zid", seed=0)
+    return result.statistic, result.pvalue
+
+
 def edge_count(x: np.ndarray, y: np.ndarray) -> Answer:
     import zidstats
 

@@ -9,7 +9,7 @@ from scipy.special import gammaincinv
 from support import fewest_rejections, holds_level, null_laws, study
 
 import c2st_jax as cj
-from c2st_jax.methods.fused.features import category_numbers
+from c2st_jax.methods.fused.features import _whitening_axes, category_numbers
 from c2st_jax.methods.fused.weights import log_gamma_quantiles
 
 
@@ -37,6 +37,62 @@ def test_the_default_test_names_the_kind_of_difference_and_its_place(change, kin
     differences = result.explain().differences
     assert differences.share.sum() == pytest.approx(1, abs=1e-4)
     assert differences.set_index("kind")["where"].head(2)[kind] == where
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [(lambda v: (4 * v).round() / 4, "ties"), (lambda v: np.where(np.arange(len(v)) < 25, 6, 0) + v, "outliers")],
+)
+def test_a_fault_in_one_of_many_columns_is_found_and_placed(change, kind, rng):
+    """Only the least normal columns get these statistics."""
+    x, y = rng.normal(size=(2, 300, 90))
+    y[:, 77] = change(y[:, 77])
+    result = cj.two_sample_test(x, y, rng=0)
+    assert result.pvalue <= 0.005
+    assert result.explain().differences.set_index("kind")["where"][kind] == "77"
+
+
+def plain_shift(rng, n, d, signs, noncentrality):
+    return rng.normal(size=(n, d)), rng.normal(size=(n, d)) + signs * (2 * noncentrality / n / d) ** 0.5
+
+
+def in_clusters(rng, centres, n, scale):
+    return [rng.choice(centres, n) + own * rng.normal(size=(n, centres.shape[1])) for own in (1, scale)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("draw", "rival", "allowed"),
+    [
+        pytest.param(lambda rng: plain_shift(rng, 200, 1, 1, 6.2), "hotelling", 0.09, id="one feature"),
+        pytest.param(lambda rng: plain_shift(rng, 200, 10, (-1) ** np.arange(10), 13.4), "hotelling", 0.15, id="10"),
+        pytest.param(lambda rng: plain_shift(rng, 100, 200, (-1) ** np.arange(200), 48), "chen_qin", 0.15, id="200"),
+        pytest.param(
+            lambda rng: in_clusters(rng, rng.normal(0, 2, (6, 200)), 50, 1.035), "edge_count", 0.15, id="scale"
+        ),
+    ],
+)
+def test_it_is_never_far_behind_the_test_that_suits(draw, rival, allowed, rng):
+    xs, ys = np.stack([draw(rng) for _ in range(1000)], axis=1)
+    ours, theirs = (cj.batch_test(xs, ys, name, permutations=199, rng=0).pvalue <= 0.05 for name in ("auto", rival))
+    gaps = np.float64(theirs) - ours
+    assert theirs.mean() > 0.4
+    assert gaps.mean() <= allowed + 3 * gaps.std() / len(gaps) ** 0.5
+
+
+@pytest.mark.chooses_runner
+def test_a_blatant_shift_in_a_few_rows_outweighs_many_quiet_columns(rng):
+    """The z-score of the pooled variance is at most 3.6 here, and so is matched by chance among 50 columns."""
+    xs, ys = rng.normal(size=(2, 20, 10, 50))
+    ys[..., 0] += 5
+    assert np.median([cj.two_sample_test(x, y, rng=0).pvalue for x, y in zip(xs, ys, strict=True)]) <= 0.02
+
+
+def test_the_axes_of_a_wide_table_whiten_its_rows(rng):
+    points = rng.normal(size=(70, 100))
+    points = np.float32(points - points.mean(0))
+    along = points @ np.asarray(jax.jit(_whitening_axes)(points, 70))
+    np.testing.assert_allclose(along.T @ along / 70, np.diag(np.arange(70) < 69), atol=1e-3)
 
 
 @pytest.mark.costly

@@ -2,8 +2,8 @@
 
 Each feature's gap between the samples comes as a z-score. A family is one statistic of those z-scores, taken at each of
 its places, such as columns or pairs of them. A member is a family at one place, and its evidence is about -log p.
-Families take one of four forms: a single z-score, a total of them, a sum of their squares, or a quadratic form of a
-kernel. The thresholds and the shares here are heuristics.
+Families take one of three forms: a single z-score, a sum of their squares, or a quadratic form of a kernel. The
+thresholds and the shares here are heuristics.
 """
 
 from collections.abc import Callable
@@ -12,21 +12,22 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from c2st_jax.core.padded import mean_along
 from c2st_jax.core.primitives import at, matmul
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import indices
-from c2st_jax.methods.fused.features import LEADING_AXES, Basis, Features
-from c2st_jax.methods.fused.gaps import NEIGHBOUR_WIDTHS, Deviates
+from c2st_jax.methods.fused.features import Basis, Features
+from c2st_jax.methods.fused.gaps import Deviates
 from c2st_jax.methods.fused.weights import Shares
 from c2st_jax.numerics.tails import evidence_of_deviate, evidence_of_squares
 
 Name = tuple[str, str]  # These are the kind of difference, and the statistic.
 Rows = Features[np.ndarray]
 
-_KERNEL_WIDTHS = ("narrowest", "wide", "widest")
+_KERNEL_WIDTHS = ("narrow", "wide")
 # A density statistic has a member for each of these numbers of the kernel's leading components, with this share.
 _COMPONENT_SHARES = {3: 0.1, 8: 0.15, 20: 0.25, 50: 0.35, 120: 0.15}
+# The places of these fields of `Shares` are among the detailed columns.
+_OF_DETAILED = ("detailed", "tied", "strays")
 # This is the log share of a member that cannot apply to the data.
 UNUSED = -1e9
 
@@ -36,118 +37,95 @@ class Members(NamedTuple):
     log_shares: Array
     names: list[Name]
     statistic: np.ndarray  # each member's place in the names
-    place: np.ndarray
+    place: Array  # a column, or the number of a pair, a triple, an axis or a bandwidth
 
 
 class _Family(NamedTuple):
     rows: np.ndarray  # of the feature matrix, with the places on the first axis
     shares: str | None = None  # a field of `Shares`
     excess: Callable[[Array], Array] | None = None  # a function of z, whose positive part is squared in place of z
+    terms: int | None = None  # the most degrees of freedom of a sum of squares, if not its number of rows
 
 
 def gather_evidence(data: Deviates, basis: Basis, rows: Rows, shares: Shares) -> Members:
     """Return every member's evidence. Families of one form share an array, since each operation costs compile time."""
-    singles, totals, squares = (
+    singles, squares = (
         {name: family for name, family in form(rows).items() if family.rows.size}
-        for form in (_singles, _totals, _sums_of_squares)
+        for form in (_singles, _sums_of_squares)
     )
-    neighbours = {("neighbours", w): _Family(np.zeros(1)) for w in list(NEIGHBOUR_WIDTHS)[: len(data.neighbours)]}
-
-    z_scores = [at(data.z, np.concatenate([family.rows.ravel() for family in singles.values()]))]
-    if totals:  # Their terms are correlated, so the relabellings standardise them.
-        added = xp.concatenate([at(data.z, family.rows).sum(1) for family in totals.values()])
-        added = added - mean_along(lax.stop_gradient(added), data.draws)
-        z_scores.append(added * lax.rsqrt(mean_along(lax.stop_gradient(added) ** 2, data.draws) + 1e-3))
-
+    neighbours = {("neighbours", "nearest"): _Family(np.zeros(1))} if len(data.neighbours) else {}
+    z_scores = at(data.z, np.concatenate([family.rows.ravel() for family in singles.values()]))
     sums = [_sum_of_squares(family, data.z) for family in squares.values()]
-    sums.extend(form[None] for form in data.neighbours)
     densities, density_terms = _densities(data, basis)
     # Only in a plain sum of squares does the number of terms bound the degrees of freedom.
-    counts = [np.full(len(f.rows), np.inf if f.excess else f.rows.shape[1]) for f in squares.values()]
+    counts = [np.full(len(f.rows), np.inf if f.excess else f.terms or f.rows.shape[1]) for f in squares.values()]
     counts.append(np.full(len(neighbours), np.inf))
     terms = xp.concatenate([np.concatenate(counts, dtype=np.float32), density_terms])[:, None]
 
     # The barriers stop XLA from fusing the parts into one loop that branches on every element.
-    z_scores, summed = lax.optimization_barrier((z_scores, xp.concatenate([*sums, densities])))
-    parts = [evidence_of_deviate(z) for z in z_scores] + [evidence_of_squares(summed, terms, data.draws)]
+    z_scores, summed = lax.optimization_barrier((z_scores, xp.concatenate([*sums, data.neighbours, densities])))
+    parts = evidence_of_deviate(z_scores), evidence_of_squares(summed, terms, data.draws)
     evidence = xp.concatenate(lax.optimization_barrier(parts))
 
     places = {name: np.indices(family.rows.shape)[0].ravel() for name, family in singles.items()}
-    places |= {name: np.arange(len(family.rows)) for name, family in (totals | squares | neighbours).items()}
-    density_shares = np.log(list(_COMPONENT_SHARES.values()) * len(_KERNEL_WIDTHS), dtype=np.float32)
-    log_shares = xp.concatenate([_log_shares(singles | totals | squares | neighbours, places, shares), density_shares])
-    places |= {("density", width): np.full(len(_COMPONENT_SHARES), i) for i, width in enumerate(_KERNEL_WIDTHS)}
+    places |= {name: np.arange(len(family.rows)) for name, family in (squares | neighbours).items()}
+    families, widths = singles | squares | neighbours, _KERNEL_WIDTHS[-len(data.spectra) :]
+    density_shares = np.log(list(_COMPONENT_SHARES.values()) * len(widths), dtype=np.float32)
+    log_shares = xp.concatenate([_log_shares(families, places, shares), density_shares])
+    places |= {("density", width): np.full(len(_COMPONENT_SHARES), i) for i, width in enumerate(widths)}
     numbers = np.arange(len(places), dtype=np.int32).repeat([len(place) for place in places.values()])
-    place = np.concatenate(list(places.values()))
-    return Members(evidence + log_shares[:, None], log_shares, list(places), numbers, place)
+    place = np.concatenate(list(places.values()), dtype=np.int32)
+    is_detailed = np.array([name in families and families[name].shares in _OF_DETAILED for name in places])
+    columns = xp.where(is_detailed[numbers], at(basis.detailed, place % len(basis.detailed)), place)
+    return Members(evidence + log_shares[:, None], log_shares, list(places), numbers, columns)
 
 
 def _singles(rows: Rows) -> dict[Name, _Family]:
     """List the families in which each z-score is a member of its own."""
-    tied, *spikes, low_strays, high_strays, far = rows.marks
+    tied, low_strays, high_strays, far = rows.marks
     families = {
-        ("location", "score"): _Family(rows.scores[0], "columns"),
-        ("location", "value"): _Family(rows.values[0], "columns"),
-        ("location", "rank"): _Family(rows.waves[:, 0], "columns"),
-        ("location", "given the others"): _Family(rows.values[1:].T, "columns"),
-        ("spread", "score"): _Family(rows.squares[0], "columns"),
-        ("spread", "value"): _Family(rows.squares[1], "columns"),
-        ("tails", "score"): _Family(rows.scores[1:3].T, "columns"),
-        ("tails", "far"): _Family(far, "columns"),
-        ("shape", "skewness"): _Family(rows.scores[3], "columns"),
-        ("shape", "kurtosis"): _Family(rows.scores[4], "columns"),
+        ("location", "score"): _Family(rows.scores, "columns"),
+        ("spread", "value"): _Family(rows.squares, "columns"),
+        ("spread", "score"): _Family(rows.score_squares, "detailed"),
+        ("tails", "far"): _Family(far, "detailed"),
+        ("shape", "skewness"): _Family(rows.skews, "detailed"),
         ("outliers", "past a gap"): _Family(np.r_[low_strays, high_strays], "strays"),
-        ("ties", "tied"): _Family(tied, "tied_columns"),
-        ("ties", "size"): _Family(rows.ties, "tied_columns"),
-        ("ties", "spike"): _Family(np.stack(spikes, 1), "tied_columns"),
+        ("ties", "tied"): _Family(tied, "tied"),
+    }
+    if len(rows.scores) == 1:
+        return families
+    locations, spreads, tails = rows.totals[:, None]
+    radius, nearest, spacing, radius_rank = rows.remoteness[:, None]
+    return families | {
+        ("location", "given the others"): _Family(rows.residuals, "detailed"),
         ("correlation", "score"): _Family(rows.products, "correlations"),
         ("three-way", "waves"): _Family(rows.triples, "triples"),
-        ("region", "narrowest"): _Family(rows.kernels[0], "landmarks"),
-        ("region", "widest"): _Family(rows.kernels[-1], "landmarks"),
-    }
-    if len(rows.waves) == 1:
-        return families
-    shrunk, whitened, nearest = rows.remoteness.T
-    return families | {
-        ("principal axes", "location"): _Family(rows.axes[:LEADING_AXES]),
-        ("principal axes", "spread"): _Family(rows.axis_spreads),
-        ("radius", "shrunk"): _Family(shrunk[None, :1]),
-        ("radius", "shrunk rank"): _Family(rows.radius_rank[None]),
-        ("radius", "whitened tails"): _Family(whitened[None, 1:]),
-        ("isolation", "nearest"): _Family(nearest[None, :1]),
-        ("isolation", "nearest tails"): _Family(nearest[None, 1:]),
-    }
-
-
-def _totals(rows: Rows) -> dict[Name, _Family]:
-    """List the families that add up z-scores, for a change of one sign in many columns."""
-    if len(rows.waves) == 1:
-        return {}
-    return {
-        ("all locations", "one way"): _Family(rows.scores[0][None]),
-        ("all spreads", "one way"): _Family(rows.squares[0][None]),
-        ("all correlations", "one way"): _Family(rows.products[None]),
+        ("principal axes", "spread"): _Family(rows.axis_squares),
+        ("all locations", "one way"): _Family(locations),
+        ("all spreads", "one way"): _Family(spreads),
+        ("all spreads", "tails"): _Family(tails),
+        ("radius", "length"): _Family(radius),
+        ("radius", "rank"): _Family(radius_rank),
+        ("isolation", "nearest"): _Family(nearest),
+        ("isolation", "spacing"): _Family(spacing),
     }
 
 
 def _sums_of_squares(rows: Rows) -> dict[Name, _Family]:
     """List the families that add up the squared z-scores at each place. Those of waves are Neyman's smooth tests."""
-    d, waves = rows.waves.shape
-    families = {("shape", f"{n} waves"): _Family(rows.waves[:, :n], "columns") for n in (4, 8, 16) if n <= waves}
-    families["shape", "2 moments"] = _Family(np.c_[rows.scores[0], rows.squares[0]], "columns")
+    d, waves = len(rows.scores), rows.waves.shape[1]
+    families = {("shape", f"{n} waves"): _Family(rows.waves[:, :n], "detailed") for n in (4, 8) if n <= waves}
     if d > 1:
         for n in (2, 4, 8):
             if n <= rows.interactions.shape[1]:
                 products = rows.interactions[:, :n, :n].reshape(-1, n * n)
                 families["interaction", f"{n} waves"] = _Family(products, "interactions")
-        families["all locations", "whitened"] = _Family(rows.axes[None])
-        families["all spreads", "scores"] = _Family(rows.squares[0][None])
-        families["all spreads", "tails"] = _Family(rows.scores[3:].ravel()[None])
+        families["all locations", "scores"] = _Family(rows.scores[None])
+        families["all locations", "whitened"] = _Family(rows.axes[None], terms=d)
         families["all correlations", "scores"] = _Family(rows.products[None])
     if d > 4:  # Thresholds suit a change in some of many columns.
-        families["all locations", "some"] = _Family(rows.scores[0][None], excess=lambda z: xp.abs(z) - 1)
-        families["all spreads", "some wider"] = _Family(rows.squares[1][None], excess=lambda z: z - 0.5)
-        families["all spreads", "some narrower"] = _Family(rows.squares[1][None], excess=lambda z: -z - 0.5)
+        families["all spreads", "some wider"] = _Family(rows.squares[None], excess=lambda z: z - 0.5)
+        families["all spreads", "some narrower"] = _Family(rows.squares[None], excess=lambda z: -z - 0.5)
     return families
 
 
@@ -167,7 +145,7 @@ def _densities(data: Deviates, basis: Basis) -> tuple[Array, Array]:
     weights = xp.where((indices(components) < basis.landmark_count)[None], falling, 0)
     sums = matmul(weights, data.spectra**2).reshape(-1, data.z.shape[1])
     # The degrees of freedom are those of the chi-square law with the same skewness (Pearson, 1959).
-    return sums, xp.tile((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2, len(_KERNEL_WIDTHS))
+    return sums, xp.tile((weights**2).sum(1) ** 3 / (weights**3).sum(1) ** 2, len(data.spectra))
 
 
 def _log_shares(families: dict[Name, _Family], places: dict[Name, np.ndarray], shares: Shares) -> Array:

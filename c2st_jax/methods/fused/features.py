@@ -1,9 +1,9 @@
 """The features whose means the fused test compares.
 
-`fit_basis` learns what the features need from the pooled rows: ranks and scales, spikes and gaps among each column's
-values, principal axes, which columns to multiply, and landmarks for the kernels. `featurise` then maps any rows to one
-matrix, and `feature_rows` says where each feature lies in it. Nothing here looks at which sample a row came from, so
-the thresholds and counts, all of which are heuristics, change the power and never the level.
+`fit_basis` learns what the features need from the pooled rows: ranks and scales, gaps among each column's values,
+principal axes, which columns to look at closely or to multiply, and landmarks for the kernels. `featurise` then maps
+any rows to one matrix, and `feature_rows` says where each feature lies in it. Nothing here looks at which sample a row
+came from, so the thresholds and counts, all of which are heuristics, change the power and never the level.
 """
 
 import functools
@@ -26,9 +26,8 @@ from c2st_jax.numerics.scaling import PROBE_ROWS, Scaler, fit_resistant_scaler, 
 
 Block = TypeVar("Block", Array, np.ndarray)
 
-# A spike is a value far commoner than its neighbours. Each column has two, which are sought among its quantiles.
-_SPIKES = 2
-_SPIKE_CANDIDATES = 128
+# Every column's location and spread are compared, and all the rest for at most this many.
+MOST_DETAILED = 32
 # A gap is sought among this many of the lowest values of a column, and of the highest.
 _OUTER_ROWS = 32
 # Beyond this many standard deviations a value is far, and counts by its logarithm.
@@ -37,12 +36,12 @@ _FAR = 3.0
 _MOST_FULLY_PAIRED = 64
 _MOST_PAIRED = 2048
 _MOST_FULLY_TRIPLED = 12
-_MOST_TRIPLED = 64
 _SCREENED_ROWS = 512  # This many rows choose the triples.
-# With more columns than this, only the leading axes are whitened.
+# With more columns than the first count, only the second count of leading axes are whitened.
 _MOST_WHITENED = 512
-LEADING_AXES = 64
-# Each kernel's bandwidth is a fixed part of the distance within which this share of the pairs of rows lie.
+_APPROXIMATE_AXES = 64
+_SPREAD_AXES = 8
+# The kernels' bandwidths are fixed parts of the distances within which the last two shares of the pairs of rows lie.
 PAIR_SHARES = np.array([0.006, 0.1, 0.4], np.float32)
 _BANDWIDTH_FACTOR = 0.7
 
@@ -54,11 +53,11 @@ class Basis(NamedTuple):
     reference_count: Count
     scaler: Scaler
     rescaler: Scaler
-    moments: Array  # (2, d): the third and fourth, in coordinates
-    spikes: Array  # (spikes, d): sort keys
+    kurtosis: Array  # (d,): in coordinates
     has_ties: Array  # (d,)
     gap_middles: Array  # (2, d): of the widest gap among the lowest values, and among the highest
     gap_sizes: Array  # (2, d)
+    detailed: Array  # the columns that get every statistic
     two_valued: Array  # (d,)
     category: Array  # (d,): a number that the indicators of one category share
     axes: Array  # (d, axes): principal axes, scaled to unit variance
@@ -66,28 +65,31 @@ class Basis(NamedTuple):
     triples: Array  # (3, triples of columns)
     landmarks: Array  # (landmarks, d): in coordinates, padded with copies of the first
     landmark_count: Count
+    landmark_spacings: Array
+    distances: Array  # at the `PAIR_SHARES`
     bandwidths: Array
     kernel_means: Array  # (bandwidths, landmarks)
     remoteness_scaler: Scaler
-    usual_radii: Array  # partly whitened, scaled, and padded with infinities
+    usual_radii: Array  # scaled, and padded with infinities
 
 
 class Features(NamedTuple, Generic[Block]):
     """These are the blocks of the feature matrix, in order. They hold either values or row numbers in the matrix."""
 
-    marks: Block  # (marks, d, ...): tied, at each spike, past the low and the high gap, and far out
-    squares: Block  # (2, d, ...): of each column's normal score, and of its value
-    axis_spreads: Block  # (leading axes, ...): the squared position along each principal axis
-    scores: Block  # (5, d, ...): the `_profile` of the normal score
-    values: Block  # (1 or 2, d, ...): each column, and what the others do not predict of it
-    ties: Block  # (d, ...): the log of how many pooled rows share the value
-    waves: Block  # (d, waves, ...): cosines of the rank
+    marks: Block  # (4, detailed, ...): tied, past the low and the high gap, and far out
+    squares: Block  # (d, ...): of each column's value
+    score_squares: Block  # (detailed, ...)
+    axis_squares: Block  # (leading axes, ...)
+    scores: Block  # (d, ...): normal scores
+    residuals: Block  # (detailed, ...): what the other columns do not predict
+    skews: Block  # (detailed, ...): the third Hermite polynomial of the normal score
+    waves: Block  # (detailed, waves, ...): cosines of the rank
     products: Block  # (pairs, ...): products of normal scores
     interactions: Block  # (pairs, order, order, ...): products of waves
     triples: Block  # (triples, ...): products of first waves
     axes: Block  # (axes, ...): the position along each principal axis
-    remoteness: Block  # (4, lengths, ...): each length, its two tails and its square
-    radius_rank: Block  # (1, ...): a cosine of the partly whitened radius's rank
+    totals: Block  # (3, ...): over the columns, of the scores, their squares, and the values' fourth Hermite polynomial
+    remoteness: Block  # (4, ...): the three lengths of `_remoteness`, and a cosine of the rank of the first
     kernels: Block  # (bandwidths, landmarks, ...)
 
 
@@ -107,26 +109,30 @@ def fit_basis(batch: Batch, reference: Array, count: Count, landmarks: int) -> B
     centres, probe = points[:landmarks], points[: 2 * landmarks]
     landmark_count, probed = least(count, len(centres)), least(count, len(probe))
     centres = xp.where((indices(len(centres)) < landmark_count)[:, None], centres, centres[:1])
-    bandwidths = _BANDWIDTH_FACTOR * distance_quantiles(centres, landmark_count, PAIR_SHARES)
+    distances = distance_quantiles(centres, landmark_count, PAIR_SHARES)
+    bandwidths = _BANDWIDTH_FACTOR * distances[1 if batch.d <= MOST_DETAILED else 2 :]
     squared = squared_distances(centres, probe)
     is_probed = indices(len(probe)) < probed
-    lengths = _remoteness(axes, _softened(matmul(probe, axes).T), squared, count)
+    spacings = _neighbourhoods(squared[:, : len(centres)], landmark_count).spacings
+    lengths = _remoteness(axes, _softened(matmul(probe, axes).T), count, squared, landmark_count, spacings)
     usual = mean_of(lengths, probed)
     spread = xp.sqrt(mean_of((lengths - usual[None]) ** 2, probed))
     # The floor keeps a length that is constant but for rounding from being magnified.
-    remoteness_scaler = Scaler(usual, 1 / (spread + 0.01 * usual + 1e-3))
+    remoteness_scaler = Scaler(usual, 1 / (spread + 0.01 * xp.abs(usual) + 1e-3))
 
-    spikes, has_ties = _find_spikes(keys, count)
+    moments = xp.stack([points**2 * points, (points**2) ** 2]).sum(1) / as_float(count)
+    lag = FEWEST_TIED - 1
+    has_ties = ((keys[:, lag:] == keys[:, :-lag]) & (indices(keys.shape[1])[None, lag:] < count)).any(1)
     return Basis(
         sorted_keys=keys,
         reference_count=count,
         scaler=scaler,
         rescaler=rescaler,
-        moments=xp.stack([points**2 * points, (points**2) ** 2]).sum(1) / as_float(count),
-        spikes=spikes,
+        kurtosis=moments[1],
         has_ties=has_ties,
         gap_middles=gap_middles,
         gap_sizes=gap_sizes,
+        detailed=_least_normal(moments, has_ties, gap_sizes, two_valued),
         two_valued=two_valued,
         category=category,
         axes=axes,
@@ -134,6 +140,8 @@ def fit_basis(batch: Batch, reference: Array, count: Count, landmarks: int) -> B
         triples=_choose_triples(points, count, category),
         landmarks=centres,
         landmark_count=landmark_count,
+        landmark_spacings=spacings,
+        distances=distances,
         bandwidths=bandwidths,
         kernel_means=xp.where(is_probed[None, None], _kernels(squared, bandwidths), 0).sum(2) / as_float(probed),
         remoteness_scaler=remoteness_scaler,
@@ -167,22 +175,14 @@ def _widest_gaps(outer: Array) -> tuple[Array, Array]:
     return xp.where(widest, outer[:, 1:] + outer[:, :-1], 0).sum(1) / 2, sizes.max(1)
 
 
-def _find_spikes(keys: Array, count: Count) -> tuple[Array, Array]:
-    """Return the sorted (d, rows) keys whose ties most exceed their neighbours', and which columns have ties."""
-    candidates = keys[:, quotient((2 * indices(_SPIKE_CANDIDATES) + 1) * count, xp.int32(2 * _SPIKE_CANDIDATES))]
-    start, end = ranks.places_among(keys, candidates)
-    beside = xp.concatenate([xp.maximum(start - 1, 0), xp.minimum(end, count - 1)], axis=1)
-    first, last = ranks.places_among(keys, xp.take_along_axis(keys, beside, 1, mode="promise_in_bounds"))
-    size_below, size_above = xp.split(last - first, 2, axis=1)
-    size = as_float(end - start)
-    usual = as_float(xp.maximum(size_below * (start > 0), size_above * (end < count))) + 1
-    # This is the z-score of a difference of Poisson counts. Untied values come after all others, and taken ones last.
-    surprise = xp.where(size >= FEWEST_TIED, (size - usual) / xp.sqrt(size + usual), -1e3)
-    spikes = []
-    for _ in range(_SPIKES):
-        spikes.append(xp.take_along_axis(candidates, surprise.argmax(1)[:, None], 1, mode="promise_in_bounds"))
-        surprise = xp.where(candidates == spikes[-1], -1e4, surprise)
-    return xp.stack(spikes)[..., 0], (size >= FEWEST_TIED).any(1)
+def _least_normal(moments: Array, has_ties: Array, gap_sizes: Array, two_valued: Array) -> Array:
+    """Choose the detailed columns. A change of shape, ties or strays in one sample shows in the pooled rows too."""
+    if len(has_ties) <= MOST_DETAILED:
+        return indices(len(has_ties))
+    skewness, kurtosis = moments
+    oddness = xp.abs(skewness) + xp.abs(xp.log(kurtosis / 3 + 1e-6)) + as_float(has_ties) + gap_sizes.max(0) / 4
+    # The mean says all that there is to say of a column with two values.
+    return xp.argsort(xp.where(two_valued, 0, -oddness), stable=True)[:MOST_DETAILED].astype(xp.int32)
 
 
 def category_numbers(reference: Array, count: Count, low: Array, high: Array) -> tuple[Array, Array]:
@@ -199,12 +199,16 @@ def _whitening_axes(points: Array, count: Count) -> Array:
     """Return the principal axes, leading first, over their standard deviations. Those of mere rounding are zero."""
     if points.shape[1] > _MOST_WHITENED:
         # One power iteration, from the first rows, gives a nearly orthonormal span close to the leading axes.
-        span = matmul(points.T, matmul(points, points[:LEADING_AXES].T))
+        span = matmul(points.T, matmul(points, points[:_APPROXIMATE_AXES].T))
         span = span / (xp.linalg.norm(span, axis=0, keepdims=True) + 1e-30)
         span = matmul(span, whitener(matmul(span.T, span) + 1e-4 * xp.eye(span.shape[1], dtype=xp.float32)).T)
         return matmul(span, _whitening_axes(matmul(points, span), count))
-    variances, axes = principal_axes(points * lax.rsqrt(as_float(count)))
-    return (axes * xp.where(variances > 1e-5 * variances[-1], lax.rsqrt(variances), 0)[None])[:, ::-1]
+    points = points * lax.rsqrt(as_float(count))
+    # With fewer rows than columns, the rows' own principal axes give the same result for less work.
+    is_wide = _APPROXIMATE_AXES <= len(points) < points.shape[1]
+    variances, axes = principal_axes(points.T if is_wide else points)
+    gains = xp.where(variances > 1e-5 * variances[-1], lax.rsqrt(variances), 0)[None]
+    return (matmul(points.T, axes * gains**2) if is_wide else axes * gains)[:, ::-1]
 
 
 def _combinations(d: int, size: int) -> np.ndarray:
@@ -225,7 +229,7 @@ def _choose_pairs(points: Array, category: Array) -> Array:
 def _choose_triples(points: Array, count: Count, category: Array) -> Array:
     """Return (3, triples) columns. Each column is joined to the pair whose product of signs best predicts its own."""
     d = points.shape[1]
-    if not _MOST_FULLY_TRIPLED < d <= _MOST_TRIPLED:
+    if not _MOST_FULLY_TRIPLED < d <= MOST_DETAILED:
         return xp.asarray(_combinations(d if d <= _MOST_FULLY_TRIPLED else 0, 3))
     signs = xp.clip(2 * points[:_SCREENED_ROWS], -1, 1)
     count = least(count, _SCREENED_ROWS)
@@ -254,19 +258,17 @@ def feature_rows(basis: Basis) -> Features[np.ndarray]:
 
 
 def feature_count(d: int, landmarks: int) -> int:
-    """Bound the number of features. Besides its waves each column has at most 18, and the remoteness has 13."""
+    """Bound the number of features. A column has 3 with its axis, a detailed one 7 more and its waves, and a row 15."""
     joint = 0
     if d <= _MOST_PAIRED:
         joint += (math.comb(d, 2) if d <= _MOST_FULLY_PAIRED else d) * (1 + _interaction_order(d) ** 2)
-    if d <= _MOST_TRIPLED:
+    if d <= MOST_DETAILED:
         joint += math.comb(d, 3) if d <= _MOST_FULLY_TRIPLED else d
-    return d * (18 + _wave_count(d)) + joint + len(PAIR_SHARES) * landmarks + 13
+    return 3 * d + min(d, MOST_DETAILED) * (7 + _wave_count(d)) + joint + 2 * landmarks + 15
 
 
 def _wave_count(d: int) -> int:
-    if d <= 4:
-        return 16
-    return 8 if d <= 32 else 4
+    return max(_interaction_order(d), 4)
 
 
 def _interaction_order(d: int) -> int:
@@ -285,40 +287,46 @@ def coordinates(basis: Basis, rows: Array) -> Array:
 def _blocks(basis: Basis, rows: Array) -> Features[Array]:
     d = rows.shape[1]
     first, second = basis.pairs
-    keys = ranks.sort_keys(rows.T)
-    start, end = ranks.places_among(basis.sorted_keys, keys)
+
+    def detailed(of_columns: Array) -> Array:
+        return of_columns if d <= MOST_DETAILED else at(of_columns, basis.detailed)
+
+    start, end = ranks.places_among(basis.sorted_keys, ranks.sort_keys(rows.T))
     midranks = ranks.midranks_of(start, end, basis.reference_count)
     normal = ranks.normal_scores(midranks)
-    waves = ranks.rank_cosines(midranks, _wave_count(d))
-    slow_waves = waves[:, : _interaction_order(d)]
+    waves = ranks.rank_cosines(detailed(midranks), _wave_count(d))
+    order = _interaction_order(d)
+    left, right = (at(waves[:, :order], columns if order else columns[:0]) for columns in basis.pairs)
     central = _softened(basis.scaler(rows))
     points = basis.rescaler(central)
+    squares, central, scores = points.T**2, detailed(central.T), detailed(normal)
+    low_gaps, high_gaps = detailed(basis.gap_middles.T).T[..., None]
+    marks = [detailed(end - start) >= FEWEST_TIED, central < low_gaps, central > high_gaps, xp.abs(central) > _FAR]
     along = _softened(matmul(points, basis.axes).T)
-    values = [points.T]
-    if 1 < d <= _MOST_WHITENED:
-        # A row of the inverse covariance gives a column's residual on the others, here at unit variance.
-        values.append(matmul(basis.axes * lax.rsqrt((basis.axes**2).sum(1, keepdims=True) + 1e-12), along))
+    # A row of the inverse covariance gives a column's residual on the others, here at unit variance.
+    inverse = detailed(basis.axes)
+    residuals = matmul(inverse * lax.rsqrt((inverse**2).sum(1, keepdims=True) + 1e-12), along)
     squared = squared_distances(basis.landmarks, points)
     is_landmark = (indices(len(squared)) < basis.landmark_count)[None, :, None]
-    lengths = basis.remoteness_scaler(_remoteness(basis.axes, along, squared, basis.reference_count)).T
-    if d == 1:  # The column's own features say all that its remoteness would.
-        lengths = lengths[:0]
-    soft = _softened(lengths)
-    # A wave has variance 1/2, so a product of k waves is multiplied by 2^(k/2).
+    lengths = basis.remoteness_scaler(
+        _remoteness(basis.axes, along, basis.reference_count, squared, basis.landmark_count, basis.landmark_spacings)
+    ).T
+    # The constants give normal values a variance near 1. A wave's is 1/2, so k of them are multiplied by 2^(k/2).
     return Features(
-        marks=_marks(basis, keys, end - start, central.T),
-        squares=xp.stack([normal, points.T]) ** 2,
-        axis_spreads=along[:LEADING_AXES] ** 2,
-        scores=_profile(normal),
-        values=xp.stack(values),
-        ties=xp.log(as_float(xp.maximum(end - start, 2)) / 2),
+        marks=as_float(xp.stack(marks)),
+        squares=squares,
+        score_squares=scores**2,
+        axis_squares=along[:_SPREAD_AXES] ** 2,
+        scores=normal,
+        residuals=residuals,
+        skews=0.4 * scores * (scores**2 - 3),
         waves=waves,
         products=normal[first] * normal[second],
-        interactions=2 * slow_waves[first][:, :, None] * slow_waves[second][:, None],
+        interactions=2 * left[:, :, None] * right[:, None],
         triples=8**0.5 * functools.reduce(xp.multiply, (at(waves[:, 0], columns) for columns in basis.triples)),
         axes=along,
-        remoteness=xp.stack([soft, *_tails(soft), soft**2 - 1]),
-        radius_rank=ranks.rank_cosines(_blurred_ranks(basis, lengths[:1]) if d > 1 else lengths, 1)[:, 0],
+        totals=xp.stack([terms.sum(0) for terms in (normal, normal**2 - 1, 0.2 * ((squares - 3) ** 2 - 6))]) / d**0.5,
+        remoteness=xp.concatenate([_softened(lengths), ranks.rank_cosines(_blurred_ranks(basis, lengths[:1]), 1)[0]]),
         kernels=xp.where(is_landmark, _kernels(squared, basis.bandwidths) - basis.kernel_means[..., None], 0),
     )
 
@@ -328,37 +336,42 @@ def _softened(values: Array) -> Array:
     return xp.where(size > 1, xp.sign(values) * _FAR * (1 + xp.log(xp.maximum(size, 1))), values)
 
 
-def _marks(basis: Basis, keys: Array, ties: Array, values: Array) -> Array:
-    marks = [ties >= FEWEST_TIED]
-    marks += [(keys == spike[:, None]) & (ties >= FEWEST_TIED) for spike in basis.spikes]
-    marks += [values < basis.gap_middles[0, :, None], values > basis.gap_middles[1, :, None], xp.abs(values) > _FAR]
-    return as_float(xp.stack(marks))
-
-
-def _tails(values: Array) -> list[Array]:
-    """Return the excesses over 1.5 and under -1.5. The constants roughly standardise those of normal values."""
-    return [xp.maximum(side * values - 1.5, 0) * 7 - 0.2 for side in (1, -1)]
-
-
-def _profile(values: Array) -> Array:
-    """Return the location, two tails, skewness and kurtosis of roughly standard normal values."""
-    squares = values**2
-    # The last two are the third and fourth Hermite polynomials, over about the roots of 3! and 4!.
-    return xp.stack([values, *_tails(values), 0.4 * values * (squares - 3), 0.2 * ((squares - 3) ** 2 - 6)])
-
-
 def _kernels(squared: Array, bandwidths: Array) -> Array:
     return xp.exp(-0.5 * squared[None] / bandwidths[:, None, None] ** 2)
 
 
-def _remoteness(axes: Array, along: Array, squared: Array, count: Count) -> Array:
-    """Return (rows, 3) lengths: the radius, partly and wholly whitened, and the distance to the nearest landmark."""
-    nearest = xp.where(squared > 0, squared, squared.max(0, keepdims=True)).min(0)  # No landmark is its own nearest.
-    # With few rows for the columns, the small variances are mostly noise, so partial whitening adds 2 d / count.
+class _Neighbourhoods(NamedTuple):
+    nearest: Array  # each row's squared distance to its nearest landmark
+    weights: Array  # (landmarks, rows): these sum to 1, and favour the landmarks that are about as near as that one
+    spacings: Array  # the log of the weighted mean of the squared distances
+
+
+def _neighbourhoods(squared: Array, landmark_count: Count) -> _Neighbourhoods:
+    """Summarise the (landmarks, rows) squared distances. No landmark is its own neighbour."""
+    is_other = (squared > 0) & (indices(len(squared)) < landmark_count)[:, None]
+    nearest = xp.where(is_other, squared, squared.max(0, keepdims=True)).min(0) + 1e-6
+    # The eighth power spreads the weight over a whole cluster in many dimensions, and over a few rows in a plane.
+    ratios = xp.where(is_other, xp.maximum(nearest[None] / (squared + 1e-6), 1e-2), 0)
+    weights = ((ratios**2) ** 2) ** 2
+    weights = weights / (weights.sum(0, keepdims=True) + 1e-30)
+    return _Neighbourhoods(nearest, weights, xp.log((weights * squared).sum(0) + 1e-6))
+
+
+def _remoteness(
+    axes: Array, along: Array, count: Count, squared: Array, landmark_count: Count, landmark_spacings: Array
+) -> Array:
+    """Return (rows, 3) lengths: the radius, the distance to the nearest landmark, and the relative spacing.
+
+    The last is a row's spacing less that of its neighbours, as in the local outlier factor (Breunig et al., 2000). It
+    sees a change of scale within clusters, whatever their places and their spreads.
+    """
+    near = _neighbourhoods(squared, landmark_count)
+    # With few rows for the columns, the small variances are mostly noise, so the whitening adds 2 d / count to them.
     shrinkage = 1 / (1 + 2 * len(axes) / as_float(count) * (axes**2).sum(0))
-    lengths = [(shrinkage[:, None] * along**2).sum(0), (along**2).sum(0), nearest]
+    squares = (shrinkage[:, None] * along**2).sum(0) + 1e-6, near.nearest
     # The cube root makes a squared length nearly normal (Wilson and Hilferty, 1931).
-    return xp.exp(xp.log(xp.stack(lengths, axis=1) + 1e-6) / 3)
+    roots = [xp.exp(xp.log(square) / 3) for square in squares]
+    return xp.stack([*roots, near.spacings - matmul(landmark_spacings, near.weights)], axis=1)
 
 
 def _blurred_ranks(basis: Basis, lengths: Array) -> Array:

@@ -22,7 +22,7 @@ from c2st_jax.core.primitives import at, map_together, matmul
 from c2st_jax.core.random import choose, subkeys
 from c2st_jax.core.runners import lax, nn, on_numpy, special, xp
 from c2st_jax.core.sizes import Count, as_float, ceil_div, indices, round_up
-from c2st_jax.methods.fused.features import Basis, Features, coordinates, featurise
+from c2st_jax.methods.fused.features import MOST_DETAILED, Basis, Features, coordinates, featurise
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.linear import eigh
 from c2st_jax.numerics.permutations import Relabelled, fold_relabellings
@@ -36,8 +36,8 @@ _CPU_BLOCK_ROWS = 512
 _TILE_ROWS = 128
 _BITS = 10
 _MOST_AXES = 3
-# Each kernel's squared width is in typical squared distances to the nearest row: about 3 and 15 neighbours in a plane.
-NEIGHBOUR_WIDTHS = {"nearest": 5.0, "near": 25.0}
+# The kernel's squared width is in typical squared distances to the nearest row. It spans about 3 neighbours in a plane.
+_NEIGHBOUR_WIDTH = 5.0
 # More strata than this share their sums, and so do more columns. That bounds the work.
 BINS = 16
 MOST_COLUMNS = 32
@@ -71,9 +71,10 @@ class Gaps(NamedTuple):
     pooled: Moments
     within: Array  # each feature's variance over the rows of x, averaged with that over y
     units: tuple[Array, Array]  # of x and of y
+    freedom: Array  # the units, less one for each stratum
     whiteners: Array
     clarities: Array  # of each whitened axis: 1, falling to 0 where its variance is only rounding
-    neighbours: Array  # quadratic forms, with no rows when the data come in groups
+    neighbours: Array  # one row of a quadratic form, or none for groups and for many columns
     stratified: bool  # whether the gaps are within strata, and so vary less than the units do
     by_stratum: Array | None  # `_sums_by_stratum` at unit variance, if there are strata
     draws: Size  # the real relabellings
@@ -85,7 +86,8 @@ class Gaps(NamedTuple):
             spectra = _at_unit_variance(spectra, self.draws) * self.clarities[..., None]
         # The feature matrix holds the marks, then the squares, and then all the others.
         squares, others = layout.squares.min(), layout.scores.min()
-        parts = {_mark_deviates: np.s_[:squares], _square_deviates: np.s_[squares:others], _deviates: np.s_[others:]}
+        plain = functools.partial(_deviates, freedom=self.freedom)
+        parts = {_mark_deviates: np.s_[:squares], _square_deviates: np.s_[squares:others], plain: np.s_[others:]}
         z = [form(gaps[i], Moments(*(a[i] for a in self.pooled)), *self.units) for form, i in parts.items()]
         joined = xp.concatenate(lax.optimization_barrier(z))
         return Deviates(lax.optimization_barrier(joined), spectra, self.neighbours, self.draws)
@@ -95,7 +97,7 @@ class _Sums(NamedTuple):
     in_x: Array  # (features, relabellings): over the units that count as x, or of the contrast within strata
     powers: Array  # (3, features): the first three
     products: Array  # (bandwidths, landmarks, landmarks): of the kernels
-    neighbours: Array  # (widths, relabellings)
+    neighbours: Array  # (1 or 0, relabellings)
     squares: Array  # (features, 2): of the rows themselves, in x and in y
     by_stratum: Array | None
 
@@ -119,7 +121,8 @@ def measure_gaps(key: Array, basis: Basis, layout: Features[np.ndarray], batch: 
     neighbours, by_stratum = sums.neighbours / strata.information, sums.by_stratum
     if by_stratum is not None:
         by_stratum = _at_unit_variance(by_stratum * lax.rsqrt(strata.information + 1), permutations + 1)
-    return Gaps(gaps, pooled, within, (x_units, y_units), *axes, neighbours, stratified, by_stratum, permutations + 1)
+    counts = (x_units, y_units), xp.maximum(total - strata.number, 1)
+    return Gaps(gaps, pooled, within, *counts, *axes, neighbours, stratified, by_stratum, permutations + 1)
 
 
 def _add_up(
@@ -130,7 +133,8 @@ def _add_up(
     groups, count = batch.rows.reshape(-1, group, batch.d), batch.total // group
     # In random order, neither rounding nor a tie can tell a row's sample.
     order = choose(order_key, count, len(groups))
-    if group == 1:
+    has_neighbours = group == 1 and batch.d <= MOST_DETAILED
+    if has_neighbours:
         order = at(order, _spatial_order(basis, at(batch.rows, order), count))
 
     def of_units(of_rows: Array, real: Array) -> Array:
@@ -148,8 +152,8 @@ def _add_up(
         neighbours, by_stratum = sums.neighbours, sums.by_stratum
         if by_stratum is not None:
             by_stratum = by_stratum + _sums_by_stratum(features, layout, block_strata.numbers, contrast)
-        if group == 1:
-            neighbours = neighbours + _neighbour_forms(coordinates(basis, rows), contrast, real)
+        if has_neighbours:
+            neighbours = neighbours + _neighbour_form(coordinates(basis, rows), contrast, real)[None]
         return _Sums(
             in_x=sums.in_x + matmul(features, contrast if batch.design.stratified else labels),
             powers=sums.powers + xp.stack([power.sum(1) for power in (features, squared, squared * features)]),
@@ -165,7 +169,7 @@ def _add_up(
         in_x=zeros((features, draws)),
         powers=zeros((3, features)),
         products=zeros((*kernel_shape, kernel_shape[1])),
-        neighbours=zeros((len(NEIGHBOUR_WIDTHS) if group == 1 else 0, draws)),
+        neighbours=zeros((int(has_neighbours), draws)),
         squares=zeros((features, 2)),
         by_stratum=zeros((2, min(batch.d, MOST_COLUMNS), BINS, draws)) if batch.design.large_strata else None,
     )
@@ -217,23 +221,22 @@ def _spatial_order(basis: Basis, rows: Array, count: Count) -> Array:
     return xp.argsort(xp.where(indices(len(rows)) < count, codes, 2**30), stable=True)
 
 
-def _neighbour_forms(points: Array, contrast: Array, real: Array) -> Array:
-    """Return c'Kc within tiles of consecutive points, as (widths, relabellings). The contrast c is 0 in the padding."""
-    widths = np.array(list(NEIGHBOUR_WIDTHS.values()), np.float32)[:, None, None]
+def _neighbour_form(points: Array, contrast: Array, real: Array) -> Array:
+    """Return c'Kc within tiles of consecutive points, for each relabelling. The contrast c is 0 in the padding."""
 
     def of_tile(points: Array, contrast: Array, real: Array) -> Array:
         squared = squared_distances(points, points)
         nearest = xp.where((squared > 0) & (real[None] > 0), squared, 1e6).min(1)
         typical = xp.exp((xp.log(nearest) * real).sum() / xp.maximum(real.sum(), 1))
-        return (matmul(xp.exp(-squared[None] / (widths * typical)), contrast) * contrast[None]).sum(1)
+        return (matmul(xp.exp(-squared / (_NEIGHBOUR_WIDTH * typical)), contrast) * contrast).sum(0)
 
     return map_together(of_tile, *(in_blocks(values, _TILE_ROWS) for values in (points, contrast, real))).sum(0)
 
 
 def _sums_by_stratum(features: Array, layout: Features[np.ndarray], strata: Array, contrast: Array) -> Array:
-    """Return a block's (2, columns, bins, relabellings) sums of the contrast times each normal score and its square."""
-    d = layout.scores.shape[1]
-    columns, values = min(d, MOST_COLUMNS), features[np.stack([layout.scores[0], layout.squares[0]], axis=1)]
+    """Return a block's (2, columns, bins, relabellings) sums of the contrast times each score and squared value."""
+    d = len(layout.scores)
+    columns, values = min(d, MOST_COLUMNS), features[np.c_[layout.scores, layout.squares]]
     values = pad_rows(values, round_up(d, columns)).reshape(-1, columns, 2, len(strata)).sum(0)
     in_bin = indices(BINS)[:, None] == strata[None] % BINS
     binned = xp.where(in_bin, values.swapaxes(0, 1)[:, :, None], 0)
@@ -260,10 +263,16 @@ def gap_scale(n: Array, m: Array) -> Array:
     return xp.sqrt((n + m - 1) / (n * m))
 
 
-def _deviates(gaps: Array, moments: Moments, n: Array, m: Array) -> Array:
-    """Use the form of Bernstein's bound, which shortens the long tail that unequal sizes give to a skewed feature."""
+def _deviates(gaps: Array, moments: Moments, n: Array, m: Array, freedom: Array) -> Array:
+    """Correct the z-score for skew and for few rows.
+
+    The form of Bernstein's bound shortens the long tail that unequal sizes give to a skewed feature. And a z-score of
+    the pooled variance cannot pass the root of the degrees of freedom, however far apart the samples are. So its square
+    is drawn out to about -freedom log(1 - r^2), the likelihood ratio of the t test.
+    """
     z = gaps * lax.rsqrt(moments.variance)
-    return z * lax.rsqrt(1 + xp.maximum(_skewness_of_gap(moments, n, m) * z, 0) / 3)
+    explained = xp.minimum(z**2 / freedom, 1)
+    return z * lax.rsqrt(1 - explained / 2 + xp.maximum(_skewness_of_gap(moments, n, m) * z, 0) / 3)
 
 
 def _mark_deviates(gaps: Array, moments: Moments, n: Array, m: Array) -> Array:

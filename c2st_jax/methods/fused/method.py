@@ -21,7 +21,6 @@ from c2st_jax.core.padded import Size, mean_along
 from c2st_jax.core.primitives import at, gradient, matmul
 from c2st_jax.core.protocols import Finding
 from c2st_jax.core.random import subkeys
-from c2st_jax.core.rescaling import Rescaling
 from c2st_jax.core.runners import special, xp
 from c2st_jax.core.sizes import Count, as_float, indices
 from c2st_jax.kit.base import ResamplingMethod, report, row_counts, without_gradient
@@ -37,7 +36,7 @@ from c2st_jax.methods.fused.gaps import (
     measure_gaps,
     uneven_evidence,
 )
-from c2st_jax.methods.fused.weights import KINDS, Shares, Traits, favouring_means, log_weights, traits_and_shares
+from c2st_jax.methods.fused.weights import KINDS, Shares, Traits, log_weights, traits_and_shares
 from c2st_jax.numerics.distances import squared_distances
 from c2st_jax.numerics.permutations import contrasting, draw_rows, over_samples, resampled_pvalue
 from c2st_jax.numerics.scaling import aligned
@@ -74,7 +73,6 @@ class Survey(NamedTuple):
     deviates: Deviates
     traits: Traits
     shares: Shares
-    favours_means: bool
 
     def with_observed(self, observed: Array) -> Self:
         """Return the survey that these gaps would give, beside the same relabellings."""
@@ -86,8 +84,7 @@ class Survey(NamedTuple):
 
     def weighted(self) -> Members:
         members = self.unweighted()
-        weights = log_weights(members.names, len(self.layout.waves), self.traits)
-        weights = at(favouring_means(weights, members.names) if self.favours_means else weights, members.statistic)
+        weights = at(log_weights(members.names, len(self.layout.scores), self.traits), members.statistic)
         return members._replace(evidence=members.evidence + weights[:, None], log_shares=members.log_shares + weights)
 
 
@@ -96,8 +93,8 @@ class Fused(ResamplingMethod):
     """The default test, `auto`: many families of statistics, fused into one and calibrated by permutation.
 
     The families look at each feature's location, spread, tails, shape, ties and stray rows, at pairs and triples
-    of features, at principal axes, at how far out and how isolated the rows are, at near neighbours, and at the
-    density. Each gives a rough p-value p_k, and with fitted weights w_k the statistic is about
+    of features, at all the features together, at how far out and how isolated the rows are, at near neighbours, and
+    at the density. Each gives a rough p-value p_k, and with fitted weights w_k the statistic is about
 
         log sum_k (w_k / p_k),
 
@@ -120,7 +117,7 @@ class Fused(ResamplingMethod):
     """
 
     title = "the fused test"
-    revision = 3
+    revision = 4
     compile_seconds = 5.0
     schemes = ALL_SCHEMES
 
@@ -144,9 +141,6 @@ class Fused(ResamplingMethod):
     def for_witness(self, shape: Shape) -> Self:
         return dataclasses.replace(self, explains=True, permutations=199)  # The draws also scale the families.
 
-    def restore(self, details: Details, units: Rescaling) -> Details:
-        return details | {"region": units.to_user(details["region"])} if "region" in details else details
-
     def score(self, model: FusedWitness, rows: Array, count: Count | None = None) -> Array:
         """Return the mix of features along which the evidence grows fastest, plus a smooth log density ratio.
 
@@ -165,7 +159,7 @@ class Fused(ResamplingMethod):
     def findings(self, details: Details, features: Sequence[Hashable]) -> list[Finding]:
         def where(kind: str, place: int) -> str:
             if kind in ("location", "spread", "tails", "shape", "ties", "outliers"):
-                return str(features[place % len(features)])
+                return str(features[place])
             if kind in ("correlation", "interaction", "three-way"):
                 partners = details["feature_triples" if kind == "three-way" else "feature_pairs"][:, place]
                 return " with ".join(str(features[i]) for i in sorted(partners))
@@ -174,9 +168,6 @@ class Fused(ResamplingMethod):
                 return "mostly " + ", ".join(str(features[i]) for i in _largest(loadings))
             if kind == "density":
                 return f"at a scale of {details['bandwidths'][place]:.2g} standard deviations"
-            if kind == "region":
-                telling = _largest(details["model"].basis.landmarks[place])
-                return "near " + ", ".join(f"{features[i]} = {details['region'][i]:.4g}" for i in telling)
             return "across the columns" if len(features) > 1 else str(features[0])
 
         uneven = np.asarray(details.get("uneven_shares", ()))
@@ -197,9 +188,7 @@ class Fused(ResamplingMethod):
         def survey(labelled: Batch) -> Survey:
             gaps = measure_gaps(null_key, basis, layout, labelled, self.permutations)
             traits, shares = traits_and_shares(basis, layout, gaps.pooled, *gaps.units)
-            return Survey(
-                chosen, basis, layout, gaps, gaps.deviates(layout), traits, shares, not batch.design.exchangeable
-            )
+            return Survey(chosen, basis, layout, gaps, gaps.deviates(layout), traits, shares)
 
         return survey
 
@@ -265,7 +254,6 @@ def _explanation(batch: Batch, survey: Survey, evidence: Array, effect: Array) -
         "bandwidths": basis.bandwidths,
         "feature_pairs": basis.pairs,
         "feature_triples": basis.triples,
-        "region": batch.rows[survey.chosen[places[KINDS.index("region")]]],
     }
 
 
@@ -279,7 +267,7 @@ def _by_kind(members: Members) -> tuple[Array, Array]:
     """Return each kind's share of the observed evidence, and its strongest place, or -1 where it is not in use."""
     kinds = np.array([KINDS.index(kind) for kind, _ in members.names])[members.statistic]
     evidence = xp.where(np.arange(len(KINDS))[:, None] == kinds[None], members.evidence[None, :, 0], -xp.inf)
-    places = xp.where(evidence.max(1) > UNUSED / 2, xp.asarray(members.place, xp.int32)[evidence.argmax(1)], -1)
+    places = xp.where(evidence.max(1) > UNUSED / 2, members.place[evidence.argmax(1)], -1)
     return xp.exp(evidence - special.logsumexp(evidence)).sum(1), places
 
 
@@ -290,7 +278,7 @@ def _effect_size(batch: Batch, survey: Survey) -> Array:
     gaps, layout = survey.gaps, survey.layout
     squares, squared_gaps = survey.deviates.z**2, (gaps.gaps[:, 0] * gap_scale(*gaps.units)) ** 2
     beyond_chance = _share_beyond_chance(squares[:, 0], squares.max(0), gaps.draws)
-    of_columns = (_squared_column_shifts(batch) * at(beyond_chance, layout.values[0])).max()
+    of_columns = (_squared_column_shifts(batch) * at(beyond_chance, layout.scores)).max()
     explained = beyond_chance * squared_gaps / (squared_gaps + 4 * gaps.within)
     of_axes = at(squares, layout.axes).sum(0)
     jointly = at(squared_gaps / gaps.within, layout.axes).sum() * _share_beyond_chance(of_axes[0], of_axes, gaps.draws)
