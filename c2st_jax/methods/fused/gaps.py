@@ -86,9 +86,9 @@ class Gaps(NamedTuple):
             spectra = _at_unit_variance(spectra, self.draws) * self.clarities[..., None]
         # The feature matrix holds the marks, then the squares, and then all the others.
         squares, others = layout.squares.min(), layout.scores.min()
-        plain = functools.partial(_deviates, freedom=self.freedom)
-        parts = {_mark_deviates: np.s_[:squares], _square_deviates: np.s_[squares:others], plain: np.s_[others:]}
-        z = [form(gaps[i], Moments(*(a[i] for a in self.pooled)), *self.units) for form, i in parts.items()]
+        parts = np.s_[:squares], np.s_[squares:others], np.s_[others:]
+        of_marks, of_squares, of_others = ((gaps[i], Moments(*(a[i] for a in self.pooled)), *self.units) for i in parts)
+        z = [_mark_deviates(*of_marks), _square_deviates(*of_squares), _deviates(*of_others, self.freedom)]
         joined = xp.concatenate(lax.optimization_barrier(z))
         return Deviates(lax.optimization_barrier(joined), spectra, self.neighbours, self.draws)
 
@@ -271,8 +271,8 @@ def _deviates(gaps: Array, moments: Moments, n: Array, m: Array, freedom: Array)
     is drawn out to about -freedom log(1 - r^2), the likelihood ratio of the t test.
     """
     z = gaps * lax.rsqrt(moments.variance)
-    explained = xp.minimum(z**2 / freedom, 1)
-    return z * lax.rsqrt(1 - explained / 2 + xp.maximum(_skewness_of_gap(moments, n, m) * z, 0) / 3)
+    within = xp.maximum(1 - z**2 / freedom / 2, 0.5)
+    return z * lax.rsqrt(within + xp.maximum(_skewness_of_gap(moments, n, m) * z, 0) / 3)
 
 
 def _mark_deviates(gaps: Array, moments: Moments, n: Array, m: Array) -> Array:
