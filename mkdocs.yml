@@ -57,6 +57,7 @@ nav:
       - docs/data.md
       - docs/designs.md
       - docs/methods.md
+      - docs/default-test.md
       - docs/modern-tests.md
       - docs/command-line.md
       - docs/files.md

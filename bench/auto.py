@@ -36,7 +36,7 @@ ONE_FEATURE_RIVALS = ("ks", "kuiper", "mann_whitney", "anderson_darling", "zhang
 
 
 @script.part("auto-suites", peers=("mlxtend",))
-def suites(run: Run, names: tuple[str, ...] = SUITES, trials: int = 200, seed: int = 0) -> None:
+def suites(run: Run, names: tuple[str, ...] = SUITES, trials: int = 200, seed: int = 1) -> None:
     """Run `auto` on the published suites. Each suite's rates are saved as a CSV file."""
     rows: list[Row] = []
     for name in names:
@@ -61,7 +61,7 @@ def suites(run: Run, names: tuple[str, ...] = SUITES, trials: int = 200, seed: i
 
 
 @script.part("auto-frames", peers=("lightgbm",))
-def frames(run: Run, trials: int = 100, seed: int = 0) -> None:
+def frames(run: Run, trials: int = 100, seed: int = 1) -> None:
     """Set `auto` against LightGBM and against tests of each column, on changes to a mixed frame."""
     rows = [
         {"Change": title} | run.cell(frame_powers, change, trials, seed, key=change)
@@ -71,14 +71,14 @@ def frames(run: Run, trials: int = 100, seed: int = 0) -> None:
 
 
 @script.part("auto-others")
-def others(run: Run, data: Path, trials: int = 400, seed: int = 0) -> None:
+def others(run: Run, data: Path, trials: int = 400, seed: int = 1) -> None:
     """Set `auto` against our other tests, on differences that the best of those finds about 65% of the time."""
     rows = [run.cell(against_rivals, case, trials, seed, key=index) for index, case in enumerate(differences(data))]
     run.table("auto-others", sorted(rows, key=lambda row: row["Gap"]))
 
 
 @script.part("auto-dense")
-def dense(run: Run, trials: int = 400, seed: int = 0) -> None:
+def dense(run: Run, trials: int = 400, seed: int = 1) -> None:
     """Do the same on small changes of every feature's mean or scale."""
     rows = [run.cell(against_rivals, case, trials, seed, key=index) for index, case in enumerate(dense_differences())]
     run.table("auto-dense", rows)

@@ -6,6 +6,7 @@ change alters them in place, at the strength `s`.
 """
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -156,6 +157,12 @@ def tails(rows, s):
     changed *= np.sqrt((df - rows.fixed.choice([0, min(2, df / 2)])) / rows.rng.chisquare(df, changed.shape))
 
 
+def some_tails(rows, s):
+    """A twentieth to a third of the features get Student's tails, which also widen them."""
+    changed = rows.z[:, : max(int(rows.z.shape[1] * rows.fixed.uniform(0.05, 0.3)), 1)]
+    changed *= np.sqrt((1 + 2 / s) / rows.rng.chisquare(1 + 2 / s, changed.shape))
+
+
 def skew(rows, s):
     changed = rows.z[:, rows.some()]
     bend = 0.3 * s
@@ -301,7 +308,16 @@ CHANGES = {
 LAWS = {law.__name__: law for law in _SMOOTH}
 # With 5 to 100 features, each of these is added three times, since the odds above make such dependence rare.
 _ADDED = [(table, correlation), (table, correlation), (table, segment), (table, shift), (normal, chain)]
-_BY_NAME = {change.__name__: change for change in (*CHANGES, chain)}
+# From 50 features, each of these is added once at each of the sizes.
+_ADDED_WIDE = [
+    (normal, some_tails),
+    (normal, some_tails),
+    (normal, scale),
+    (normal, dense_shift),
+    (elliptical, overall_scale),
+]
+_WIDE_SIZES = (110, 110), (60, 60), (100, 12), (12, 100)
+_BY_NAME = {change.__name__: change for change in (*CHANGES, chain, some_tails)}
 # Each number of features gets this many problems.
 FEATURES = {1: 150, 2: 110, 3: 40, 5: 50, 10: 90, 20: 70, 50: 90, 100: 80, 300: 60, 800: 40}
 _SIZES = {(20, 20): 1, (100, 12): 2, (50, 50): 2, (110, 110): 4, (250, 250): 3, (500, 500): 3, (800, 150): 1}
@@ -321,9 +337,11 @@ class Problem:
         """Plain shifts are what users try first. The other kinds here are commoner in practice than their odds say."""
         if self.change in ("shift", "dense_shift"):
             return 2 if self.law == "table" or (self.law == "normal" and self.d > 1) else 1
+        if self.change == "overall_scale" and self.law != "clusters" and self.d >= 5:
+            return 1.5
         if self.change == "proportions":
             return 2
-        return 3 if self.change in ("scale", "tails", "shift_and_scale") and self.d >= 100 else 1
+        return 3 if self.change in ("scale", "tails", "some_tails", "shift_and_scale") and self.d >= 100 else 1
 
     def sample(self, rng, strength):
         layout, for_law, for_change = (np.random.default_rng([self.seed, part]) for part in range(3))
@@ -369,3 +387,5 @@ def problems(d, seed):
     for law, change in _ADDED * 3 * (5 <= d <= 100):
         n = 250 if d > 20 else int(rng.choice([250, 500]))
         yield Problem(law.__name__, change.__name__, d, n, n, int(rng.integers(2**31)))
+    for (law, change), sizes in itertools.product(_ADDED_WIDE * (d >= 50), _WIDE_SIZES):
+        yield Problem(law.__name__, change.__name__, d, *sizes, int(rng.integers(2**31)))

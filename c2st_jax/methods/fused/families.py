@@ -94,7 +94,7 @@ def _singles(rows: Rows) -> dict[Name, _Family]:
     }
     if len(rows.scores) == 1:
         return families
-    locations, spreads, tails = rows.totals[:, None]
+    locations, spreads, kurtosis, tails = rows.totals[:, None]
     radius, nearest, spacing, radius_rank = rows.remoteness[:, None]
     return families | {
         ("location", "given the others"): _Family(rows.residuals, "detailed"),
@@ -103,6 +103,7 @@ def _singles(rows: Rows) -> dict[Name, _Family]:
         ("principal axes", "spread"): _Family(rows.axis_squares),
         ("all locations", "one way"): _Family(locations),
         ("all spreads", "one way"): _Family(spreads),
+        ("all spreads", "kurtosis"): _Family(kurtosis),
         ("all spreads", "tails"): _Family(tails),
         ("radius", "length"): _Family(radius),
         ("radius", "rank"): _Family(radius_rank),

@@ -88,7 +88,7 @@ class Features(NamedTuple, Generic[Block]):
     interactions: Block  # (pairs, order, order, ...): products of waves
     triples: Block  # (triples, ...): products of first waves
     axes: Block  # (axes, ...): the position along each principal axis
-    totals: Block  # (3, ...): over the columns, of the scores, their squares, and the values' fourth Hermite polynomial
+    totals: Block  # (4, ...): see `_totals`
     remoteness: Block  # (4, ...): the three lengths of `_remoteness`, and a cosine of the rank of the first
     kernels: Block  # (bandwidths, landmarks, ...)
 
@@ -258,13 +258,13 @@ def feature_rows(basis: Basis) -> Features[np.ndarray]:
 
 
 def feature_count(d: int, landmarks: int) -> int:
-    """Bound the number of features. A column has 3 with its axis, a detailed one 7 more and its waves, and a row 15."""
+    """Bound the number of features. A column has 3 with its axis, a detailed one 7 more and its waves, and a row 16."""
     joint = 0
     if d <= _MOST_PAIRED:
         joint += (math.comb(d, 2) if d <= _MOST_FULLY_PAIRED else d) * (1 + _interaction_order(d) ** 2)
     if d <= MOST_DETAILED:
         joint += math.comb(d, 3) if d <= _MOST_FULLY_TRIPLED else d
-    return 3 * d + min(d, MOST_DETAILED) * (7 + _wave_count(d)) + joint + 2 * landmarks + 15
+    return 3 * d + min(d, MOST_DETAILED) * (7 + _wave_count(d)) + joint + 2 * landmarks + 16
 
 
 def _wave_count(d: int) -> int:
@@ -325,7 +325,7 @@ def _blocks(basis: Basis, rows: Array) -> Features[Array]:
         interactions=2 * left[:, :, None] * right[:, None],
         triples=8**0.5 * functools.reduce(xp.multiply, (at(waves[:, 0], columns) for columns in basis.triples)),
         axes=along,
-        totals=xp.stack([terms.sum(0) for terms in (normal, normal**2 - 1, 0.2 * ((squares - 3) ** 2 - 6))]) / d**0.5,
+        totals=_totals(normal, squares),
         remoteness=xp.concatenate([_softened(lengths), ranks.rank_cosines(_blurred_ranks(basis, lengths[:1]), 1)[0]]),
         kernels=xp.where(is_landmark, _kernels(squared, basis.bandwidths) - basis.kernel_means[..., None], 0),
     )
@@ -334,6 +334,12 @@ def _blocks(basis: Basis, rows: Array) -> Features[Array]:
 def _softened(values: Array) -> Array:
     size = xp.abs(values) / _FAR
     return xp.where(size > 1, xp.sign(values) * _FAR * (1 + xp.log(xp.maximum(size, 1))), values)
+
+
+def _totals(scores: Array, squares: Array) -> Array:
+    """Return a row's location, spread and kurtosis over all the columns, and the log of its mean fourth power."""
+    means = [terms.mean(0) for terms in (scores, scores**2 - 1, 0.2 * ((squares - 3) ** 2 - 6))]
+    return xp.stack([*means, 0.4 * xp.log((1 + (squares**2).mean(0)) / 4)]) * len(scores) ** 0.5
 
 
 def _kernels(squared: Array, bandwidths: Array) -> Array:

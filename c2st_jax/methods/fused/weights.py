@@ -39,6 +39,7 @@ class Traits(NamedTuple):
     correlated: Array
     discrete: Array  # the share of the columns that have ties
     strays: Array
+    outlying: Array  # the tails are surely heavy, if only in a few columns
 
 
 class Shares(NamedTuple):
@@ -72,6 +73,8 @@ def traits_and_shares(
     tails = xp.log(basis.kurtosis / 3 + 1e-6)
     heavy, light = (xp.clip(xp.stack([tails / 0.7, tails / -0.5]), 0, 1) * _normalised(measured)).sum(1)
     strays = xp.minimum(basis.gap_sizes, 8) * measured[None]
+    # This is the z-score of the total excess kurtosis. That of one normal column has a variance of 24 over the rows.
+    excess = ((basis.kurtosis - 3) * measured).sum() * xp.sqrt(as_float(basis.reference_count) / (24 * d))
     traits = Traits(
         many_features=d / (n + m),
         heavy_tails=heavy,
@@ -80,6 +83,7 @@ def traits_and_shares(
         correlated=_standing_out(_salience(correlations), pairs, math.comb(d, 2)),
         discrete=(_normalised(columns) * basis.has_ties).sum(),
         strays=(strays.max() - 2.5) / 4,
+        outlying=excess / 8,
     )
     detailed = at(columns, basis.detailed)
     shares = Shares(
