@@ -83,7 +83,7 @@ def calibrate(run: Run, features: tuple[int, ...] = tuple(FEATURES), seed: int =
 
 
 @script.part()
-def fit(run: Run, features: tuple[int, ...] = tuple(FEATURES), seed: int = 31, steps: int = 2000) -> None:
+def fit(run: Run, features: tuple[int, ...] = tuple(FEATURES), seed: int = 31, steps: int = 8000) -> None:
     """Fit the weights, and show by how much the best other test then leads on those problems."""
     found = for_each(lambda d: run.cell(measure_all, calibrated(run, seed, d), key=d), features)
     cases = [case for d in features for case in calibrated(run, seed, d)]

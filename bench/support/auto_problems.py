@@ -163,6 +163,11 @@ def some_tails(rows, s):
     changed *= np.sqrt((1 + 2 / s) / rows.rng.chisquare(1 + 2 / s, changed.shape))
 
 
+def shared_tails(rows, s):
+    """Each row is stretched by a factor of its own, which leaves the covariance as it was."""
+    rows.z[:] *= np.exp(0.1 * s * rows.rng.normal(size=(len(rows.z), 1)) - (0.1 * s) ** 2)
+
+
 def skew(rows, s):
     changed = rows.z[:, rows.some()]
     bend = 0.3 * s
@@ -317,7 +322,7 @@ _ADDED_WIDE = [
     (elliptical, overall_scale),
 ]
 _WIDE_SIZES = (110, 110), (60, 60), (100, 12), (12, 100)
-_BY_NAME = {change.__name__: change for change in (*CHANGES, chain, some_tails)}
+_BY_NAME = {change.__name__: change for change in (*CHANGES, chain, some_tails, shared_tails)}
 # Each number of features gets this many problems.
 FEATURES = {1: 150, 2: 110, 3: 40, 5: 50, 10: 90, 20: 70, 50: 90, 100: 80, 300: 60, 800: 40}
 _SIZES = {(20, 20): 1, (100, 12): 2, (50, 50): 2, (110, 110): 4, (250, 250): 3, (500, 500): 3, (800, 150): 1}
@@ -389,3 +394,5 @@ def problems(d, seed):
         yield Problem(law.__name__, change.__name__, d, n, n, int(rng.integers(2**31)))
     for (law, change), sizes in itertools.product(_ADDED_WIDE * (d >= 50), _WIDE_SIZES):
         yield Problem(law.__name__, change.__name__, d, *sizes, int(rng.integers(2**31)))
+    for n in (50, 110) * (d >= 5):
+        yield Problem("normal", "shared_tails", d, n, n, int(rng.integers(2**31)))

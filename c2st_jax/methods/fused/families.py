@@ -106,6 +106,7 @@ def _singles(rows: Rows) -> dict[Name, _Family]:
         ("all spreads", "kurtosis"): _Family(kurtosis),
         ("all spreads", "tails"): _Family(tails),
         ("radius", "length"): _Family(radius),
+        ("radius", "spread"): _Family(rows.radius_square),
         ("radius", "rank"): _Family(radius_rank),
         ("isolation", "nearest"): _Family(nearest),
         ("isolation", "spacing"): _Family(spacing),

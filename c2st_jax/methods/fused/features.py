@@ -80,6 +80,7 @@ class Features(NamedTuple, Generic[Block]):
     squares: Block  # (d, ...): of each column's value
     score_squares: Block  # (detailed, ...)
     axis_squares: Block  # (leading axes, ...)
+    radius_square: Block  # (1, ...): of the standardised radius
     scores: Block  # (d, ...): normal scores
     residuals: Block  # (detailed, ...): what the other columns do not predict
     skews: Block  # (detailed, ...): the third Hermite polynomial of the normal score
@@ -258,13 +259,13 @@ def feature_rows(basis: Basis) -> Features[np.ndarray]:
 
 
 def feature_count(d: int, landmarks: int) -> int:
-    """Bound the number of features. A column has 3 with its axis, a detailed one 7 more and its waves, and a row 16."""
+    """Bound the number of features. A column has 3 with its axis, a detailed one 7 more and its waves, and a row 17."""
     joint = 0
     if d <= _MOST_PAIRED:
         joint += (math.comb(d, 2) if d <= _MOST_FULLY_PAIRED else d) * (1 + _interaction_order(d) ** 2)
     if d <= MOST_DETAILED:
         joint += math.comb(d, 3) if d <= _MOST_FULLY_TRIPLED else d
-    return 3 * d + min(d, MOST_DETAILED) * (7 + _wave_count(d)) + joint + 2 * landmarks + 16
+    return 3 * d + min(d, MOST_DETAILED) * (7 + _wave_count(d)) + joint + 2 * landmarks + 17
 
 
 def _wave_count(d: int) -> int:
@@ -317,6 +318,7 @@ def _blocks(basis: Basis, rows: Array) -> Features[Array]:
         squares=squares,
         score_squares=scores**2,
         axis_squares=along[:_SPREAD_AXES] ** 2,
+        radius_square=_softened(lengths[:1]) ** 2,
         scores=normal,
         residuals=residuals,
         skews=0.4 * scores * (scores**2 - 3),
