@@ -111,6 +111,10 @@ class PooledRows:
         """Return the same samples with other (capacity, features) values."""
         return dataclasses.replace(self, rows=zero_padding(rows, self.total))
 
+    def observed_only(self) -> Self:
+        """Return the same samples with a single relabelling, for a null that needs only the observed statistic."""
+        return dataclasses.replace(self, permutations=1)
+
     def between_samples(self, statistics: Callable[[Self], T]) -> T:
         """Do as `kit.between_samples`, which extends the statistics of two samples to several."""
         return between_samples(self.batch, lambda batch: statistics(dataclasses.replace(self, batch=batch)))

@@ -1,6 +1,5 @@
 """Chen and Qin's test of equal means, for any number of features and unequal covariances."""
 
-import dataclasses
 from typing import NamedTuple
 
 from jax import Array
@@ -56,8 +55,8 @@ class ChenQin(kit.DistanceMethod):
 
     def test(self, key: Array, batch: Batch) -> Outcome:
         pooled = self.pool(key, batch)
-        if self.null == "asymptotic":  # Only the observed labels are needed.
-            pooled = dataclasses.replace(pooled, permutations=1)
+        if self.null == "asymptotic":
+            pooled = pooled.observed_only()
         (n, m), count, is_x = pooled.sizes, batch.total // batch.group, pooled.labels()[:: batch.group]
         rows = kit.group_means(pooled.rows, batch.group)
         rows = kit.zero_padding(rows - kit.mean_of(rows, count)[None], count)

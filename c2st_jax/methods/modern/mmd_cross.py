@@ -1,7 +1,5 @@
 """The cross-MMD: a t test of the witness of one half of the rows, on the other half."""
 
-import dataclasses
-
 from jax import Array
 
 from c2st_jax import kit
@@ -65,8 +63,8 @@ class CrossMMD(kit.DistanceMethod):
             return kit.fold_blocks(add, xp.zeros(len(rows), xp.float32), first.total, size, first.capacity)
 
         values = kit.map_blocks(witness, tested.rows, _BLOCK_ROWS, second.total)
-        if self.null == "asymptotic":  # Only the observed labels are needed.
-            tested = dataclasses.replace(tested, permutations=1)
+        if self.null == "asymptotic":
+            tested = tested.observed_only()
         ratios = kit.studentised_gaps(tested, values, ddof=0, least_spread=1e-6)
         if self.null == "asymptotic":
             pvalue = kit.PValue.from_formula(kit.log_normal_tail(ratios.values[0]))

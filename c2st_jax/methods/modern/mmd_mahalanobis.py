@@ -1,7 +1,5 @@
 """The Mahalanobis MMD: several kernels' MMDs, weighed by the inverse of their null covariance."""
 
-import dataclasses
-
 import numpy as np
 from jax import Array
 
@@ -73,8 +71,7 @@ class MahalanobisMMD(kit.DistanceMethod):
             exponents = [rate * squares for rate in gaussian] + [rate * xp.sqrt(squares + 1e-30) for rate in laplace]
             return xp.exp(-xp.stack(exponents))
 
-        # The bootstrap needs the MMDs of the observed labels alone.
-        relabelled = dataclasses.replace(pooled, permutations=1) if self.null == "bootstrap" else pooled
+        relabelled = pooled.observed_only() if self.null == "bootstrap" else pooled
         mmds, (n, m) = relabelled.mmds(kernels), pooled.sizes
         total = n + m
         values = mmds.values * (n * m / total)

@@ -1,7 +1,5 @@
 """Welch's t test, with a p-value that holds for equal laws and also for normal samples with equal means."""
 
-import dataclasses
-
 from jax import Array
 
 from c2st_jax import kit
@@ -48,8 +46,8 @@ class Welch(kit.DistanceMethod):
 
     def test(self, key: Array, batch: Batch) -> Outcome:
         pooled = self.pool(key, batch)
-        if self.null == "asymptotic":  # Only the observed labels are needed.
-            pooled = dataclasses.replace(pooled, permutations=1)
+        if self.null == "asymptotic":
+            pooled = pooled.observed_only()
         ratios = kit.studentised_gaps(pooled, pooled.rows[:, 0], ddof=1)
         # The observed t is worked out again about each sample's own mean, which loses no digits to a large shift.
         units = batch.with_rows(pooled.scaler(batch.rows)).units()
