@@ -1,8 +1,8 @@
 """Checks and times the library on JAX's default device. It needs no network, and only the library's own packages."""
 
 import functools
+import itertools
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -34,6 +34,7 @@ script = Script(__file__, __doc__)
 
 # A correct library fails the whole report once in 1,000 runs. Each row has three random checks.
 RISK = 1e-3 / (3 * (len(cj.methods.NAMES) * (1 + len(DESIGNS)) + 2))
+LEVEL_STUDIES = 4
 # These neither train nor use the permutations in their statistic, so every device must give the same one.
 UNTRAINED = (*UNIVARIATE, "hotelling")
 # A single call runs in three ways, and each must find a blatant shift. Only a started backend holds a GPU's memory.
@@ -74,43 +75,61 @@ ACCELERATOR_SCALE = Scale(
 CPU_SCALE = Scale(2, 200, 32, 60, 40, 100, 16, ("hotelling",), False)
 
 
-@script.part()
-def report(run: Run, whole: bool = False) -> None:
-    """Check each method, design and application, and time Figure 1, some sweeps and the rows of the speed table.
+def scale_of_device(whole: bool) -> Scale:
+    """On a CPU the slowest checks are left out, unless the whole is asked for."""
+    scale = CPU_SCALE if jax.default_backend() == "cpu" else ACCELERATOR_SCALE
+    return scale._replace(of_designs=ACCELERATOR_SCALE.of_designs, is_whole=True) if whole else scale
 
-    On a CPU it leaves out the slowest checks, unless it is asked for the whole.
-    """
-    # Figure 1's processes need the device first, so this one must not start JAX's backend, nor write a table, yet.
-    ask = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
-    backend = subprocess.run(ask, check=True, capture_output=True, text=True).stdout.split()[-1]
-    scale = CPU_SCALE if backend == "cpu" else ACCELERATOR_SCALE
-    if whole:
-        scale = scale._replace(of_designs=ACCELERATOR_SCALE.of_designs, is_whole=True)
+
+@script.part("gpu-methods")
+def methods(run: Run, whole: bool = False) -> None:
+    """Check each method on two independent samples."""
+    scale = scale_of_device(whole)
+    names = [name for name in cj.methods.NAMES if scale.is_whole or name not in cj.methods.MODERN]
+    rows = checks([name for name in names if name not in UNIVARIATE], cj.problems.MeanShift(2, 0.25), scale)
+    rows += checks([name for name in names if name in UNIVARIATE], cj.problems.MeanShift(1, 0.25), scale)
+    report_checks(run, "gpu-methods", rows)
+
+
+@script.part("gpu-designs")
+def designs(run: Run, whole: bool = False) -> None:
+    """Check the other designs, and two tests that hold a user's code."""
+    scale = scale_of_device(whole)
+    rows: list[Row] = []
+    for design, problem in DESIGNS.items():
+        rows += checks({f"{name}, {design}": name for name in scale.of_designs}, problem, scale)
+    if scale.is_whole:
+        own = {"PermutationTest": cj.methods.PermutationTest(gap_of_medians), "A CNN": small_cnn(statistic="score")}
+        rows += checks(own, cj.problems.MeanShift(16, 0.8), scale)
+    report_checks(run, "gpu-designs", rows)
+
+
+@script.part()
+def calls(run: Run, whole: bool = False) -> None:
+    """Check single calls, each application, and sweeps whose settings share programs, on blatant cases."""
+    single = run_in_new_process(SINGLE_CALLS, os.environ["C2ST_CACHE"])
+    run.table("single-calls", [single])
+    run.check(all(single.values()), f"Single calls went wrong: {single}.")
+    if scale_of_device(whole).is_whole:
+        run.table("applications", applications(run))
+        run.table("sweeps-of-whole-numbers", whole_number_sweeps(run))
+
+
+@script.part("gpu-figure1", "gpu-sweep", "gpu-speed")
+def times(run: Run) -> None:
+    """Time Figure 1, a sweep, and the rows of the speed table."""
+    scale = scale_of_device(whole=False)
+    run.table("gpu-speed", speeds(scale.most_pairs))
+    run.table("gpu-sweep", sweep_times(scale.sweep_trials))
     with tempfile.TemporaryDirectory() as store:
         os.environ["C2ST_CACHE"] = store
-        run.table("figure1", figure1_times(scale.figure_trials, store))
-        single = run_in_new_process(SINGLE_CALLS, store)
-        run.table("single-calls", [single])
-        run.check(all(single.values()), f"Single calls went wrong: {single}.")
-        run.table("scale", [scale._asdict()])
-        names = [name for name in cj.methods.NAMES if scale.is_whole or name not in cj.methods.MODERN]
-        multivariate = [name for name in names if name not in UNIVARIATE]
-        rows = checks([name for name in names if name in UNIVARIATE], cj.problems.MeanShift(1, 0.25), scale)
-        rows += checks(multivariate, cj.problems.MeanShift(2, 0.25), scale)
-        for design, problem in DESIGNS.items():
-            rows += checks({f"{name}, {design}": name for name in scale.of_designs}, problem, scale)
-        if scale.is_whole:
-            own = {"PermutationTest": cj.methods.PermutationTest(gap_of_medians), "A CNN": small_cnn(statistic="score")}
-            rows += checks(own, cj.problems.MeanShift(16, 0.8), scale)
-            run.table("applications", applications(run))
-            run.table("sweeps-of-whole-numbers", whole_number_sweeps(run))
-        run.table("checks", rows)
-        run.table("sweep", sweep_times(scale.sweep_trials))
-        run.table("speed", speeds(scale.most_pairs))
-    failed = [row["Method"] for row in rows if not row["Passes"]]
-    run.check(not failed, f"These methods did not pass: {', '.join(failed)}.")
-    if not failed:
-        print("Every check passed.")
+        run.table("gpu-figure1", figure1_times(scale.figure_trials, store))
+
+
+def report_checks(run: Run, table: str, rows: list[Row]) -> None:
+    run.table(table, rows, unpublished=["Passes"])
+    failed = [str(row["Method"]) for row in rows if not row["Passes"]]
+    run.check(not failed, f"These methods did not pass: {'; '.join(failed)}.")
 
 
 def figure1_times(trials: int, store: str) -> list[Row]:
@@ -126,10 +145,12 @@ def checks(methods: Sequence[str] | Mapping[str, object], problem: cj.AbstractPr
     """Check each method's level, and its results against the CPU's on the same draws."""
     m = scale.m if problem.drawn_as(scale.n, scale.n).exchangeable else None
 
-    def study(problem: cj.AbstractProblem, trials: int) -> cj.Study:
-        return cj.power(problem, methods, n=scale.n, m=m, trials=trials, rng=0, progress=False)
+    def study(problem: cj.AbstractProblem, trials: int, seed: int = 0) -> cj.Study:
+        return cj.power(problem, methods, n=scale.n, m=m, trials=trials, rng=seed, progress=False)
 
-    null = study(problem.null(), scale.level_trials)
+    # One study of all the null trials would have wider chunks, and so compile every method again.
+    studies = [study(problem.null(), scale.level_trials // LEVEL_STUDIES, seed) for seed in range(LEVEL_STUDIES)]
+    null = np.concatenate([found.pvalues for found in studies], axis=1)
     here = study(problem, scale.compared_trials)
     with jax.default_device(jax.devices("cpu")[0]):
         on_cpu = study(problem, scale.compared_trials)
@@ -145,11 +166,11 @@ def checks(methods: Sequence[str] | Mapping[str, object], problem: cj.AbstractPr
         rows.append(
             {
                 "Method": name,
-                "Type-I error at 0.05": null.table.power[i],
+                "Type-I error at 0.05": (null[i] <= 0.05).mean(),
                 "Power": here.table.power[i],
                 "CPU's power": on_cpu.table.power[i],
                 "Rank correlation with the CPU's p-values": correlation,
-                "Passes": bool(holds_level(null.pvalues[i]) and agrees and correlation > 0.7),
+                "Passes": bool(holds_level(null[i]) and agrees and correlation > 0.7),
             }
         )
     return rows
@@ -202,14 +223,23 @@ def holds_level(pvalues: np.ndarray) -> bool:
 def speeds(most_pairs: int) -> list[Row]:
     works = [work._replace(pairs=min(work.pairs, most_pairs)) for work in WORK.values()]
     samples = [work.draw() for work in works]
+
+    def on_cpu(work: Work, drawn: np.ndarray) -> None:
+        with jax.default_device(jax.devices("cpu")[0]):
+            work.run(drawn)
+
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # They all compile together, untimed.
-        list(pool.map(Work.run, works, samples))
+        list(itertools.chain(pool.map(Work.run, works, samples), pool.map(on_cpu, works, samples)))
     rows: list[Row] = []
     for work, drawn in zip(works, samples, strict=True):
-        (seconds,) = in_turns(functools.partial(work.run, drawn), rounds=3)
-        rows.append({"Work": work.title, "Pairs": work.pairs, "Warm ms a test": 1e3 * seconds / work.pairs})
+        here, host = in_turns(functools.partial(work.run, drawn), functools.partial(on_cpu, work, drawn), rounds=3)
+        row: Row = {"Work": work.title, "Pairs": work.pairs, "Warm ms a test": 1e3 * here / work.pairs}
+        rows.append(row | {"On the host's cores": 1e3 * host / work.pairs, "Times faster": host / here})
     return rows
 
 
 if __name__ == "__main__":
-    sys.exit(script.main())
+    # This process shares the card with those that it starts, so none may take three quarters of it.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    with tempfile.TemporaryDirectory() as os.environ["C2ST_CACHE"]:
+        sys.exit(script.main())

@@ -27,6 +27,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # The tests' processes share a store, and leave the user's own alone.
     os.environ["C2ST_CACHE"] = str(config.rootpath / ".program_cache")
+    # On a GPU they also share the card, of which each would otherwise count on three quarters.
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))
+    if workers:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.75 / workers:.3f}")
     if config.option.markexpr in QUICK_SUITES and jax.__version_info__ < (0, 11):
         # Compiling is most of the quick suite, and XLA's older code generator, while it lasts, takes half as long.
         os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys([*os.environ.get("XLA_FLAGS", "").split(), *QUICK_TO_COMPILE]))

@@ -93,8 +93,8 @@ def at_width(needed: Count, widths: Sequence[int], function: Callable[[int], T])
 
 
 def widths_up_to(capacity: int, *narrower: int) -> tuple[int, ...]:
-    """Return widths for `at_width`. Only a CPU gains enough from the narrower ones to pay for compiling them."""
-    return (*(width for width in narrower if on_cpu() and width < capacity), capacity)
+    """Return widths for `at_width`. On an accelerator only those up to a quarter of the capacity repay compiling."""
+    return (*(width for width in narrower if (width < capacity if on_cpu() else 4 * width <= capacity)), capacity)
 
 
 def on_real_rows(function: Callable[[int], T], count: Count, capacity: int, most: int | None = None) -> T:

@@ -149,9 +149,13 @@ def _power_of_two_below(value: float) -> int:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """jaxlib raises either class. A GPU's compiler runs kernels to choose among them, and may fail there."""
-    signs = ("RESOURCE_EXHAUSTED", "Out of memory", "Autotuning failed")
-    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and any(sign in str(error) for sign in signs)
+    """jaxlib raises either class. A GPU's compiler runs kernels to choose among them, and may fail there.
+
+    Once a CUDA graph has found no room, every later run of its program fails with the last of these signs.
+    """
+    signs = ("resource_exhausted", "out of memory", "autotuning failed", "recorded commands are not empty")
+    text = str(error).lower()
+    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and any(sign in text for sign in signs)
 
 
 def jax_settings(with_device: bool) -> dict[str, object]:

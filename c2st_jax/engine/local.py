@@ -161,7 +161,8 @@ def _blas_libraries(for_xla: bool) -> list[LibController]:
 
 
 def _set_threads(library: LibController, count: int) -> None:
-    """threadpoolctl obeys only the thread that first set OpenBLAS's limit, so that claim is cleared each time."""
-    OpenBLASController.clear_controlling_thread(force=True)
+    """From 3.8, threadpoolctl obeys only the thread that first set OpenBLAS's limit, so that claim is cleared."""
+    clear_claim = getattr(OpenBLASController, "clear_controlling_thread", lambda force: None)
+    clear_claim(force=True)
     library.set_num_threads(count)
-    OpenBLASController.clear_controlling_thread()
+    clear_claim(force=False)

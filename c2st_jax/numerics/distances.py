@@ -183,7 +183,9 @@ class MeanKernels(NamedTuple):
 
 def tile_rows(batch: Batch) -> int:
     """Choose the side of a tile, as a multiple of eight where the batch allows."""
-    size = block_rows(2 * batch.capacity, cpu=256, accelerator=_ACCELERATOR_TILE)
+    # An accelerator's small batches are mostly padding, and run enough at a time for smaller tiles to fill it.
+    wide = _ACCELERATOR_TILE if batch.capacity > 4 * _ACCELERATOR_TILE else _ACCELERATOR_TILE // 2
+    size = block_rows(2 * batch.capacity, cpu=256, accelerator=wide)
     return min(size - size % 8 if size >= 8 else size, batch.capacity)
 
 

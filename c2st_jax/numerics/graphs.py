@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from jax import Array
 
-from c2st_jax.core.loops import on_real_rows
+from c2st_jax.core.loops import on_real_rows, repeat_small_steps
 from c2st_jax.core.primitives import at, first_smallest, repeat, replace_row, set_at
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, indices
@@ -52,7 +52,7 @@ def spanning_trees(distances: Array, count: Count, k: int) -> Array:
         distances, ends = state
 
         def grow(_: Array, tree: tuple[Array, Array]) -> tuple[Array, Array]:
-            """Take in the nearest row, as Prim (1957) does."""
+            """Take in the nearest row, as Prim (1957) does. Once all are in, this changes nothing."""
             gaps, parents = tree
             newest = first_smallest(gaps)
             gaps = xp.where(place == newest, xp.inf, gaps)
@@ -60,7 +60,8 @@ def spanning_trees(distances: Array, count: Count, k: int) -> Array:
             is_nearer = (offered < gaps) & (gaps < xp.inf)
             return xp.where(is_nearer, offered, gaps), xp.where(is_nearer, newest, parents)
 
-        parents = repeat(count, grow, (xp.where(place < count, _UNREACHED, xp.inf).astype(xp.float32), place))[1]
+        unreached = xp.where(place < count, _UNREACHED, xp.inf).astype(xp.float32)
+        parents = repeat_small_steps(count, grow, (unreached, place))[1]
         for edges in ((place, parents), (parents, place)):
             distances = set_at(distances, edges, xp.inf, distinct=True)
         return distances, replace_row(ends, j, parents)

@@ -11,6 +11,7 @@ from jax import Array
 
 from c2st_jax.core.designs import Strata
 from c2st_jax.core.loops import block_rows, fold_blocks, in_blocks
+from c2st_jax.core.platform import on_cpu
 from c2st_jax.core.primitives import add_at, at, matmul
 from c2st_jax.core.runners import lax, xp
 from c2st_jax.core.sizes import Count, as_float, indices, zero_padding
@@ -59,18 +60,25 @@ class Matrices(NamedTuple):
             rows, columns = strata(i), strata(j)
             left, right, ones = rows.contrast(labels[i]), columns.contrast(labels[j]), xp.ones(size, xp.float32)
             forms = lax.map(lambda one: matmul(ones, left * matmul(one, right)), w)
-            flat = w.reshape(matrices, -1)
             if stratified:  # Two labels of one stratum have this covariance under the null.
                 covariances = -rows.x_shares * rows.y_shares / xp.maximum(rows.sizes - 1, 1)
                 expected = xp.where(rows.numbers[:, None] == columns.numbers[None], covariances[:, None], 0)
-                forms = forms - matmul(flat, expected.reshape(-1, 1))
-            return sums[0] + 2 * forms, sums[1] + 2 * matmul(flat, flat.T)
+                forms = forms - _inner_products(w, expected[None])
+            return sums[0] + 2 * forms, sums[1] + 2 * _inner_products(w, w)
 
         start = xp.zeros((matrices, labels.shape[2]), xp.float32), xp.zeros((matrices, matrices), xp.float32)
         forms, products = fold_upper_tiles(add, start, self.units, size, tiles * size)
         # This heuristic has a term for the sums, and one for the entries, which were rounded before their centring.
         rounding = 4 * EPS * (xp.sqrt(xp.diagonal(products) * as_float(self.units)) + xp.sqrt(self.squares))
         return forms, rounding, products
+
+
+def _inner_products(a: Array, b: Array) -> Array:
+    """Return the sum of the products of the entries of each matrix of one stack and each matrix of another."""
+    if on_cpu():
+        return matmul(a.reshape(len(a), -1), b.reshape(len(b), -1).T)
+    # A GPU would give the whole of that long, narrow product to one block of threads. Row by row, it has many.
+    return matmul(a.swapaxes(0, 1), b.transpose(1, 2, 0)).sum(0)
 
 
 def _is_upper(i: Array, j: Array, size: int, count: Count) -> Array:

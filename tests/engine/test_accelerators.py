@@ -30,6 +30,8 @@ SHORTAGES = [
     jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes."),
     ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes."),
     jax.errors.JaxRuntimeError("INTERNAL: Autotuning failed for HLO"),
+    jax.errors.JaxRuntimeError("NOT_FOUND: All configs failed.\ncudaErrorMemoryAllocation : out of memory"),
+    jax.errors.JaxRuntimeError("INTERNAL: Recorded commands are not empty (size 33)."),
 ]
 
 

@@ -67,7 +67,7 @@ def test_whatever_can_change_a_program_changes_its_name(folder, compiled, monkey
     monkeypatch.setattr(store, "installed_versions", lambda *_: {"jax": "99"})
     monkeypatch.setattr(store, "_VERSIONS", {"jax": "99"})
     run()
-    assert len(compiled) == len(list(folder.iterdir())) == 9
+    assert len(compiled) == len(list(folder.iterdir())) == 8 + (jax.default_backend() == "cpu")
 
 
 def test_numbers_that_print_alike_have_their_own_programs(folder):

@@ -2,6 +2,7 @@
 
 import random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -193,7 +194,9 @@ def test_a_study_counts_a_diverged_trial_as_failed():
 def test_neighbours_in_a_batch_change_nothing(name, rng):
     xs, ys = rng.normal(size=(2, 3, 30, features_for(name)))
     xs[1], ys[1], ys[2, 5, 0] = xs[1] > 0, ys[1] > 0, np.nan
-    alone = cj.batch_test(xs[:1], ys[:1], name, rng=0)
+    # An accelerator has a narrower program for a single pair, which rounds differently.
+    first = [0] if jax.default_backend() == "cpu" else [0, 0]
+    alone = cj.batch_test(xs[first], ys[first], name, rng=0)
     together = cj.batch_test(xs, ys, name, rng=0, nan_policy="propagate")
     assert (together.statistic[0], together.pvalue[0]) == (alone.statistic[0], alone.pvalue[0])
     assert together.ok.tolist() == [True, True, False]

@@ -63,7 +63,8 @@ def test_accelerator_kernels_give_the_same_test(name):
         on_cpu = jax.jit(lambda *trial: method(*trial))(*trial)
     with tracing_for("gpu"):
         other = jax.jit(lambda *trial: method(*trial))(*trial)
-    assert other.statistic == pytest.approx(float(on_cpu.statistic), rel=0.3 if name == "auto" else 5e-3)
+    uses_permutations = name in ("auto", "mmd_agg")
+    assert other.statistic == pytest.approx(float(on_cpu.statistic), rel=0.3 if uses_permutations else 5e-3)
     p, q = np.exp([on_cpu.log_pvalue, other.log_pvalue])
     assert abs(p - q) <= 4 * np.sqrt((p + q) / 999)  # they draw different permutations
 
