@@ -31,7 +31,10 @@ SEARCH_TRIALS = 24
 FINALISTS = 4
 MORE_ROWS = 1.5
 RIVALS = ("c2st_score", "c2st_knn", "mmd_quadratic", "mmd_median", "me", "scf", "hotelling")
-RIVALS += ("mmd_fuse", "mmd_mahalanobis", "edge_count", "chen_qin")
+RIVALS += ("edge_count", "neighbours", "chen_qin")
+# These take seconds a trial on more rows than this.
+COSTLY_RIVALS = ("mmd_fuse", "mmd_mahalanobis")
+MOST_ROWS_FOR_COSTLY = 1500
 ONE_FEATURE_RIVALS = ("ks", "kuiper", "mann_whitney", "anderson_darling", "zhang")
 
 
@@ -150,7 +153,8 @@ def against_rivals(case: Difference, trials: int, seed: int) -> Row:
 
 
 def rivals(case: Difference) -> dict[str, object]:
-    names = case.rivals or ONE_FEATURE_RIVALS * (case.d == 1) + RIVALS
+    is_small = case.n + (case.m or case.n) <= MOST_ROWS_FOR_COSTLY
+    names = case.rivals or ONE_FEATURE_RIVALS * (case.d == 1) + RIVALS + COSTLY_RIVALS * is_small
     names = [name for name in names if name != "hotelling" or case.d < case.n]
     median = cj.methods.QuadraticMMD(bandwidth="median", permutations=AUTO.permutations)
     return {

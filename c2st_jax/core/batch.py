@@ -94,6 +94,8 @@ class Shape:
     def _growth(self, size: int) -> int:
         if self.d <= _NARROW_FEATURES and size < _NARROW_ROWS:
             return 8
+        if size == _LEAST_ON_CPU and self.d > 2 * size:  # Fewer rows than features make the linear algebra cheap.
+            return 2
         return 4 if _LEAST_ON_CPU <= size < _COARSE_ROWS and 4 * size * self.d <= _COARSE_CELLS else 2
 
     def filled(self, cpu: bool = True) -> "Shape":

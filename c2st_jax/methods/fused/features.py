@@ -171,6 +171,7 @@ def _widest_gaps(outer: Array) -> tuple[Array, Array]:
     """Return the middle and the size of the largest gap among the `_outer_values` on each side."""
     # A gap's size is its width times the rows beyond it. In an exponential tail these have one law (Renyi, 1953).
     beyond = np.maximum(np.arange(_OUTER_ROWS, dtype=np.float32), 1)[None, :, None]
+    outer = lax.optimization_barrier(outer)  # Otherwise XLA works out the values again for each use.
     sizes = xp.abs(outer[:, 1:] - outer[:, :-1]) * beyond
     widest = indices(_OUTER_ROWS)[None, :, None] == sizes.argmax(1, keepdims=True)
     return xp.where(widest, outer[:, 1:] + outer[:, :-1], 0).sum(1) / 2, sizes.max(1)
