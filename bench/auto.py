@@ -145,11 +145,12 @@ def against_rivals(case: Difference, trials: int, seed: int) -> Row:
     }
     if auto >= rival_powers.max():
         return row
-    # The probit of the power is taken to be linear in the log of the rows.
-    larger = case._replace(n=round(MORE_ROWS * case.n), m=case.m and round(MORE_ROWS * case.m))
-    with_more = powers(larger, size, {"auto": AUTO}, trials, [seed, 2])["auto"]
-    ours, theirs, further = stats.norm.ppf([auto, rival_powers.max(), with_more])
-    return row | {"Ratio of rows": f"{MORE_ROWS ** ((theirs - ours) / (further - ours)):.2f}"}
+    # The probit of the power is taken to be linear in the log of the rows. Real data have no more rows to give.
+    factor = 1 / MORE_ROWS if case.is_real else MORE_ROWS
+    resized = case._replace(n=round(factor * case.n), m=case.m and round(factor * case.m))
+    at_other_size = powers(resized, size, {"auto": AUTO}, trials, [seed, 2])["auto"]
+    ours, theirs, further = stats.norm.ppf([auto, rival_powers.max(), at_other_size])
+    return row | {"Ratio of rows": f"{factor ** ((theirs - ours) / (further - ours)):.2f}"}
 
 
 def rivals(case: Difference) -> dict[str, object]:

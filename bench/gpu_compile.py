@@ -56,6 +56,7 @@ class Trials(NamedTuple):
     shape: cj.Shape
     count: int
     report: Report = Outcomes()
+    machine: Machine = MACHINE
 
 
 @script.part("gpu-compile")
@@ -115,6 +116,20 @@ def others(run: Run, target: Path | None = None) -> None:
     )
     for title, row in zip(titles, rows, strict=True):
         run.check(row["MB a trial"] <= row["Our estimate"], f"The estimate for {title} is too low.")
+
+
+@script.part()
+def cards(run: Run, methods: tuple[str, ...] = cj.methods.NAMES, target: Path | None = None) -> None:
+    """Time the compiler at the widths of chunk that cards of 12 to 80 GB give, since one may be far slower."""
+    rows: list[Row] = []
+    for name in methods:
+        method, shape = cj.methods.by_name(name), cj.Shape(300, 200, 1 if name in UNIVARIATE else 2)
+        machines = {size: MACHINE._replace(memory=0.75e9 * size) for size in (12, 24, 48, 80)}
+        found = measure_all([Trials(method, shape, 1000, machine=machine) for machine in machines.values()], target)
+        rows.append(
+            {"Method": name} | {f"{gb} GB, s": row["Compile, s"] for gb, row in zip(machines, found, strict=True)}
+        )
+    run.table("gpu-compile-cards", rows)
 
 
 @script.part()
@@ -190,9 +205,9 @@ def _training_turns(task: Task, shape: cj.Shape) -> int:
 
 
 def measure(trials: Trials, device: jax.Device) -> Row:
-    task, shape, count, report = trials
+    task, shape, count, report, machine = trials
     with tracing_for("gpu"):
-        chunking = choose_chunking(task, shape, count, MACHINE, None)
+        chunking = choose_chunking(task, shape, count, machine, None)
         job = Job([task], [shape], None, 0, np.zeros((0, 1), bool), chunking, report, cpu=False)
         seconds, stages = timed(lambda: [program.compile() for program in job.programs(chunking, device)])
     memories = [stage.memory_analysis() for stage in stages]

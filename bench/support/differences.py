@@ -24,6 +24,7 @@ class Difference(NamedTuple):
     sizes: tuple[float, float]
     m: int | None = None
     rivals: tuple[str, ...] = ()  # the tests that suit it, if not all are tried
+    is_real: bool = False
 
 
 def _changed(
@@ -103,7 +104,7 @@ def differences(data: Path) -> Iterator[Difference]:
     for name, d, change, sizes in _CHANGES:
         yield Difference(name, 200, d, _sampled(_changed, change, d), sizes)
     for name, n, usual, other in _real(data):
-        yield Difference(name, n, usual.shape[1], _sampled(_mixed, usual, other), (0.02, 1))
+        yield Difference(name, n, usual.shape[1], _sampled(_mixed, usual, other), (0.02, 1), is_real=True)
 
 
 def _shifted(signs: np.ndarray, z: np.ndarray, u: np.ndarray, size: float) -> np.ndarray:

@@ -35,7 +35,12 @@ if TYPE_CHECKING:
 OPTIONS: dict[str, dict[str, str | int | bool]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1},
     # Timing candidate kernels for each small product is slow, and lets the choice vary between compilations.
-    "gpu": {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False},
+    # At some widths of a chunk, the one Triton kernel that XLA makes of a normalised sum takes minutes to compile.
+    "gpu": {
+        "xla_gpu_autotune_level": 0,
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_disable_hlo_passes": "triton-softmax-rewriter",
+    },
 }
 # Chunks already fill the cores, so splitting one operation between threads only adds hand-overs.
 _THREADING_PASS = "cpu-parallel-task-assigner"
