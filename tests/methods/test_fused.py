@@ -203,3 +203,14 @@ def test_level_with_many_features(d, n, m):
 def test_the_gamma_quantiles_are_scipys(d):
     shares = np.array([0.006, 0.4])
     np.testing.assert_allclose(log_gamma_quantiles(d / 2, shares), np.log(gammaincinv(d / 2, shares)), atol=2e-6)
+
+
+def test_detail_finer_than_the_landmarks_is_found_with_many_rows(rng):
+    """Only the statistic of the neighbours sees this, and the power is about 1."""
+    pvalues = []
+    for _ in range(4):
+        along = rng.normal(size=2000)
+        wave = np.cos(50 * along) + 0.25 * rng.normal(size=2000)
+        x, y = np.c_[along, wave], np.c_[rng.normal(size=2000), rng.permutation(wave)]
+        pvalues.append(cj.two_sample_test(x, y, permutations=199, rng=rng).pvalue)
+    assert np.median(pvalues) <= 0.05

@@ -36,8 +36,8 @@ _CPU_BLOCK_ROWS = 512
 _TILE_ROWS = 128
 _BITS = 10
 _MOST_AXES = 3
-# The kernel's squared width is in typical squared distances to the nearest row. It spans about 3 neighbours in a plane.
-_NEIGHBOUR_WIDTH = 5.0
+# The kernel's squared width is in typical squared distances to the nearest row. The landmarks cover the wider scales.
+_NEIGHBOUR_WIDTH = 0.5
 # More strata than this share their sums, and so do more columns. That bounds the work.
 BINS = 16
 MOST_COLUMNS = 32

@@ -84,7 +84,8 @@ class Survey(NamedTuple):
 
     def weighted(self) -> Members:
         members = self.unweighted()
-        weights = at(log_weights(members.names, len(self.layout.scores), self.traits), members.statistic)
+        d, (n, m) = len(self.layout.scores), self.gaps.units
+        weights = at(log_weights(members.names, d, n + m, self.traits), members.statistic)
         return members._replace(evidence=members.evidence + weights[:, None], log_shares=members.log_shares + weights)
 
 
@@ -117,7 +118,7 @@ class Fused(ResamplingMethod):
     """
 
     title = "the fused test"
-    revision = 4
+    revision = 5
     compile_seconds = 5.0
     schemes = ALL_SCHEMES
 

@@ -25,6 +25,11 @@ FEATURE_COUNTS = (1, 2, 10, 300)
 KINDS = tuple(dict.fromkeys(kind for kind, _ in TABLE))
 # Every statistic gets this much more, for differences unlike any that the table was fitted on.
 _LEAST_WEIGHT = 0.002
+# Many rows in few columns can show detail finer than the landmarks, and the table is fitted on at most 1,000 rows. So
+# from there to four times as many, the weight of the neighbours rises by this much.
+_NEIGHBOURS_WEIGHT = 0.1
+_MOST_FITTED_ROWS = 1000
+_FEW_COLUMNS = 3
 # This share of a statistic's weight ignores the pooled rows, since opposite structures cancel in them.
 _EVEN_SHARE = 0.2
 
@@ -160,6 +165,8 @@ def floored(logits: Array, present: Array | bool = True) -> Array:
     return xp.log(nn.softmax(xp.where(present, logits, -1e4)) + _LEAST_WEIGHT)
 
 
-def log_weights(names: Sequence[tuple[str, str]], d: int, traits: Traits) -> Array:
+def log_weights(names: Sequence[tuple[str, str]], d: int, units: Array, traits: Traits) -> Array:
     levels, slopes = np.split(np.array([TABLE[name] for name in names], np.float32), [len(FEATURE_COUNTS)], axis=1)
-    return floored((levels @ mix_of_counts(d)).astype(np.float32) + matmul(slopes, xp.stack(traits)))
+    fitted = floored((levels @ mix_of_counts(d)).astype(np.float32) + matmul(slopes, xp.stack(traits)))
+    rises = np.array([_NEIGHBOURS_WEIGHT * (kind == "neighbours" and d <= _FEW_COLUMNS) for kind, _ in names], "f")
+    return xp.log(xp.exp(fitted) + rises * xp.clip(xp.log2(units / _MOST_FITTED_ROWS) / 2, 0, 1))
