@@ -23,7 +23,7 @@ from c2st_jax.apps.causal.cgan import ConditionalGAN
 from c2st_jax.apps.causal.location_scale import LocationScale
 from c2st_jax.apps.drift.total_variation import Scorers
 from c2st_jax.apps.figure1 import figure1_experiment, paper_points
-from c2st_jax.apps.posteriors import SbibmFold
+from c2st_jax.apps.sbibm import SbibmFold
 from c2st_jax.core.limits import core_count
 from c2st_jax.core.method import Task
 from c2st_jax.core.platform import tracing_for

@@ -5,9 +5,11 @@ from c2st_jax.apps.causal.direction import CauseEffectBatch, CauseEffectResult, 
 from c2st_jax.apps.drift.checking import drift_report
 from c2st_jax.apps.drift.report import DriftReport
 from c2st_jax.apps.drift.total_variation import TotalVariation, total_variation
-from c2st_jax.apps.posteriors import CrossValidatedAccuracy, sbibm_c2st
+from c2st_jax.apps.monitor.monitor import Monitor, MonitorStatus
+from c2st_jax.apps.posteriors import posterior_test
 from c2st_jax.apps.ranking.models import rank_models
 from c2st_jax.apps.ranking.result import Ranking
+from c2st_jax.apps.sbibm import CrossValidatedAccuracy, sbibm_c2st
 from c2st_jax.core.batch import Batch, Shape
 from c2st_jax.core.fields import pytree, static, traced
 from c2st_jax.core.method import AbstractLearner, AbstractMethod, Fit, Method, Outcome
@@ -47,6 +49,8 @@ __all__ = [
     "IndependenceResult",
     "KSampleResult",
     "Method",
+    "Monitor",
+    "MonitorStatus",
     "Outcome",
     "Problem",
     "Ranking",
@@ -67,6 +71,7 @@ __all__ = [
     "k_sample_test",
     "kit",
     "methods",
+    "posterior_test",
     "power",
     "problems",
     "pytree",

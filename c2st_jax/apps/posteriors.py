@@ -1,203 +1,154 @@
-"""The C2ST score of simulation-based inference, which is the cross-validated accuracy that sbibm reports."""
+"""Checks an approximate posterior against a simulator, over the whole prior or near one observation.
+
+Given x, the true parameter and a draw from the right posterior have one law, so swapping them changes nothing. That is
+the null of a paired test. It still holds among simulations that were chosen by their x alone, which makes the local
+check exact too.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+import pandas as pd
 
-from c2st_jax.core.arguments import Data
-from c2st_jax.core.batch import Batch, Shape
-from c2st_jax.core.fields import at_least, pytree, static, traced
-from c2st_jax.core.loops import map_blocks
-from c2st_jax.core.method import Task
-from c2st_jax.core.notes import note, taking_notes, with_notes
-from c2st_jax.core.platform import on_cpu
-from c2st_jax.core.primitives import at
-from c2st_jax.core.random import Seed, Stream, as_seed, choose
-from c2st_jax.core.sizes import as_float, ceil_div, indices, least, mean_of
-from c2st_jax.core.values import Value
-from c2st_jax.data.samples import as_samples
-from c2st_jax.engine.execution import Execution
-from c2st_jax.numerics.networks import ScikitWeights, scikit_network
+from c2st_jax.core.arguments import Data, MethodLike
+from c2st_jax.core.fields import NONE, at_least
+from c2st_jax.core.notes import note, taking_notes
+from c2st_jax.core.random import Seed
+from c2st_jax.data.prepared import prepare
+from c2st_jax.data.tables import as_numeric, in_pandas, is_table, listing, unusable
+from c2st_jax.inference.choice import DEFAULT_METHOD
+from c2st_jax.inference.results import Result
+from c2st_jax.inference.two_sample import two_sample_test
 
-if TYPE_CHECKING:
-    import optax
-
-# These are the defaults of scikit-learn's MLPClassifier, and sbibm's limit on epochs.
-_BATCH = 200
-_PENALTY = 1e-4
-_TOLERANCE = 1e-4
-_PATIENCE = 10
-_MOST_EPOCHS = 10_000
+# By default a local check takes a tenth of the simulations, within these bounds.
+_FEWEST_NEAREST = 50
+_MOST_NEAREST = 1000
+# A window that reaches this share of the median distance is hardly local.
+_WIDE = 0.5
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class CrossValidatedAccuracy(Value):
-    """The result of `sbibm_c2st`. The folds are dependent, so there is no p-value.
-
-    Attributes:
-        accuracy: the mean over the folds, which `float(result)` also gives.
-        fold_accuracies: the accuracy on each fold.
-        seed: passing it as `rng` repeats the run.
-        notes: what was done to the data, in one line each.
-
-    Examples:
-        >>> import numpy as np, c2st_jax as cj
-        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
-        >>> result = cj.sbibm_c2st(x, y, rng=0)
-        >>> float(result) == result.accuracy, len(result.fold_accuracies)
-        (True, 5)
-    """
-
-    accuracy: float
-    fold_accuracies: np.ndarray
-    seed: int
-    notes: tuple[str, ...] = ()
-
-    def __float__(self) -> float:
-        return self.accuracy
-
-    def __repr__(self) -> str:
-        folds = self.fold_accuracies
-        return with_notes(
-            f"C2ST score {self.accuracy:.3f} over {len(folds)} folds ({folds.min():.3f} to {folds.max():.3f}). "
-            "The folds share training rows, so this has no p-value; c2st() gives one.",
-            self.notes,
-        )
-
-
-def sbibm_c2st(
+def posterior_test(
+    theta: Data,
     x: Data,
-    y: Data,
+    draws: Data | Callable[..., Data],
     *,
-    folds: int = 5,
+    at: Data | None = None,
+    nearest: int | None = None,
+    method: MethodLike = DEFAULT_METHOD,
     rng: Seed = None,
-    nan_policy: str = "raise",
-    independent: bool = False,
-    workers: int | None = None,
-) -> CrossValidatedAccuracy:
-    """Compute the C2ST score as sbibm does, for comparison with published scores of posterior samples.
+    **fields: object,
+) -> Result:
+    """Test whether an approximate posterior q(theta | x) is the simulator's true one.
 
-    Both samples are standardised by x. A network of two ReLU layers of 10 d units is trained as scikit-learn's
-    MLPClassifier would be, and the score is its mean accuracy over shuffled folds. The larger sample is cut to the
-    size of the smaller, so that 0.5 means that it cannot tell them apart. For a p-value, use `two_sample_test`.
+    A small p-value says that it is not. In the result and its explanation, the sample "x" holds the true parameters,
+    and "y" the draws.
 
     Args:
-        x: the reference sample: an (n, d) array or a DataFrame.
-        y: the sample to score, with the same features.
-        folds: the number of folds.
+        theta: (simulations, parameters) drawn from the prior. Use fresh ones, on which q was not trained.
+        x: the data that were simulated from each theta, or their summaries.
+        draws: for each x, one draw from q, in the shape of `theta`. It may be a function from rows of x to such draws,
+            which is then called only on the simulations that are tested.
+        at: an observation, like one row of x. The null is then that q is right for the simulations nearest to it.
+        nearest: how many of those to test. By default it is a tenth of all, from 50 to 1,000.
+        method: any method that takes pairs.
         rng: anything that `numpy.random.default_rng` takes. The seed used is kept on the result.
-        nan_policy: as in `two_sample_test`.
-        independent: as in `two_sample_test`.
-        workers: how many folds train at once; by default one for each core or device.
+        **fields: fields of the method, such as `permutations=9999`.
 
     Returns:
-        A `CrossValidatedAccuracy`.
+        A `Result`. With `at`, its `details` also have the positions of the `simulations` that were tested, and their
+        `reach`: the distance from `at` to the farthest of them, over that to the median simulation.
 
     Examples:
         >>> import numpy as np, c2st_jax as cj
-        >>> x, y = np.random.default_rng(0).normal([0, 1], size=(100, 2)).T
-        >>> cj.sbibm_c2st(x, y + 2, rng=0).accuracy > 0.85
-        True
-
-    References:
-        Lueckmann et al., Benchmarking Simulation-Based Inference, 2021.
+        >>> theta, noise, spread = np.random.default_rng(0).normal(size=(3, 5000))
+        >>> x = theta + noise  # The posterior is N(x / 2, 1 / 2).
+        >>> draws = x / 2 + 0.5**0.5 * spread + (x > 3)
+        >>> [cj.posterior_test(theta, x, draws, at=place, nearest=80, rng=0).pvalue < 0.01 for place in (0, 4)]
+        [False, True]
     """
-    at_least(2).check("folds", folds)
-    execution = Execution(workers, chunk_size=1 if on_cpu() else None)  # A CPU's folds stop at different times.
-    seed = as_seed(rng)
-    with taking_notes() as notes:
-        samples = as_samples(x, y, nan_policy=nan_policy, independent=independent, seed=seed)
-        n = min(len(samples.x), len(samples.y))
-        if len(samples.x) != len(samples.y):
-            note(f"The larger sample was cut to {n:,} random rows, so that equal distributions score 0.5.")
-    if n < folds:
-        sizes = f"{len(samples.x)} and {len(samples.y)}"
-        raise ValueError(f"x and y need at least {folds} rows each for {folds} folds; they have {sizes}.")
-    draw = Stream.THINNING.generator(seed, 1)
-    cut = [rows[np.sort(draw.choice(len(rows), n, replace=False))] for rows in (samples.x, samples.y)]
-    rows = np.concatenate(cut, dtype=np.float64)
-    rows -= rows[0].copy()  # A constant column becomes exactly zero.
-    spread = rows[:n].std(0, ddof=1)
-    rows = ((rows - rows[:n].mean(0)) / np.where(spread > 0, spread, 1)).astype(np.float32)
-    tasks = [SbibmFold(number, folds) for number in range(folds)]
-    accuracies = np.asarray(execution.map_settings(tasks, rows[:n], rows[n:], seed), np.float64)
-    return CrossValidatedAccuracy(
-        accuracy=float(accuracies.mean()), fold_accuracies=accuracies, seed=seed, notes=tuple(notes)
-    )
+    (at_least(4) | NONE).check("nearest", nearest)
+    if nearest is not None and at is None:
+        raise ValueError("nearest is for a local check. Give the observation as at, or leave nearest out.")
+    truths, data = _as_frame(theta, "theta"), _as_frame(x, "x")
+    if len(truths) != len(data):
+        raise ValueError(f"theta has {len(truths):,} rows and x has {len(data):,}. Give one of each a simulation.")
+    details: dict[str, object] = {}
+    with taking_notes():
+        chosen = np.arange(len(data))
+        if at is not None:
+            chosen, reach = _nearest(data, _as_row(at, data), nearest)
+            details = {"simulations": chosen, "reach": reach}
+        if callable(draws):
+            rows = x if at is None else data.iloc[chosen] if is_table(x) else as_numeric(x, "x")[chosen]
+            drawn = _like(truths.iloc[chosen], draws(rows))
+        else:
+            drawn = _like(truths, draws).iloc[chosen]
+        data = data.iloc[chosen].rename(columns=lambda label: f"x[{label}]" if label in truths else label)
+        pair = [pd.concat([own, data], axis=1).set_axis(chosen) for own in (truths.iloc[chosen], drawn)]
+        result = two_sample_test(pair[0], pair[1], method, rng=rng, paired=True, columns=list(pair[0]), **fields)  # type: ignore[arg-type]
+    where = "" if at is None else f" that are nearest to the observation, of {len(truths):,}"
+    heading = f"true parameters (x) against posterior draws (y) in {len(chosen):,} simulations{where}"
+    return dataclasses.replace(result, details=result.details | details, _heading=heading)
 
 
-class _FoldTraining(NamedTuple):
-    params: ScikitWeights
-    moments: optax.OptState
-    epoch_loss: Array
-    best: Array
-    stalled: Array
-    epochs: Array
+def _as_frame(values: object, name: str) -> pd.DataFrame:
+    """Return a frame that is indexed by position. The columns of an array are named after the argument."""
+    if is_table(values):
+        return pd.DataFrame(in_pandas(values)).reset_index(drop=True)
+    array = as_numeric(values, name)
+    if not array.ndim or not array.size:
+        raise ValueError(f"{name} needs a row for each simulation; got shape {array.shape}.")
+    return pd.DataFrame(array.reshape(len(array), -1)).rename(columns=lambda number: f"{name}[{number}]")
 
 
-@pytree
-class SbibmFold(Task[Array]):
-    """The held-out accuracy of one fold. Every fold of a trial has the same shuffle and start, as in sbibm."""
+def _like(truths: pd.DataFrame, draws: object) -> pd.DataFrame:
+    """Return the draws under the names and the index of the true parameters."""
+    frame = _as_frame(draws, "draws")
+    if frame.shape != truths.shape:
+        raise ValueError(
+            f"draws needs one draw of the {truths.shape[1]} parameters for each of {len(truths):,} simulations; got "
+            f"shape {np.shape(draws)}. Of several draws for each, pass one, as with draws[:, 0]."  # type: ignore[call-overload]
+        )
+    if set(frame) == set(truths):
+        frame = frame[list(truths)]
+    return frame.set_axis(truths.columns, axis=1).set_axis(truths.index)
 
-    number: float = traced()
-    folds: int = static()
 
-    @property
-    def exact_sizes(self) -> bool:
-        """An accelerator must know an epoch's steps, or it would wait for the host after each of them."""
-        return not on_cpu()
+def _as_row(at: object, data: pd.DataFrame) -> pd.DataFrame:
+    """Return the observation as a frame with the columns of the data. Names are matched if it has them."""
+    if isinstance(at, pd.Series | dict) and set(at.keys()) == set(data):
+        at = pd.DataFrame([dict(at)])
+    is_named = is_table(at)
+    row = pd.DataFrame(in_pandas(at) if is_named else as_numeric(at, "at").reshape(1, -1))
+    if row.shape != (1, data.shape[1]):
+        raise ValueError(f"at must be one observation, with the {data.shape[1]} values of a row of x; got {row.size}.")
+    row = row[list(data)] if is_named and set(row) == set(data) else row.set_axis(data.columns, axis=1)
+    if (is_bad := unusable(row).any(0) & ~unusable(data).any(0)).any():
+        raise ValueError(f"at is missing or infinite in {listing(data.columns[is_bad])}, as no simulation is. Mend it.")
+    return row
 
-    def memory(self, shape: Shape) -> int:
-        return super().memory(shape) + 40 * (10 * shape.d) * (10 * shape.d + 1024)
 
-    def run(self, key: Array, batch: Batch) -> Array:
-        import optax  # It is slow to import.
-
-        network = scikit_network((10 * batch.d, 10 * batch.d))
-        adam = optax.adam(1e-3)
-        order_key, start_key, epoch_key = jax.random.split(key, 3)
-        total, number, folds = batch.total, jnp.int32(self.number), self.folds
-        # The shuffled rows are rotated so that this fold comes first. The last column is the label, as a sign.
-        first = number * (total // folds) + jnp.minimum(number, total % folds)
-        order = at(choose(order_key, total, batch.capacity), (indices(batch.capacity) + first) % total)
-        signs = jnp.where(batch.is_x, jnp.float32(-1), jnp.float32(1))
-        table = at(jnp.concatenate([batch.rows, signs[:, None]], axis=1), order)
-        held_out = ceil_div(total, folds)
-        training_rows = total - held_out
-        step_rows = least(_BATCH, training_rows)
-        steps = ceil_div(training_rows, step_rows)
-
-        def margins(params: ScikitWeights, rows: Array) -> Array:
-            return rows[:, -1] * network.logits(params, rows[:, :-1].T)
-
-        def loss(params: ScikitWeights, rows: Array) -> Array:
-            penalty = _PENALTY / 2 * sum((kernel**2).sum() for kernel in params.kernels) / as_float(step_rows)
-            return mean_of(-jax.nn.log_sigmoid(margins(params, rows)), step_rows) + penalty
-
-        def one_epoch(state: _FoldTraining) -> _FoldTraining:
-            shuffled = held_out + choose(jax.random.fold_in(epoch_key, state.epochs), training_rows, batch.capacity)
-
-            def one_step(i: Array, before: _FoldTraining) -> _FoldTraining:
-                places = (i * step_rows + indices(min(_BATCH, batch.capacity))) % training_rows
-                value, gradient = jax.value_and_grad(loss)(before.params, at(table, at(shuffled, places)))
-                updates, moments = adam.update(gradient, before.moments)
-                params = optax.apply_updates(before.params, updates)
-                return before._replace(params=params, moments=moments, epoch_loss=before.epoch_loss + value)
-
-            state = lax.fori_loop(0, steps, one_step, state._replace(epoch_loss=jnp.float32(0)))
-            mean = state.epoch_loss / as_float(steps)
-            stalled = jnp.where(mean < state.best - _TOLERANCE, 0, state.stalled + 1)
-            return state._replace(best=jnp.minimum(state.best, mean), stalled=stalled, epochs=state.epochs + 1)
-
-        start = network.init(start_key, batch.rows[:1].T)
-        state = _FoldTraining(start, adam.init(start), jnp.float32(0), jnp.float32(jnp.inf), jnp.int32(0), jnp.int32(0))
-        state = lax.while_loop(lambda now: (now.stalled <= _PATIENCE) & (now.epochs < _MOST_EPOCHS), one_epoch, state)
-        margin = map_blocks(lambda rows: margins(state.params, rows), table, 1024, held_out)
-        accuracy = mean_of(as_float(margin > 0), total // folds + (number < total % folds))
-        return jnp.where(jnp.isfinite(margin).all(), accuracy, jnp.nan)
+def _nearest(data: pd.DataFrame, observation: pd.DataFrame, count: int | None) -> tuple[np.ndarray, float]:
+    """Return the positions of the simulations that are nearest, in their order, and their reach."""
+    if count is not None and count > len(data):
+        raise ValueError(f"nearest is {count:,}, and there are only {len(data):,} simulations. Lower it.")
+    count = count or min(int(np.clip(len(data) // 10, _FEWEST_NEAREST, _MOST_NEAREST)), len(data))
+    with taking_notes(fresh=True):  # The test says again how the columns were read.
+        rows, (point,) = (sample.rows for sample in prepare({"x": data, "at": observation}, keeps_all=True))
+    # The interquartile range is the unit, since a simulator's rare huge values would set a standard deviation.
+    spreads = np.subtract(*np.quantile(rows, [0.75, 0.25], axis=0))
+    spreads = np.where(spreads > 0, spreads, rows.std(0))
+    offsets = (rows - point) / np.where(spreads > 0, spreads, np.inf)
+    distances = np.linalg.norm(offsets, axis=1)
+    chosen = np.sort(np.argsort(distances, kind="stable")[:count])
+    reach = float(distances[chosen].max() / (np.median(distances) or 1))
+    if reach > _WIDE:
+        note(
+            f"The simulations that were tested reach {reach:.0%} as far from the observation as the median one, so the "
+            "check is hardly local. Give more simulations, or a few summaries as x, and see that the simulator can "
+            "produce the observation."
+        )
+    return chosen, reach

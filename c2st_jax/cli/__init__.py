@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Sequence
 
 from c2st_jax import __version__
-from c2st_jax.cli import bench, cause, drift, figure1, power, rank, test
+from c2st_jax.cli import bench, cause, drift, figure1, monitor, power, rank, test
 from c2st_jax.cli.flags import check_seed, expand_paths
 from c2st_jax.cli.output import in_flags
 from c2st_jax.engine import store
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="c2st", description="Two-sample tests and power studies.")
     parser.add_argument("--version", action="version", version=f"c2st-jax {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (test, drift, power, bench, rank, cause, figure1):
+    for module in (test, drift, monitor, power, bench, rank, cause, figure1):
         name = module.__name__.rpartition(".")[2]
         # An abbreviation that works today would stop working when a later flag shares its start.
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)

@@ -18,6 +18,7 @@ from c2st_jax.core.method import Method
 from c2st_jax.core.notes import note, taking_notes, with_notes
 from c2st_jax.data.ordering import in_order
 from c2st_jax.data.tables import listing
+from c2st_jax.data.weights import WEIGHT_TYPES
 from c2st_jax.explain.explanation import Explanation
 from c2st_jax.inference.choice import DEFAULT_METHOD, as_method
 from c2st_jax.inference.k_sample import KSampleResult, k_sample_test
@@ -40,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--set", action="append", default=[], metavar="FIELD=VALUE", help="set a field of the method")
     flags.add_column_arguments(parser)
     add("--groups", metavar="COLUMN", help="a column that labels dependent rows")
+    add("--weights", metavar="COLUMN", help="a column of weights, in one file or in both")
+    add("--weight-type", choices=WEIGHT_TYPES, default="sampling", help="'counts' if they say how often a row was seen")
     flags.add_independent_argument(parser)
     add("--paired", action="store_true", help="row i of one sample goes with row i of the other")
     add("--pair-by", metavar="NAMES", help="pair the rows that have the same ids in these columns")
@@ -94,11 +97,11 @@ def _read(arguments: argparse.Namespace) -> tuple[list[str], list[Table]]:
     if len(files) != (2 if arguments.by is None else 1):
         raise ValueError("Give two files, or one file and --by COLUMN.")
     labelling = [*filter(None, [arguments.by, arguments.groups, arguments.pair_by]), *(arguments.strata or [])]
-    used = used_columns(arguments.columns, arguments.exclude)
+    used = used_columns(arguments.columns, arguments.exclude, arguments.weights)
     if arguments.by is not None:
         return _split(as_frame(read_table(files[0], options, used, labelling), files[0]), arguments)
     tables = read_pair(files[0], files[1], options, used, labelling)
-    if arguments.columns or arguments.exclude or labelling:
+    if arguments.columns or arguments.exclude or labelling or arguments.weights:
         tables = [as_frame(table, path) for table, path in zip(tables, files, strict=True)]
     return [str(path) for path in files], tables
 
@@ -129,7 +132,8 @@ def _split(frame: pd.DataFrame, arguments: argparse.Namespace) -> tuple[list[str
 def _test(names: list[str], tables: list[Table], method: Method, arguments: argparse.Namespace) -> _AnyResult:
     groups, ids = (flags.label_columns(tables, text) for text in (arguments.groups, arguments.pair_by))
     options = {"rng": arguments.seed, "groups": groups, "paired": arguments.paired if ids is None else ids}
-    options |= flags.attributes(arguments, "nan_policy", "independent")
+    options |= flags.attributes(arguments, "nan_policy", "independent", "weight_type")
+    options["weights"] = flags.label_columns(tables, arguments.weights)
     options |= flags.column_options(tables, arguments)
     strata = named_columns(tables, arguments.strata)
     if len(tables) == 2:

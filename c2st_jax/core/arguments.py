@@ -42,6 +42,8 @@ SampleSource = Data | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Name = TypeVar("Name", bound=Hashable)
 # Rows are labelled by a column's name, or by an array for each sample.
 Labels = Hashable | Iterable[ArrayLike | Hashable]
+# Rows are weighted by a column's name, or for each sample by a name, an array or None.
+RowWeights = Hashable | Iterable[ArrayLike | Hashable | None]
 # An encoder maps pooled rows, in the form in which they were given, to an array with a row for each.
 Features = Callable[..., object] | None
 MethodLike = str | Callable[..., Outcome] | Estimator

@@ -44,6 +44,8 @@ class Stream(enum.IntEnum):
     CAUSAL_TIES = 11
     THINNING = 12
     ENCODER_ORDER = 13
+    WEIGHTS = 14
+    MONITOR = 15
     CONFIRMATION = 0xC0F1
 
     def generator(self, seed: int, *more: int) -> np.random.Generator:

@@ -25,7 +25,10 @@ _MOST_JUDGED = 2000  # cells of text
 
 
 def bookkeeping_in_frames(frames: Sequence[pd.DataFrame]) -> list[Hashable]:
-    """Return and note the columns to leave out. All stay if no other column varies."""
+    """Return and note the columns to leave out. All stay if no other column varies.
+
+    A lone frame is the reference of rows that are yet to come, at later times and with other ids.
+    """
     kinds = {}
     for items in zip(*(frame.items() for frame in frames), strict=True):
         label = items[0][0]
@@ -89,7 +92,7 @@ def _kind(name: str, sides: list[np.ndarray]) -> str | None:
     if not all(map(len, sides)) or max(map(len, sides)) < _FEWEST_ROWS:
         return None
     if kinds == {"M"}:
-        varies = min(side.min() for side in sides) < max(side.max() for side in sides)
+        varies = len(sides) == 1 or min(side.min() for side in sides) < max(side.max() for side in sides)
         are_periods = _lie_apart(sides) and min(map(np.ptp, sides)) < _LONGEST_PERIOD
         is_time = varies and (all(map(_is_monotone, sides)) or are_periods) and not _BIRTH_NAME.search(name)
         return "a timestamp" if is_time else None
@@ -146,7 +149,7 @@ def _has_equal_steps(values: np.ndarray) -> bool:
 
 def _lie_apart(sides: list[np.ndarray]) -> bool:
     """Return whether the range of some sample does not overlap that of the first."""
-    return any(side.max() <= sides[0].min() or sides[0].max() <= side.min() for side in sides[1:])
+    return len(sides) == 1 or any(side.max() <= sides[0].min() or sides[0].max() <= side.min() for side in sides[1:])
 
 
 def _nearly_consecutive(distinct: np.ndarray) -> bool:
@@ -157,7 +160,7 @@ def _nearly_consecutive(distinct: np.ndarray) -> bool:
 def _share_few(sides: list[np.ndarray]) -> bool:
     """Return whether the samples have many values, and some sample has mostly others than the first."""
     is_many = len(pd.unique(np.concatenate(sides))) > FEW_LEVELS
-    return is_many and any(pd.Series(side).isin(sides[0]).mean() < 0.5 for side in sides[1:])
+    return is_many and (len(sides) == 1 or any(pd.Series(side).isin(sides[0]).mean() < 0.5 for side in sides[1:]))
 
 
 def _are_text_ids(name: str, sides: list[np.ndarray]) -> bool:

@@ -9,14 +9,13 @@ import unicodedata
 from collections.abc import Callable, Hashable, Mapping
 from enum import Enum
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from c2st_jax.core.notes import note
 from c2st_jax.data.tables import listing
-
-Reader = Callable[[pd.Series], pd.Series]
 
 # So many levels are a category, even if most are numbers, as in "1", "2" and "3+".
 FEW_LEVELS = 24
@@ -80,6 +79,28 @@ class Cell(Enum):
     WORD = "other text"
 
 
+class Reader(NamedTuple):
+    """Reads the cells of one column. It is plain data, so that it can be stored.
+
+    `kind` is one of `PATTERNS`, "decimals" for numbers in the plainest form, "text", or "values" of categories.
+    """
+
+    kind: str
+    mark: str = "."
+    dayfirst: bool = False
+    zoned: bool = False
+
+    def __call__(self, cells: pd.Series) -> pd.Series:
+        parsers: dict[str, Callable[[pd.Series], pd.Series]] = {
+            "numbers": partial(_numbers, self.mark),
+            "dates": partial(_dates, self.dayfirst, self.zoned),
+            "durations": parse_durations,
+        }
+        if self.kind in parsers:
+            return _read(parsers[self.kind], cells)
+        return {"decimals": _plain_decimals, "text": _as_text, "values": _without_categories}[self.kind](cells)
+
+
 def matching(cells: pd.Series, pattern: str) -> np.ndarray:
     return np.asarray(cells.str.fullmatch(f"(?:{pattern})"), dtype=bool)
 
@@ -129,13 +150,13 @@ def _fit_reader(label: Hashable, parts: list[pd.Series], read_as: dict[str, list
         # Categories are what the user says, unless they are many numbers beside a sample of plain ones.
         are_numbers = all(part.cat.categories.dtype.kind in "iuf" and not part.cat.ordered for part in declared)
         if are_numbers and any(part.dtype.kind in "iuf" and part.nunique() > FEW_LEVELS for part in parts):
-            return _without_categories
+            return Reader("values")
         return None
     if not any(map(_holds_strings, parts)):
         return None
     if all(_are_plain_decimals(part) for part in parts):
         read_as["numbers"].append(label)
-        return _plain_decimals
+        return Reader("decimals")
     spelt = [_levels(part.iloc[:: len(part) // _MOST_JUDGED + 1]) for part in parts]
     cells = [levels.take(codes).pipe(lambda cells: cells[~is_marker(cells)]) for codes, levels in spelt]
     pooled = pd.concat(cells, ignore_index=True)
@@ -162,7 +183,7 @@ def _fit_reader(label: Hashable, parts: list[pd.Series], read_as: dict[str, list
         if kind == "numbers" and min(shares) > 0 and len(levels) <= FEW_LEVELS:
             note(f"Column {label!r} mixes a few numbers with codes or units, and was read as categories.")
         # A file of digits alone reads as numbers, and one with a "3+" as text.
-        return _as_text if min(shares) > 0 and not all(map(_holds_strings, parts)) else None
+        return Reader("text") if min(shares) > 0 and not all(map(_holds_strings, parts)) else None
     return None
 
 
@@ -171,9 +192,9 @@ def _reader_of(kind: str, levels: pd.Series) -> Reader | None:
     if kind == "numbers":
         if len(units_of(levels)) > 1 or matching(levels, "0[0-9]+").any():
             return None
-        return partial(_read, partial(_numbers, proven_mark(digits_of(levels)) or "."))
+        return Reader(kind, proven_mark(digits_of(levels)) or ".")
     if kind == "durations":
-        return partial(_read, parse_durations)
+        return Reader(kind)
     dayfirst, zoned = proven_dayfirst(levels), matching(levels, ZONED_TIME)
     if zoned.any() != zoned.all():
         return None
@@ -183,7 +204,7 @@ def _reader_of(kind: str, levels: pd.Series) -> Reader | None:
         # Many dates with no day above 12 are times within a few days, which the right reading keeps together.
         spans = [dates.max() - dates.min() for dates in (parse_dates(levels, first) for first in (False, True))]
         dayfirst = bool(spans[1] < spans[0])
-    return partial(_read, partial(_dates, bool(dayfirst), bool(zoned.any())))
+    return Reader(kind, dayfirst=bool(dayfirst), zoned=bool(zoned.any()))
 
 
 def _are_plain_decimals(cells: pd.Series) -> bool:
@@ -222,7 +243,7 @@ def _levels(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
     return codes, pd.Series(texts, dtype="string")
 
 
-def _read(parse: Reader, cells: pd.Series) -> pd.Series:
+def _read(parse: Callable[[pd.Series], pd.Series], cells: pd.Series) -> pd.Series:
     """Parse each distinct cell once. A column that has no text is left as it is."""
     if cells.dtype.kind in "biufmM":
         return cells

@@ -49,7 +49,7 @@ def find_copies(samples: Sequence[np.ndarray], rng: np.random.Generator) -> Copi
         kept = [np.flatnonzero(~repeated[j] & ~shared[j]) for j in range(len(samples))]
         own, others = numbers[i][kept[i]], np.concatenate([numbers[j][kept[j]] for j in by_size[place + 1 :]])
         here, there = (np.bincount(part, minlength=len(pooled)) for part in (own, others))
-        if np.array_equal(here, there) or not _too_often_split(here, there):
+        if np.array_equal(here, there) or not too_often_split(here, there):
             continue
         # A sample that lies within the other is taken from it whole, ties included.
         common = there if (there <= here).all() else (here == 1) & (there == 1)
@@ -135,7 +135,7 @@ def _occurrence(numbers: np.ndarray) -> np.ndarray:
     return earlier
 
 
-def _too_often_split(here: np.ndarray, there: np.ndarray) -> bool:
+def too_often_split(here: np.ndarray, there: np.ndarray) -> bool:
     """Whatever the two laws, a row that occurs twice is split between the samples at most half the time."""
     twice = here + there == 2
     return too_many(np.count_nonzero(here[twice] == 1), np.count_nonzero(twice), 0.5)

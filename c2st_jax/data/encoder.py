@@ -183,7 +183,7 @@ def _fit_column(label: Hashable, columns: dict[str, pd.Series], room: int) -> Co
 
 def _fit_values(label: Hashable, by_sample: dict[str, pd.Series], room: int) -> Code:
     parts = list(by_sample.values())
-    kinds = {name: _kind(label, part) for name, part in by_sample.items()}
+    kinds = {name: kind_of(label, part) for name, part in by_sample.items()}
     has_levels = any(kind in UNORDERED_KINDS for kind in kinds.values())
     if has_levels and (code := _fit_order(label, parts) or _fit_dates_in_disguise(label, parts)):
         return code
@@ -193,7 +193,7 @@ def _fit_values(label: Hashable, by_sample: dict[str, pd.Series], room: int) -> 
     return _fit_numbers(label, parts) if kind == "numbers" else _fit_times(label, parts, kind)
 
 
-def _kind(label: Hashable, cells: pd.Series) -> str:
+def kind_of(label: Hashable, cells: pd.Series) -> str:
     """Returns "numbers", "dates", "durations", "text" or "categories"."""
     if _is_categorical(cells):
         return "categories"
@@ -214,7 +214,7 @@ def _common_kind(label: Hashable, by_sample: dict[str, pd.Series], kinds: dict[s
     """Categories in one sample go with plain values in another, provided that they hold the same kind of value."""
     has_categories = "categories" in kinds.values()
     if has_categories and len(set(kinds.values())) > 1:
-        kinds = {name: _kind(label, part.astype(object)) for name, part in by_sample.items()}
+        kinds = {name: kind_of(label, part.astype(object)) for name, part in by_sample.items()}
     first, *others = kinds
     for name in others:
         if kinds[name] != kinds[first]:
@@ -280,11 +280,11 @@ def pool_levels(parts: list[pd.Series]) -> Levels:
     codes, values = pd.factorize(np.concatenate([part.to_numpy(dtype=object) for part in parts]))
     precision = coarsest_float(getattr(part.dtype, "categories", part).dtype for part in parts)
     # Sorted names, not first appearances, order the levels and break ties between their counts.
-    numbers, names = pd.factorize(np.array([_level_name(value, precision) for value in values], object), sort=True)
+    numbers, names = pd.factorize(np.array([level_name(value, precision) for value in values], object), sort=True)
     return Levels(names, numbers[codes], dict(zip(values, numbers.tolist(), strict=True)))
 
 
-def _level_name(value: object, precision: type | None) -> str:
+def level_name(value: object, precision: type | None) -> str:
     """Gives one name to values that mean the same, such as 1, 1.0 and True, or b"UP" and "UP "."""
     if isinstance(value, str | bytes):
         return as_text(value)
@@ -399,7 +399,7 @@ def _fit_dates_in_disguise(label: Hashable, parts: list[pd.Series]) -> Code | No
         if pd.concat([part.drop_duplicates().astype(object) for part in parts]).nunique() <= FEW_LEVELS:
             return None
         parts = [part.astype(object) for part in parts]
-    if all(is_iso_text(part) or _kind(label, part) == "dates" for part in parts):
+    if all(is_iso_text(part) or kind_of(label, part) == "dates" for part in parts):
         with contextlib.suppress(ValueError):  # What is no real date stays text.
             return _fit_times(label, parts, "dates")
     return None
@@ -413,10 +413,10 @@ def _fit_times(label: Hashable, parts: list[pd.Series], kind: str) -> Code:
         raise Misfit(_MIXED_ZONES.format(label), label, "has dates with a time zone and dates without")
     seconds = [index.asi8 // TICKS_PER_SECOND[index.unit] for index in indexes]
     origin = int(_pooled_median(seconds)) if kind == "dates" else 0
-    return Code(kind, [str(label)], partial(_seconds, label, kind, origin), origin=origin, zone=zones[0])
+    return Code(kind, [str(label)], partial(seconds_from, label, kind, origin), origin=origin, zone=zones[0])
 
 
-def _seconds(label: Hashable, kind: str, origin: int, cells: pd.Series) -> np.ndarray:
+def seconds_from(label: Hashable, kind: str, origin: int, cells: pd.Series) -> np.ndarray:
     index = _time_index(label, cells, kind)
     # Whole seconds are split off, because nanoseconds overflow outside the years 1678 to 2261.
     whole, ticks = np.divmod(index.asi8, TICKS_PER_SECOND[index.unit])

@@ -1,7 +1,7 @@
-"""The arguments that label rows (`groups`, `strata` and `paired`), and the order of the rows that each calls for.
+"""The arguments that label rows (`groups`, `strata`, `paired` and `weights`), and the rows that each calls for.
 
-`find_labels` reads the labels from arrays or columns. `arrange` then gives each row of x its partners, makes groups
-into blocks of one size, keeps the rows that are independent, and puts strata one after another.
+`find_labels` and `find_weights` read them from arrays or columns. `arrange` then gives each row of x its partners,
+thins by weight, makes groups into blocks of one size, keeps the rows that are independent, and sorts the strata.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,10 +14,11 @@ from c2st_jax.core.designs import PAIRED, Design, RepeatedMeasures, Stratified, 
 from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.notes import note, taking_notes
 from c2st_jax.data import dependence
+from c2st_jax.data import weights as weighting
 from c2st_jax.data.blocks import are_exchangeable, as_blocks
 from c2st_jax.data.bookkeeping import ID_NAME
 from c2st_jax.data.cells import NUMBER, matching
-from c2st_jax.data.tables import Columns, also_excluding, as_frames, chosen_labels, is_table, listing
+from c2st_jax.data.tables import Columns, also_excluding, as_frames, as_table, chosen_labels, is_table, listing
 
 _BY_ID = Message("If a column names the units, pair by it, as with ", Argument("paired", "id"), ".")
 
@@ -82,14 +83,82 @@ def find_labels(
     return samples, exclude, labels
 
 
+def find_weights(
+    samples: Mapping[str, object], exclude: Columns, choice: object
+) -> tuple[Mapping[str, object], Columns, list[object]]:
+    """Return the samples, `exclude` with the columns that hold weights, and each sample's weights or None.
+
+    A single name is the column of every sample that has it.
+    """
+    tables = {name: as_table(sample, name) for name, sample in samples.items() if is_table(sample)}
+    if not pd.api.types.is_list_like(choice):
+        has_column = [name in tables and choice in tables[name] for name in samples]
+        choice = [choice if has_it or not any(has_column) else None for has_it in has_column]
+    if not isinstance(choice, tuple | list) or len(choice) != len(samples):
+        form = "a pair (weights of x's rows, weights of y's rows)" if len(samples) == 2 else "each sample's weights"
+        raise ValueError(f"weights must be {form}, with None for a sample that has none, or the name of a column.")
+    found, labels = [], []
+    for (name, sample), own in zip(samples.items(), choice, strict=True):
+        if own is not None and not pd.api.types.is_list_like(own):
+            if name not in tables or own not in tables[name]:
+                known = f"Name one of {listing(tables[name])}" if name in tables else "Give a weight for each row"
+                raise ValueError(Message(Argument("weights", own), f" is not a column of {name}. {known}."))
+            labels.append(own)
+            found.append(tables[name][own])
+        else:
+            found.append(aligned(own, sample, f"the weights of {name}", name))
+    if labels:
+        samples, exclude = dict(samples) | tables, also_excluding(exclude, labels, tables.values())
+    return samples, exclude, found
+
+
+def repeated_by_counts(
+    samples: Mapping[str, object],
+    tables: Mapping[str, object],
+    labels: Mapping[str, RowLabels],
+    counts: weighting.Weights,
+    is_paired: bool,
+    seed: int,
+) -> tuple[dict[str, object], dict[str, RowLabels]]:
+    """Return the samples' tables and their labels, with each row as often as it counts. Pairs are then by position."""
+    sizes = [len(as_table(table, name)) for name, table in tables.items()]
+    rows = [np.arange(size) for size in sizes]
+    if is_paired:
+        rows = _partners_by_id(labels["paired"], sizes) if "paired" in labels else _partners_in_order(samples, sizes)
+        counts = [weighting.of_pairs([None if c is None else c[at] for c, at in zip(counts, rows, strict=True)])]
+        rows = _taken(rows, weighting.repeats(counts, [len(rows[0])], ["the pairs"], seed) * len(rows))
+    else:
+        rows = weighting.repeats(counts, sizes, list(tables), seed)
+    return (
+        {name: weighting.repeated_table(tables[name], name, at) for name, at in zip(tables, rows, strict=True)},
+        {
+            argument: RowLabels(argument, dict(zip(tables, _taken(own.checked(sizes), rows), strict=True)))
+            for argument, own in labels.items()
+            if argument != "paired"
+        },
+    )
+
+
 class Arrangement(NamedTuple):
-    """The positions of each sample's rows in the order of their design, and how many of each sample were omitted."""
+    """The positions of each sample's rows in the order of their design, and how many of each sample were omitted.
+
+    If there are negative weights, `is_negative` marks those positions.
+    """
 
     places: list[np.ndarray]
     design: Design
     omitted: list[int]
     thinned: bool
     grouped: bool
+    is_negative: Sequence[np.ndarray] = ()
+
+
+class Checks(NamedTuple):
+    """Whether the user vouches that the rows are independent, and if not, whether to thin series and to drop copies."""
+
+    independent: bool
+    thins: bool
+    drops_copies: bool
 
 
 def arrange(
@@ -99,25 +168,43 @@ def arrange(
     labels: Mapping[str, RowLabels],
     is_paired: bool,
     seed: int,
-    independent: bool,
-    thins: bool,
+    checks: Checks,
     runs: list[np.ndarray],
+    weights: weighting.Weights = (),
 ) -> Arrangement:
     """Lay out the samples. `kept` marks the given rows that are usable, and `rows` and the positions are of those.
 
-    `runs` may number rows that lie together only because they were sorted.
+    `runs` may number rows that lie together only because they were sorted. `weights` are those of the given rows.
     """
-    sizes = [len(mask) for mask in kept]
+    sizes, (independent, thins, drops_copies) = [len(mask) for mask in kept], checks
     groups, ids = labels.get("groups"), labels.get("paired")
     if is_paired:
         partners = _partners_in_order(samples, sizes) if ids is None else _partners_by_id(ids, sizes)
-        return _in_pairs(partners, rows, kept, groups, seed, independent, thins)
+        return _in_pairs(partners, rows, kept, groups, seed, checks, weights)
 
     def of_kept(given: list[np.ndarray]) -> list[np.ndarray]:
         return [of_sample[mask] for of_sample, mask in zip(given, kept, strict=True)]
 
     places, size, thinned = [np.arange(len(own)) for own in rows], 1, False
     omitted = np.subtract(sizes, [len(own) for own in rows]).tolist()
+    if weights:
+        own = [None if of_rows is None else of_rows[mask] for of_rows, mask in zip(weights, kept, strict=True)]
+        if labels or len(rows) > 2:
+            weighting.refuse_negative(own, " or ".join(labels) or "several samples")
+        own = list(own if independent or groups else weighting.dealt_out(rows, own, seed))
+        of_groups = () if groups is None else of_kept(separate_groups(groups, sizes))
+        masks = weighting.thinned(own, list(samples), seed, of_groups)
+        places = [every if mask is None else every[mask] for every, mask in zip(places, masks, strict=True)]
+        left = [np.isin(np.arange(len(mask)), np.flatnonzero(mask)[at]) for mask, at in zip(kept, places, strict=True)]
+        found = arrange(
+            samples, _taken(rows, places), left, labels, False, seed, checks, _taken(runs, places) if runs else []
+        )
+        places = _taken(places, found.places)
+        signs = [
+            np.zeros(len(at), bool) if of_rows is None else of_rows[at] < 0
+            for of_rows, at in zip(own, places, strict=True)
+        ]
+        return found._replace(places=places, omitted=omitted, is_negative=signs if any(map(np.any, signs)) else ())
     strata = of_kept(labels["strata"].checked(sizes)) if "strata" in labels else []
     group = None
     if groups is not None:
@@ -136,7 +223,7 @@ def arrange(
     if not independent:
         numbers = _taken(numbered(strata) if strata else runs, places) if strata or runs else []
         chosen, thinned = dependence.of_samples(
-            rows, list(samples), seed, group, numbers, thins=thins or groups is not None
+            rows, list(samples), seed, group, numbers, drops_copies=drops_copies, thins=thins or groups is not None
         )
         places = _taken(places, chosen)
     design = design_of_samples([len(own) for own in places])
@@ -285,8 +372,8 @@ def _in_pairs(
     kept: list[np.ndarray],
     groups: RowLabels | None,
     seed: int,
-    independent: bool,
-    thins: bool,
+    checks: Checks,
+    weights: weighting.Weights,
 ) -> Arrangement:
     """Arrange the whole pairs. A pair that lost a row is omitted, and the pairs of a group swap together."""
     whole = np.flatnonzero(np.all(_taken(kept, partners), axis=0))
@@ -298,13 +385,21 @@ def _in_pairs(
         numbers = np.array(_taken(numbered(groups.complete([len(mask) for mask in kept])), partners))
         if np.ptp(numbers, axis=0).any():
             raise ValueError("The two rows of a pair must be in one group. Give both the same label.")
+    if weights:
+        weighting.refuse_negative(weights, "pairs")
+        of_rows = [None if own is None else own[at[whole]] for own, at in zip(weights, partners, strict=True)]
+        of_groups = [] if groups is None else [numbers[0, whole]]
+        (mask,) = weighting.thinned([weighting.of_pairs(of_rows)], ["the samples"], seed, of_groups, "pairs")
+        whole = whole[mask]
+    if groups is not None:
         (chosen,), size = as_blocks({"x": numbers[0, whole]}, seed)
         whole = whole[chosen]
     # The partners are positions among the given rows, and the result holds positions among the kept ones.
     places = [mask.cumsum()[own[whole]] - 1 for mask, own in zip(kept, partners, strict=True)]
-    if not independent:
+    if not checks.independent:
+        group, thins = None if groups is None else size, checks.thins or groups is not None
         of_sets, thinned = dependence.of_pairs(
-            _taken(rows, places), seed, None if groups is None else size, thins=thins or groups is not None
+            _taken(rows, places), seed, group, drops_copies=checks.drops_copies, thins=thins
         )
         places = _taken(places, of_sets)
     design = PAIRED.in_groups(size) if len(rows) == 2 else RepeatedMeasures.of(len(rows), len(places[0]), size)

@@ -17,22 +17,26 @@ from c2st_jax.core.batch import Shape
 from c2st_jax.core.column import FREE_TEXT, Column
 from c2st_jax.core.designs import INDEPENDENT, Design, Joint
 from c2st_jax.core.errors import Argument, Message
-from c2st_jax.core.fields import BOOLEAN
+from c2st_jax.core.fields import BOOLEAN, one_of
 from c2st_jax.core.notes import note
 from c2st_jax.data import dependence
+from c2st_jax.data import weights as weighting
 from c2st_jax.data.blocks import as_blocks
 from c2st_jax.data.cells import Reader, read_cells
 from c2st_jax.data.copies import are_the_same_rows
 from c2st_jax.data.encoder import Encoder, columns_of
 from c2st_jax.data.labels import (
     Arrangement,
+    Checks,
     RowLabels,
     aligned,
     arrange,
     find_labels,
+    find_weights,
     numbered,
     pairing_column,
     pandas_indexes,
+    repeated_by_counts,
 )
 from c2st_jax.data.ordering import is_alphabetical
 from c2st_jax.data.prepared import Prepared, encoded_by, prepare
@@ -184,6 +188,8 @@ class SampleOptions(TypedDict, total=False):
     groups: object
     paired: object
     strata: object
+    weights: object
+    weight_type: str
     independent: bool
     features: Features
     keeps_all: bool
@@ -192,7 +198,8 @@ class SampleOptions(TypedDict, total=False):
 
 def as_samples(*samples: object, names: Sequence[str] = ("x", "y"), **options: Unpack[SampleOptions]) -> Samples:
     """Return two or more samples as a test takes them."""
-    prepared, (places, design, omitted, thinned, grouped) = laid_out(dict(zip(names, samples, strict=True)), **options)
+    prepared, arrangement = laid_out(dict(zip(names, samples, strict=True)), **options)
+    places, design, omitted, thinned, grouped, is_negative = arrangement
     x, y, *later = prepared
     least_pvalue = 0.0
     if design.matched and not later:
@@ -204,7 +211,7 @@ def as_samples(*samples: object, names: Sequence[str] = ("x", "y"), **options: U
     codes = {} if x.encoder is None else x.encoder.codes
     if least_pvalue == 1 and not any(code.rare for code in codes.values()):  # Rare levels may differ unseen.
         note(f"The rows of {names[1]} are those of {names[0]}, so nothing can tell the two apart.")
-    return Samples(
+    found = Samples(
         x=x.rows,
         y=np.concatenate([sample.rows for sample in prepared[1:]]) if later else y.rows,
         design=design,
@@ -223,6 +230,10 @@ def as_samples(*samples: object, names: Sequence[str] = ("x", "y"), **options: U
         texts={label: _texts(prepared, label) for label, code in codes.items() if code.kind == FREE_TEXT},
         readers=x.readers,
     )
+    if not is_negative:
+        return found
+    x_rows, y_rows = weighting.with_negatives_moved(is_negative, names, options.get("seed", 0))
+    return found.rearranged(x_rows, y_rows, design)
 
 
 def laid_out(
@@ -234,6 +245,8 @@ def laid_out(
     groups: object = None,
     paired: object = False,
     strata: object = None,
+    weights: object = None,
+    weight_type: str = "sampling",
     independent: bool = False,
     features: Features = None,
     keeps_all: bool = False,
@@ -245,6 +258,7 @@ def laid_out(
     A caller that `thins` the rows itself still has their copies dropped.
     """
     BOOLEAN.check("independent", independent)
+    one_of(*weighting.WEIGHT_TYPES).check("weight_type", weight_type)
     is_by_id = paired is not None and not isinstance(paired, bool | np.bool_)
     is_paired = is_by_id or bool(paired)
     if is_paired and strata is not None:
@@ -255,24 +269,49 @@ def laid_out(
         samples = {name: in_pandas(rows) if hasattr(rows, "columns") else rows for name, rows in samples.items()}
         ids = None if (label := pairing_column(samples, columns)) is None else [label]
     given, exclude, labels = find_labels(samples, exclude, groups=groups, strata=strata, paired=ids)
-    if features is None:
-        prepared = prepare(given, nan_policy, columns, exclude, keeps_all)
-    else:
-        prepared = prepare(encoded_by(features, given, columns, exclude, seed), nan_policy, keeps_all=True)
-        for i, (sample, source) in enumerate(zip(prepared, given.values(), strict=True)):
-            (index,) = pandas_indexes(source) or [pd.RangeIndex(len(sample.kept))]
+    given, exclude, of_rows = (given, exclude, []) if weights is None else find_weights(given, exclude, weights)
+    indexes = [pandas_indexes(sample) for sample in given.values()]
+    if features is not None:
+        given, columns, exclude, keeps_all = encoded_by(features, given, columns, exclude, seed), None, None, True
+    are_counts = weight_type == "counts"
+    weighted = _checked_weights(given, of_rows, are_counts, nan_policy)
+    is_repeated = are_counts and bool(weighted)
+    if is_repeated:
+        given, labels = repeated_by_counts(samples, given, labels, weighted, is_paired, seed)
+        samples, weighted, indexes = dict.fromkeys(samples), [], [[] for _ in samples]
+    prepared = prepare(given, nan_policy, columns, exclude, keeps_all)
+    if features is not None:
+        for i, (sample, own) in enumerate(zip(prepared, indexes, strict=True)):
+            (index,) = own or [pd.RangeIndex(len(sample.kept))]
             prepared[i] = sample._replace(labels=index[sample.kept])
     sizes = [len(sample.kept) for sample in prepared]
     for argument in labels.keys() & {"strata", "paired"}:
         has_label = labels[argument].present(sizes, nan_policy)
         prepared = [sample.only(wanted) for sample, wanted in zip(prepared, has_label, strict=True)]
+    for i, of_sample in enumerate(weighted):
+        prepared[i] = prepared[i] if of_sample is None else prepared[i].only(~np.isnan(of_sample))
     rows, kept = [sample.rows for sample in prepared], [sample.kept for sample in prepared]
-    if not (labels or is_paired or independent):
+    if not (labels or is_paired or independent or is_repeated):
         labels = _clusters(dict(zip(samples, prepared, strict=True)))
-    arrangement = arrange(samples, rows, kept, labels, is_paired, seed, independent, thins, sorted_levels(prepared))
+    checks = Checks(independent, thins, drops_copies=not is_repeated)
+    arrangement = arrange(samples, rows, kept, labels, is_paired, seed, checks, sorted_levels(prepared), weighted)
     if dropped := sum(arrangement.omitted):
         note(f"{dropped:,} rows with missing values were dropped.")
     return [sample.at(own) for sample, own in zip(prepared, arrangement.places, strict=True)], arrangement
+
+
+def _checked_weights(
+    samples: Mapping[str, object], weights: list[object], are_counts: bool, nan_policy: str
+) -> weighting.Weights:
+    """Return each sample's weights or None, or nothing at all if no sample has any."""
+    if all(own is None for own in weights):
+        return []
+    return [
+        None
+        if own is None
+        else weighting.checked_weights(own, name, len(as_table(sample, name)), are_counts, nan_policy)
+        for (name, sample), own in zip(samples.items(), weights, strict=True)
+    ]
 
 
 def _clusters(prepared: Mapping[str, Prepared]) -> dict[str, RowLabels]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from c2st_jax.core.arguments import Data, Features, Labels, MethodLike, Name
+from c2st_jax.core.arguments import Data, Features, Labels, MethodLike, Name, RowWeights
 from c2st_jax.core.designs import INDEPENDENT, PAIRED
 from c2st_jax.core.errors import Argument, Message, message_of, warn
 from c2st_jax.core.limits import MOST_SAMPLES
@@ -98,6 +98,8 @@ def k_sample_test(
     exclude: Columns = None,
     groups: Labels = None,
     paired: Hashable = False,
+    weights: RowWeights = None,
+    weight_type: str = "sampling",
     independent: bool = False,
     features: Features = None,
     memory_limit: float | None = None,
@@ -117,6 +119,8 @@ def k_sample_test(
         exclude: the columns to leave out, in the same form.
         groups: a list or dict with the labels of each sample's rows, or a column's name, when rows are dependent.
         paired: for repeated measures, True if row i of every sample is of one subject, or the name of a column of ids.
+        weights: a list or dict with the weights of each sample's rows, or a column's name. None may be negative.
+        weight_type: as in `two_sample_test`.
         independent: as in `two_sample_test`.
         features: as in `two_sample_test`.
         memory_limit: the bytes that the test may need before it is refused; by default the device's.
@@ -135,11 +139,11 @@ def k_sample_test(
     seed = as_seed(rng)
     with taking_notes() as notes:
         if by is None:
-            named, labels = _from_collection(samples, groups)
+            named, per_row = _from_collection(samples, groups=groups, weights=weights)
         else:
             frame = _table_with_column(samples, by)
             exclude = also_excluding(exclude, [by], [frame])
-            named, labels = _split_by(frame, by, groups, nan_policy)
+            named, per_row = _split_by(frame, by, nan_policy, groups=groups, weights=weights)
         given = list(named.values())
         if features is None:
             chosen, given = with_flat_rows(chosen, *given)
@@ -149,8 +153,10 @@ def k_sample_test(
             nan_policy=nan_policy,
             columns=columns,
             exclude=exclude,
-            groups=labels,
+            groups=per_row["groups"],
             paired=paired,
+            weights=per_row["weights"],
+            weight_type=weight_type,
             independent=independent,
             features=features,
             seed=seed,
@@ -178,8 +184,8 @@ def k_sample_test(
     )
 
 
-def _from_collection(samples: object, groups: object) -> tuple[NamedSamples, object]:
-    """Return by name the samples of a dict or a list, and `groups` with any labels in the same order."""
+def _from_collection(samples: object, **per_row: object) -> tuple[NamedSamples, dict[str, object]]:
+    """Return by name the samples of a dict or a list, and the arguments with any dicts put in the same order."""
     if isinstance(samples, Mapping):
         named = dict(samples)
     elif isinstance(samples, list | tuple) and all(is_table(sample) or np.ndim(sample) for sample in samples):
@@ -188,11 +194,12 @@ def _from_collection(samples: object, groups: object) -> tuple[NamedSamples, obj
         advice = Message("For one table, name the column that tells them apart with ", Argument("by"), ".")
         raise TypeError(Message("samples must be a dict or a list of samples. ", advice))
     _check_count(len(named), "samples holds")
-    if isinstance(groups, Mapping):
-        if set(groups) != set(named):
-            raise ValueError(f"groups must have the samples' names, {listing(named)}; got {listing(groups)}.")
-        groups = [groups[name] for name in named]
-    return named, groups
+    for argument, given in per_row.items():
+        if isinstance(given, Mapping):
+            if set(given) != set(named):
+                raise ValueError(f"{argument} must have the samples' names, {listing(named)}; got {listing(given)}.")
+            per_row[argument] = [given[name] for name in named]
+    return named, per_row
 
 
 def _table_with_column(table: object, by: Hashable) -> pd.DataFrame:
@@ -205,8 +212,10 @@ def _table_with_column(table: object, by: Hashable) -> pd.DataFrame:
     return frame
 
 
-def _split_by(frame: pd.DataFrame, by: Hashable, groups: object, nan_policy: str) -> tuple[NamedSamples, object]:
-    """Return by name the samples of one table, and `groups` with any labels split in the same way."""
+def _split_by(
+    frame: pd.DataFrame, by: Hashable, nan_policy: str, **per_row: object
+) -> tuple[NamedSamples, dict[str, object]]:
+    """Return by name the samples of one table, and the arguments with any arrays split in the same way."""
     if missing := frame[by].isna().sum():
         fault = f"{by!r} is missing in {missing:,} rows, which are in no sample"
         if nan_policy != "omit":
@@ -214,10 +223,11 @@ def _split_by(frame: pd.DataFrame, by: Hashable, groups: object, nan_policy: str
         note(f"{fault} and were left out.")
     numbers, names = in_order(frame[by])
     _check_count(len(names), f"{by!r} gives")
-    if isinstance(groups, pd.Series) or np.asarray(groups, object).shape == (len(frame),):
-        (labels,) = RowLabels.by_position("groups", {"samples": frame}, [groups]).checked([len(frame)])
-        groups = [labels[numbers == i] for i in range(len(names))]
-    return {name: frame[numbers == i] for i, name in enumerate(names.tolist())}, groups
+    for argument, given in per_row.items():
+        if isinstance(given, pd.Series) or np.asarray(given, object).shape == (len(frame),):
+            (values,) = RowLabels.by_position(argument, {"samples": frame}, [given]).checked([len(frame)])
+            per_row[argument] = [values[numbers == i] for i in range(len(names))]
+    return {name: frame[numbers == i] for i, name in enumerate(names.tolist())}, per_row
 
 
 def _check_count(count: int, source: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from c2st_jax.core.arguments import ClassifierLike, Data, Features, Labels, MethodLike
+from c2st_jax.core.arguments import ClassifierLike, Data, Features, Labels, MethodLike, RowWeights
 from c2st_jax.core.method import Details
 from c2st_jax.core.notes import recalling, taking_notes
 from c2st_jax.core.protocols import Classifies
@@ -35,6 +35,8 @@ def two_sample_test(
     groups: Labels = None,
     paired: Hashable = False,
     strata: Labels = None,
+    weights: RowWeights = None,
+    weight_type: str = "sampling",
     independent: bool = False,
     features: Features = None,
     memory_limit: float | None = None,
@@ -60,6 +62,10 @@ def two_sample_test(
         strata: (labels of x's rows, labels of y's rows), or one or more columns' names. The test then asks whether
             the samples differ within the strata, whatever their mix. Hotelling's test and the classifiers see only
             a change that the strata share.
+        weights: (weights of x's rows, weights of y's rows), with None for a sample that has none, or a column's name.
+            The test is then of the weighted distributions. Weights may be negative, and their scale does not matter.
+        weight_type: "sampling" for importance, survey and Monte Carlo weights, by which the rows are thinned at
+            random. "counts" if each says how often its row was observed.
         independent: True vouches that the rows are independent, so that none is thinned or dropped as a copy.
         features: a function from rows to an array, such as a sentence embedding, whose output is tested in their place.
             It is called once, on the rows of all the samples in a random order.
@@ -89,6 +95,8 @@ def two_sample_test(
             groups=groups,
             paired=paired,
             strata=strata,
+            weights=weights,
+            weight_type=weight_type,
             independent=independent,
             features=features,
             seed=seed,
@@ -175,5 +183,7 @@ def _with_row_counts(details: Details, samples: Samples) -> Details:
     counts = {name: details[name] for name in ("rows_used", "rows_tested") if np.shape(details.get(name, ())) == (2,)}
     used = np.minimum(counts.get("rows_used", samples.used), samples.used)
     counts |= {"rows_used": used} if "rows_used" in counts else {}
-    counts |= {"rows_omitted": samples.omitted, "rows_unused": np.subtract(samples.given, used) - samples.omitted}
+    unused = np.subtract(samples.given, used) - samples.omitted
+    # Rows of negative weight change sides, so a sample may use more rows than it gave.
+    counts |= {"rows_omitted": samples.omitted, "rows_unused": unused.clip(0, unused.sum())}
     return details | {name: (int(of_x), int(of_y)) for name, (of_x, of_y) in counts.items()}

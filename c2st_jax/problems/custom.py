@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from c2st_jax.core.arguments import Data
+from c2st_jax.core.arguments import Data, RowWeights
 from c2st_jax.core.designs import pair_of
-from c2st_jax.core.fields import CALLABLE, PARAMS, is_built_in, pytree, static, traced
+from c2st_jax.core.fields import CALLABLE, PARAMS, is_built_in, one_of, pytree, static, traced
 from c2st_jax.core.loops import pad_rows
 from c2st_jax.core.primitives import at
 from c2st_jax.core.problem import AbstractProblem, HeldRows, HostProblem
@@ -102,6 +102,9 @@ class Resample(Pairable, HeldRows):
     Attributes:
         x: an array or a frame, as `two_sample_test` takes.
         y: the second sample. With None, both samples are disjoint draws from x, so the null is true.
+        weights: as in `two_sample_test`. A study thins the rows by them once, as a test would, and draws from those
+            that are kept. So `n` counts rows that are kept.
+        weight_type: as in `two_sample_test`.
         paired: whether row i of x goes with row i of y. Whole pairs are then drawn, and tested as pairs.
         pooled: deal the rows of both samples out afresh, so that the null is true. `null()` sets it.
 
@@ -116,9 +119,11 @@ class Resample(Pairable, HeldRows):
 
     x: Data = traced()
     y: Data | None = traced(default=None)
+    weights: RowWeights = static(default=None, kw_only=True)
+    weight_type: str = static(default="sampling", rule=one_of("sampling", "counts"), kw_only=True)
 
     def _has_one_law(self) -> bool:
-        return self.y is None or np.array_equal(self.pools[0], self.pools[1])
+        return self.y is None or (self.weights is None and np.array_equal(self.pools[0], self.pools[1]))
 
     def __repr__(self) -> str:
         shapes = [str(np.shape(rows)) for rows in self.pools]
@@ -136,6 +141,10 @@ class Resample(Pairable, HeldRows):
 
     def validate(self, n: int, m: int) -> None:
         super().validate(n, m)
+        if self.weights is not None:
+            raise ValueError(
+                "A study applies a Resample's weights. Give it to power, with a problem for each weighting."
+            )
         held = [np.shape(rows)[0] for rows in self.pools]
         if self.paired and (len(held) < 2 or held[0] != held[1]):
             raise ValueError(f"Resample with paired=True needs an x and a y with as many rows; it holds {held}.")

@@ -167,9 +167,22 @@ def with_checked_data(problem: Problem, methods: Mapping[str, Method]) -> tuple[
             methods = {label: for_row_shape(method, row_shape) for label, method in methods.items()}
         # Each trial draws its rows at random, which is all the independence that it needs.
         samples = as_samples(
-            *given, nan_policy="propagate", paired=has_y and problem.paired, independent=True, keeps_all=not has_y
+            *given,
+            nan_policy="propagate",
+            paired=has_y and problem.paired,
+            weights=problem.weights,
+            weight_type=problem.weight_type,
+            independent=True,
+            keeps_all=not has_y,
         )
-        checked = dataclasses.replace(problem, x=samples.x, y=samples.y if has_y else None, paired=bool(problem.paired))
+        checked = dataclasses.replace(
+            problem,
+            x=samples.x,
+            y=samples.y if has_y else None,
+            paired=bool(problem.paired),
+            weights=None,
+            weight_type="sampling",
+        )
     else:
         return ProblemWithMethods(problem, methods), False
     for name, rows in zip("xy", checked.pools, strict=False):

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from c2st_jax.core.archives import as_path
 from c2st_jax.core.arguments import DaskClient
 from c2st_jax.core.errors import warn
 from c2st_jax.core.random import Seed, as_seed
@@ -30,7 +31,7 @@ from c2st_jax.engine.stacking import holds_user_code
 from c2st_jax.inference.run import has_floor, too_few_permutations, warn_of_failures
 from c2st_jax.studies.grid import Setting, check_trials, job_groups, recipe_for
 from c2st_jax.studies.stopping import Stopping, is_precise
-from c2st_jax.studies.storage.archive import as_path, describe_study, fields_of_trials
+from c2st_jax.studies.storage.archive import describe_study, fields_of_trials
 from c2st_jax.studies.storage.checkpoint import Checkpoint, Trials
 from c2st_jax.studies.storage.journal import Journal
 

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from c2st_jax.core.archives import as_path
 from c2st_jax.core.arguments import DaskClient
 from c2st_jax.core.errors import warn
 from c2st_jax.core.fields import LEVEL
@@ -24,7 +25,7 @@ from c2st_jax.numerics.proportions import clopper_pearson
 from c2st_jax.studies import stopping, summaries
 from c2st_jax.studies.pivot import Axis, pivot
 from c2st_jax.studies.running import Experiment, warn_of_unreachable_level
-from c2st_jax.studies.storage.archive import ARRAY_FIELDS, as_path, load_study, save_study
+from c2st_jax.studies.storage.archive import ARRAY_FIELDS, load_study, save_study
 from c2st_jax.studies.typeset import Typeset
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import pytest
 from support import study
 
 import c2st_jax as cj
-from c2st_jax.apps.posteriors import SbibmFold
+from c2st_jax.apps.sbibm import SbibmFold
 from c2st_jax.core import limits as host
 from c2st_jax.core.platform import tracing_for
 from c2st_jax.engine import devices as resources

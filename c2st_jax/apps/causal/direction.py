@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from c2st_jax.apps.causal import cgan, location_scale, scoring
 from c2st_jax.apps.causal.scoring import FEWEST_LEVELS, FIT_LEVEL, JUDGES, PairScores, StandardisedPair
+from c2st_jax.core.archives import as_path
 from c2st_jax.core.errors import Argument, Message, naming, warn
 from c2st_jax.core.fields import NONE, at_least, one_of
 from c2st_jax.core.limits import MOST_GENERATORS
@@ -27,7 +28,6 @@ from c2st_jax.data.samples import as_variables, from_origin
 from c2st_jax.data.tables import OMIT_THEM, is_table
 from c2st_jax.engine.execution import Execution
 from c2st_jax.engine.progress import progress_bar
-from c2st_jax.studies.storage.archive import as_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -60,7 +60,7 @@ def _with_matched_names(x: RawTable, y: RawTable) -> list[RawTable]:
     x_has_names = x_names != position_names(len(x_names))
     y_has_names = y_names != position_names(len(y_names))
     if x_has_names and y_has_names:
-        return [x, y.renamed(_respelled(y_names, like=x_names))]
+        return [x, y.renamed(respelled(y_names, like=x_names))]
     if len(x_names) != len(y_names):
         raise ValueError(
             f"{x.path} has {len(x_names)} columns and {y.path} has {len(y_names)}, and without names in both they "
@@ -71,7 +71,7 @@ def _with_matched_names(x: RawTable, y: RawTable) -> list[RawTable]:
     return [x, y.renamed(x_names)] if x_has_names else [x.renamed(y_names), y]
 
 
-def _respelled(names: list[str], like: list[str]) -> list[str]:
+def respelled(names: list[str], like: list[str]) -> list[str]:
     """Give each name the spelling that it has in `like`, where only one pairing is possible."""
     shared = set(names) & set(like)
     spellings = [name for name in like if name not in shared]

@@ -1,10 +1,6 @@
 """Saves a study as one zip archive, and reads the fields of a `Study` from such a file or from a checkpoint."""
 
-import json
-import os
-import secrets
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from c2st_jax.core.archives import Archive, reading_archive, write_archive
 from c2st_jax.core.errors import warn
 from c2st_jax.studies.stopping import Stopping
 from c2st_jax.studies.storage import migrate
@@ -19,17 +16,12 @@ from c2st_jax.studies.storage.checkpoint import Trials, restore
 from c2st_jax.studies.storage.encoding import Json, decode, encode
 from c2st_jax.studies.storage.journal import Journal
 
-_FORMAT = "c2st-jax study"
-_HEADER = "study.json"
 # These fields of a `Study` are arrays with a line for each row. An archive and `Trials` drop their underscores.
 ARRAY_FIELDS = ("pvalues", "statistics", "finished", "_resamples", "_seconds_per_trial", "_compile_seconds")
 _FIELD_OF_ARRAY = {field.removeprefix("_"): field for field in ARRAY_FIELDS}
 
 
 def save_study(fields: Mapping[str, Any], path: Path) -> None:
-    """Write the fields of a `Study` beside the path and then rename the file, so that a failure harms nothing."""
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder. Name a file, such as {path / 'study.npz'}.")
     arrays = {name: fields[field] for name, field in _FIELD_OF_ARRAY.items()}
     details = []
     for row, kept in enumerate(fields["details"]):
@@ -37,30 +29,9 @@ def save_study(fields: Mapping[str, Any], path: Path) -> None:
         for number, array in enumerate(kept.values()):
             is_foreign = array.dtype.isbuiltin == 2  # .npy has no name for bfloat16 and its kin
             arrays[f"details/{row}/{number}"] = array.view(f"u{array.itemsize}") if is_foreign else array
-    header = {"format": _FORMAT, "version": migrate.FORMAT_VERSION, "seed": fields["seed"], "details": details}
+    header = {"version": migrate.FORMAT_VERSION, "seed": fields["seed"], "details": details}
     header |= describe_study(*(fields[name] for name in ("settings", "_problem_keys", "alpha", "_nulls", "precision")))
-    path = path.resolve()  # this writes through a link, and not over it
-    unfinished = path.with_name(f".c2st-{secrets.token_hex(4)}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with unfinished.open("xb") as file:
-            with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-                archive.writestr(_HEADER, json.dumps(header, allow_nan=False))
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"Cannot save the study as {path}: {error.strerror or error}. Any earlier file there is unchanged. "
-            "Free some disk space, or choose another place.",
-        ) from error
-    finally:
-        if unfinished.exists():
-            unfinished.unlink()
+    write_archive(path, "study", header, arrays, zipfile.ZIP_DEFLATED)
 
 
 def load_study(path: Path) -> dict[str, Any]:
@@ -69,22 +40,9 @@ def load_study(path: Path) -> dict[str, Any]:
         return _from_checkpoint(path)
     if not path.exists():
         raise FileNotFoundError(f"There is no study or checkpoint at {path}. Check the path.")
-    with path.open("rb") as file:
-        try:
-            return _from_archive(zipfile.ZipFile(file), path)
-        except migrate.NewerFormat:
-            raise
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError) as error:
-            raise ValueError(
-                f"{path} is damaged, or is not a saved study ({error}). Give a file written by Study.save, or the "
-                "folder of a checkpoint."
-            ) from error
-
-
-def as_path(name: str, path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or path == "":
-        raise TypeError(f"{name} must be a path; got {path!r}.")
-    return Path(path).expanduser()
+    advice = "Give a file written by Study.save, or the folder of a checkpoint."
+    with reading_archive(path, "study", advice) as archive:
+        return _from_archive(archive, path)
 
 
 def fields_of_trials(results: Trials) -> dict[str, Any]:
@@ -125,22 +83,13 @@ def _fields_of_description(described: Json) -> dict[str, Any]:
     }
 
 
-def _from_archive(archive: zipfile.ZipFile, path: Path) -> dict[str, Any]:
-    def read(name: str) -> np.ndarray:
-        with archive.open(f"{name}.npy") as member:
-            array = np.lib.format.read_array(member, allow_pickle=False)
-            member.read()  # the checksum is verified at the member's end
-        return array
-
-    header = json.loads(archive.read(_HEADER))
-    if header["format"] != _FORMAT:
-        raise ValueError(f"its format is {header['format']!r}")
-    header = migrate.upgraded_header(header, path)
+def _from_archive(archive: Archive, path: Path) -> dict[str, Any]:
+    header, read = migrate.upgraded_header(archive.header, path), archive.array
     details = [
         {kept["name"]: read(f"details/{row}/{number}").view(kept["dtype"]) for number, kept in enumerate(names)}
         for row, names in enumerate(header["details"])
     ]
-    absent = migrate.absent_arrays(archive.namelist(), len(details))
+    absent = migrate.absent_arrays(archive.file.namelist(), len(details))
     arrays = {field: absent[name] if name in absent else read(name) for name, field in _FIELD_OF_ARRAY.items()}
     return _fields_of_description(header) | arrays | {"details": details, "seed": header["seed"]}
 

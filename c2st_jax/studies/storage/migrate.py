@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from c2st_jax import problems
+from c2st_jax.core.archives import check_version
 from c2st_jax.studies.storage.encoding import Json, encode_array
 
 FORMAT_VERSION = 1
@@ -23,21 +24,9 @@ _NULL_SYNONYMS = {
 }
 
 
-class NewerFormat(ValueError):
-    """A file from a later release, which must not be mistaken for a damaged one."""
-
-
-def _check_version(header: Json, path: Path) -> None:
-    if header["version"] > FORMAT_VERSION:
-        raise NewerFormat(
-            f"{path} has format version {header['version']}, and this release reads up to {FORMAT_VERSION}. "
-            "Run `pip install --upgrade .` in a newer clone."
-        )
-
-
 def upgraded_header(header: Json, path: Path) -> Json:
     """A study that 0.2 or 0.1 saved does not mark its null problems. A label or a sweep shows some of them."""
-    _check_version(header, path)
+    check_version(header["version"], FORMAT_VERSION, path)
     if "nulls" in header:
         return header
     nulls = np.zeros(len(header["details"]), bool)
@@ -57,7 +46,7 @@ def absent_arrays(members: Collection[str], rows: int) -> dict[str, np.ndarray]:
 
 def upgraded_plan(plan: Json, folder: Path) -> Json:
     """A checkpoint of 0.2 or 0.1 does not mark its null problems, but it describes them."""
-    _check_version(plan, folder)
+    check_version(plan["version"], FORMAT_VERSION, folder)
     if "nulls" in plan["study"]:
         return plan
     nulls = [_describes_a_null(plan["descriptions"][row["problem"]]) for row in plan["rows"]]
