@@ -126,7 +126,7 @@ def thinned(
         rng = Stream.WEIGHTS.generator(seed, number)
         chances = np.abs(own) / max(np.abs(own).max(), np.finfo(float).tiny)
         kept = _kept_groups(chances, groups[number], name, rng) if groups else _kept(chances, f"{noun} of {name}", rng)
-        if len(weights) <= _MOST_NOTED:
+        if len(weights) <= _MOST_NOTED and not (kept.all() and (own < 0).any()):
             note(f"Thinning by weight kept {kept.sum():,} of the {len(kept):,} {noun} of {name}.")
         masks.append(kept)
     if len(weights) > _MOST_NOTED:

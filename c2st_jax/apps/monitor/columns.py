@@ -1,4 +1,4 @@
-"""Turns each column into scores: its value, flags for its holes and its common values, and the features of its text.
+"""Turns each column into scores: its value, flags for holes and for round or common values, and features of text.
 
 The tests' own encoder is fitted to both samples, and has no place for what it has not seen. A code here is fitted once,
 is plain data, and gives every cell a score, so that a new level or a new hole is evidence.
@@ -88,7 +88,7 @@ class Code(NamedTuple):
         else:
             first.append(Score("{}", _VALUE_SHARE, is_flag=False, fitted=False))
             shown = (f"{value:g}" if self.kind == "numbers" else "one value" for value in self.common)
-            words = [f"has {{}} rows of {value}" for value in shown]
+            words = ["has {} round values", *(f"has {{}} rows of {value}" for value in shown)]
         left = 1 - sum(score.share for score in first)
         return first + [Score(own, left / len(words), is_flag=self.text is None) for own in words]
 
@@ -110,7 +110,10 @@ class Code(NamedTuple):
             )
         else:
             numbers = self._numbers(own)[:, None]
-            values = np.hstack([numbers, numbers == np.array(self.common)])
+            # Rounding, and filling holes with a constant, hardly move a column's ranks. Float32 sets the tolerance.
+            hundredths = 100 * numbers.clip(-1e30, 1e30)
+            is_round = np.abs(hundredths - np.rint(hundredths)) <= 2e-7 * np.abs(hundredths)
+            values = np.hstack([numbers, is_round, numbers == np.array(self.common)])
         scores = np.full((len(cells), 1 + values.shape[1]), np.nan)
         scores[:, 0], scores[~is_hole, 1:] = is_hole, values
         return scores
