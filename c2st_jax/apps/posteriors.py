@@ -112,6 +112,10 @@ def _like(truths: pd.DataFrame, draws: object) -> pd.DataFrame:
             f"draws needs one draw of the {truths.shape[1]} parameters for each of {len(truths):,} simulations; got "
             f"shape {np.shape(draws)}. Of several draws for each, pass one, as with draws[:, 0]."  # type: ignore[call-overload]
         )
+    if (bad := unusable(frame).any(1)).any():
+        raise ValueError(
+            f"draws is missing or infinite in {bad.sum():,} rows, as no parameter can be. Mend the sampler."
+        )
     if set(frame) == set(truths):
         frame = frame[list(truths)]
     return frame.set_axis(truths.columns, axis=1).set_axis(truths.index)

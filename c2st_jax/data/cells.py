@@ -79,7 +79,7 @@ class Cell(Enum):
     WORD = "other text"
 
 
-class Reader(NamedTuple):
+class CellReader(NamedTuple):
     """Reads the cells of one column. It is plain data, so that it can be stored.
 
     `kind` is one of `PATTERNS`, "decimals" for numbers in the plainest form, "text", or "values" of categories.
@@ -119,7 +119,7 @@ def classify(cell: str, na_values: tuple[str, ...] | None = None) -> Cell:
     return Cell.VALUE if _VALUE.fullmatch(cell) else Cell.WORD
 
 
-def fit_readers(frames: Mapping[str, pd.DataFrame]) -> dict[Hashable, Reader]:
+def fit_readers(frames: Mapping[str, pd.DataFrame]) -> dict[Hashable, CellReader]:
     """Return a reader for each column whose cells, in all the frames together, mean other than their type says."""
     readers = {}
     read_as: dict[str, list[Hashable]] = {kind: [] for kind in PATTERNS}
@@ -133,7 +133,7 @@ def fit_readers(frames: Mapping[str, pd.DataFrame]) -> dict[Hashable, Reader]:
     return readers
 
 
-def read_cells(frame: pd.DataFrame, readers: Mapping[Hashable, Reader]) -> pd.DataFrame:
+def read_cells(frame: pd.DataFrame, readers: Mapping[Hashable, CellReader]) -> pd.DataFrame:
     if not readers:
         return frame
     frame = frame.copy(deep=False)
@@ -143,20 +143,20 @@ def read_cells(frame: pd.DataFrame, readers: Mapping[Hashable, Reader]) -> pd.Da
     return frame
 
 
-def _fit_reader(label: Hashable, parts: list[pd.Series], read_as: dict[str, list[Hashable]]) -> Reader | None:
+def _fit_reader(label: Hashable, parts: list[pd.Series], read_as: dict[str, list[Hashable]]) -> CellReader | None:
     """Return the column's reader, if it needs one. A column that is read whole is listed under its kind."""
     parts = [part for part in (part.dropna() for part in parts) if len(part)]
     if declared := [part for part in parts if isinstance(part.dtype, pd.CategoricalDtype)]:
         # Categories are what the user says, unless they are many numbers beside a sample of plain ones.
         are_numbers = all(part.cat.categories.dtype.kind in "iuf" and not part.cat.ordered for part in declared)
         if are_numbers and any(part.dtype.kind in "iuf" and part.nunique() > FEW_LEVELS for part in parts):
-            return Reader("values")
+            return CellReader("values")
         return None
     if not any(map(_holds_strings, parts)):
         return None
     if all(_are_plain_decimals(part) for part in parts):
         read_as["numbers"].append(label)
-        return Reader("decimals")
+        return CellReader("decimals")
     spelt = [_levels(part.iloc[:: len(part) // _MOST_JUDGED + 1]) for part in parts]
     cells = [levels.take(codes).pipe(lambda cells: cells[~is_marker(cells)]) for codes, levels in spelt]
     pooled = pd.concat(cells, ignore_index=True)
@@ -183,18 +183,18 @@ def _fit_reader(label: Hashable, parts: list[pd.Series], read_as: dict[str, list
         if kind == "numbers" and min(shares) > 0 and len(levels) <= FEW_LEVELS:
             note(f"Column {label!r} mixes a few numbers with codes or units, and was read as categories.")
         # A file of digits alone reads as numbers, and one with a "3+" as text.
-        return Reader("text") if min(shares) > 0 and not all(map(_holds_strings, parts)) else None
+        return CellReader("text") if min(shares) > 0 and not all(map(_holds_strings, parts)) else None
     return None
 
 
-def _reader_of(kind: str, levels: pd.Series) -> Reader | None:
+def _reader_of(kind: str, levels: pd.Series) -> CellReader | None:
     """Return None for what only looks like this kind: codes, mixed units, and a few dates that have two readings."""
     if kind == "numbers":
         if len(units_of(levels)) > 1 or matching(levels, "0[0-9]+").any():
             return None
-        return Reader(kind, proven_mark(digits_of(levels)) or ".")
+        return CellReader(kind, proven_mark(digits_of(levels)) or ".")
     if kind == "durations":
-        return Reader(kind)
+        return CellReader(kind)
     dayfirst, zoned = proven_dayfirst(levels), matching(levels, ZONED_TIME)
     if zoned.any() != zoned.all():
         return None
@@ -204,7 +204,7 @@ def _reader_of(kind: str, levels: pd.Series) -> Reader | None:
         # Many dates with no day above 12 are times within a few days, which the right reading keeps together.
         spans = [dates.max() - dates.min() for dates in (parse_dates(levels, first) for first in (False, True))]
         dayfirst = bool(spans[1] < spans[0])
-    return Reader(kind, dayfirst=bool(dayfirst), zoned=bool(zoned.any()))
+    return CellReader(kind, dayfirst=bool(dayfirst), zoned=bool(zoned.any()))
 
 
 def _are_plain_decimals(cells: pd.Series) -> bool:

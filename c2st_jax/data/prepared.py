@@ -13,7 +13,7 @@ from c2st_jax.core.notes import note
 from c2st_jax.core.random import Stream
 from c2st_jax.core.rescaling import coarsest_float, rounded_to
 from c2st_jax.data.bookkeeping import ID_NAME, bookkeeping_in_arrays, bookkeeping_in_frames
-from c2st_jax.data.cells import Reader, fit_readers, read_cells
+from c2st_jax.data.cells import CellReader, fit_readers, read_cells
 from c2st_jax.data.encoder import Encoder
 from c2st_jax.data.tables import (
     Columns,
@@ -50,7 +50,7 @@ class Prepared(NamedTuple):
     sources: list[Hashable]
     encoder: Encoder | None = None
     frame: pd.DataFrame = pd.DataFrame()
-    readers: Mapping[Hashable, Reader] = {}
+    readers: Mapping[Hashable, CellReader] = {}
     ids: Mapping[Hashable, pd.Series] = {}
 
     def at(self, places: np.ndarray) -> Self:

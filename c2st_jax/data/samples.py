@@ -22,7 +22,7 @@ from c2st_jax.core.notes import note
 from c2st_jax.data import dependence
 from c2st_jax.data import weights as weighting
 from c2st_jax.data.blocks import as_blocks
-from c2st_jax.data.cells import Reader, read_cells
+from c2st_jax.data.cells import CellReader, read_cells
 from c2st_jax.data.copies import are_the_same_rows
 from c2st_jax.data.encoder import Encoder, columns_of
 from c2st_jax.data.labels import (
@@ -99,7 +99,7 @@ class Samples:
     least_pvalue: float = 0.0
     fillers: np.ndarray | None = None
     texts: Mapping[Hashable, np.ndarray] = dataclasses.field(default_factory=dict)
-    readers: Mapping[Hashable, Reader] = dataclasses.field(default_factory=dict)
+    readers: Mapping[Hashable, CellReader] = dataclasses.field(default_factory=dict)
 
     @property
     def shape(self) -> Shape:

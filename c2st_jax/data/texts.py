@@ -42,7 +42,7 @@ def is_free_text(names: np.ndarray, counts: np.ndarray, is_category: bool) -> bo
     return seen_once >= 0.5 and len(names) > FEW_LEVELS and not is_category
 
 
-class Axes(NamedTuple):
+class TextAxes(NamedTuple):
     """The inverse document frequency of each term, and (terms, axes) directions."""
 
     weights: np.ndarray
@@ -76,8 +76,8 @@ class TextCode(NamedTuple):
     """The words that are known, commonest first, the axes of words and of characters, and the texts that recur."""
 
     vocabulary: pd.Index
-    of_words: Axes
-    of_characters: Axes
+    of_words: TextAxes
+    of_characters: TextAxes
     stock: pd.Index
 
     @classmethod
@@ -92,7 +92,9 @@ class TextCode(NamedTuple):
         vocabulary = holders[holders > 1].sort_index().sort_values(ascending=False, kind="stable").index[:_MOST_WORDS]
         commonest = np.argsort(-counts, kind="stable")[:FEW_LEVELS]
         stock = pd.Index(names[commonest[counts[commonest] >= 5]], dtype=object)
-        return cls(vocabulary, Axes.of(_word_counts(texts, vocabulary)), Axes.of(_character_counts(texts)), stock)
+        return cls(
+            vocabulary, TextAxes.of(_word_counts(texts, vocabulary)), TextAxes.of(_character_counts(texts)), stock
+        )
 
     def features(self, label: str) -> list[str]:
         names = [f"length of {label}", *(f"{word!r} in {label}" for word in self.vocabulary[:_COMMON_WORDS])]

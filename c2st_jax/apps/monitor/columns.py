@@ -12,7 +12,7 @@ import pandas as pd
 
 from c2st_jax.core.column import FREE_TEXT, UNORDERED_KINDS
 from c2st_jax.core.notes import note
-from c2st_jax.data.cells import FEW_LEVELS, Reader
+from c2st_jax.data.cells import FEW_LEVELS, CellReader
 from c2st_jax.data.encoder import kind_of, level_name, pool_levels, present, seconds_from
 from c2st_jax.data.texts import TextCode, is_free_text
 
@@ -34,7 +34,7 @@ class Score(NamedTuple):
     fitted: bool = True
 
 
-class Code(NamedTuple):
+class ColumnCode(NamedTuple):
     """How the column `label`, at this `place` in the reference, is scored.
 
     `kind` is "numbers", "dates", "durations", `LEVELS` or `FREE_TEXT`. The `common` values have a flag each, and the
@@ -44,14 +44,14 @@ class Code(NamedTuple):
     label: Hashable
     place: int
     kind: str
-    reader: Reader | None = None
+    reader: CellReader | None = None
     narrow: bool = False
     common: tuple[str, ...] | tuple[float, ...] = ()
     rare: tuple[str, ...] = ()
     text: TextCode | None = None
 
     @classmethod
-    def fit(cls, label: Hashable, place: int, cells: pd.Series, reader: Reader | None, fitting: np.ndarray) -> Self:
+    def fit(cls, label: Hashable, place: int, cells: pd.Series, reader: CellReader | None, fitting: np.ndarray) -> Self:
         """The whole column gives the kind, and the rows that are marked as `fitting` give all else."""
         read = cells if reader is None else reader(cells)
         whole, own = present(read), present(read[fitting])
@@ -135,7 +135,7 @@ class Code(NamedTuple):
             raise ValueError(
                 f"Column {self.label!r} held {self.kind} in the reference, and now holds {kind}. Convert it back."
             )
-        return (self.reader or Reader(self.kind))(cells)
+        return (self.reader or CellReader(self.kind))(cells)
 
     def _numbers(self, cells: pd.Series) -> np.ndarray:
         if not len(cells):

@@ -29,7 +29,7 @@ _KERNELS = 48
 _FAR = 4.0  # standard deviations
 
 
-class Basis(NamedTuple):
+class RowBasis(NamedTuple):
     """What the scores need of the reference rows that they are fitted to."""
 
     features: np.ndarray  # their places among the columns' scores
@@ -110,16 +110,15 @@ class Basis(NamedTuple):
         before = self._moments(reference)
         for rows in dict.fromkeys(min(rows, len(recent)) for rows in (16, *WINDOWS)):
             after = self._moments(recent[-rows:])
-            errors = np.sqrt(np.maximum(before.var(0), 1) * (1 / len(before) + 1 / rows))
-            largest = np.maximum(largest, np.abs(after.mean(0) - before.mean(0)) / errors)
+            # The second term is from Bernstein's bound, and allows for the long tail that a rare flag gives.
+            gaps = np.abs(after.mean(0) - before.mean(0))
+            variances = (np.maximum(before.var(0), 0.5) + _FAR * gaps / 3) * (1 / len(before) + 1 / rows)
+            largest = np.maximum(largest, gaps / np.sqrt(variances))
         found = zip(largest.tolist(), self.features[first].tolist(), self.features[second].tolist(), strict=True)
         return [line for line in found if line[1] not in known and line[2] not in known]
 
     def _moments(self, z: np.ndarray) -> np.ndarray:
-        """Pairs are centred, so that a shift of one feature does not implicate its partners.
-
-        Clipping, and a floor under their variances, keep the tails of their means near the normal's.
-        """
+        """Pairs are centred, so that a shift of one feature does not implicate its partners. All are bounded."""
         centred = z - z.mean(0)
         (a, b), (far_a, far_b) = (
             values.T[self.pairs] for values in (centred, np.abs(centred) - np.abs(centred).mean(0))

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from c2st_jax.apps.monitor.columns import LEVELS, Code
+from c2st_jax.apps.monitor.columns import LEVELS, ColumnCode
 from c2st_jax.apps.monitor.history import History
 from c2st_jax.apps.monitor.storage import Setup, load_monitor, save_monitor
 from c2st_jax.apps.monitor.watch import Watch, scores_of
@@ -275,7 +275,7 @@ def _fit(
     is_fitted = np.isin(np.arange(len(frame)), places[:fitted])
     place_of = {label: place for place, label in enumerate(whole.columns)}
     codes = tuple(
-        Code.fit(label, place_of[label], cells, readers.get(label), is_fitted) for label, cells in frame.items()
+        ColumnCode.fit(label, place_of[label], cells, readers.get(label), is_fitted) for label, cells in frame.items()
     )
     scores = scores_of(codes, [cells for _, cells in frame.items()])
     return Watch.of(codes, scores[places], fitted, History.of(scores), step, alpha, seed)

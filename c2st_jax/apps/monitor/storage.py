@@ -7,19 +7,19 @@ from typing import NamedTuple
 import pandas as pd
 
 from c2st_jax.apps.monitor.bets import Urns
-from c2st_jax.apps.monitor.columns import Code
+from c2st_jax.apps.monitor.columns import ColumnCode
 from c2st_jax.apps.monitor.history import History
-from c2st_jax.apps.monitor.joint import Basis, Learner
+from c2st_jax.apps.monitor.joint import RowBasis, Learner
 from c2st_jax.apps.monitor.watch import Progress, Watch
 from c2st_jax.core.archives import Archive, check_version, reading_archive, write_archive
-from c2st_jax.data.cells import Reader
-from c2st_jax.data.texts import Axes, TextCode
+from c2st_jax.data.cells import CellReader
+from c2st_jax.data.texts import TextAxes, TextCode
 from c2st_jax.studies.storage.encoding import Json, decode, encode
 
 FORMAT_VERSION = 1
 # These fields of a `Watch` are groups of arrays, and these others are single arrays.
-_GROUPS: dict[str, type[Basis | Learner | Urns | History]] = {
-    "basis": Basis,
+_GROUPS: dict[str, type[RowBasis | Learner | Urns | History]] = {
+    "basis": RowBasis,
     "learner": Learner,
     "urns": Urns,
     "history": History,
@@ -68,16 +68,17 @@ def load_monitor(path: Path) -> tuple[Setup, Watch]:
         return setup, Watch(header["alpha"], header["seed"], codes, progress, **fields)
 
 
-def _code(stored: Json, number: int, archive: Archive) -> Code:
+def _code(stored: Json, number: int, archive: Archive) -> ColumnCode:
     text = None
     if stored["text"] is not None:
         vocabulary, stock = (pd.Index(stored["text"][name], dtype=object) for name in ("vocabulary", "stock"))
         of_words, of_characters = (
-            Axes(*(archive.array(f"text/{number}/{name}/{field}") for field in Axes._fields)) for name in _TEXT_AXES
+            TextAxes(*(archive.array(f"text/{number}/{name}/{field}") for field in TextAxes._fields))
+            for name in _TEXT_AXES
         )
         text = TextCode(vocabulary, of_words, of_characters, stock)
-    reader = None if stored["reader"] is None else Reader(**stored["reader"])
-    return Code(**_with_tuples(stored) | {"label": decode(stored["label"]), "reader": reader, "text": text})
+    reader = None if stored["reader"] is None else CellReader(**stored["reader"])
+    return ColumnCode(**_with_tuples(stored) | {"label": decode(stored["label"]), "reader": reader, "text": text})
 
 
 def _with_tuples(stored: Json) -> Json:

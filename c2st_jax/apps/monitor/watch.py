@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.apps.monitor.bets import WORDS_OF_FLAGS, WORDS_OF_NUMBERS, Urns
-from c2st_jax.apps.monitor.columns import Code, Score
+from c2st_jax.apps.monitor.columns import ColumnCode, Score
 from c2st_jax.apps.monitor.history import History
-from c2st_jax.apps.monitor.joint import MOST_RANKED, WINDOWS, Basis, Learner
+from c2st_jax.apps.monitor.joint import MOST_RANKED, WINDOWS, RowBasis, Learner
 from c2st_jax.core.limits import check_room
 from c2st_jax.core.notes import note
 from c2st_jax.core.random import Stream
@@ -21,8 +21,9 @@ from c2st_jax.data.serial import find_thinning
 
 # The columns divide this share of alpha evenly, and the scores of whole rows divide the rest.
 _COLUMNS_SHARE = 0.6
-# Once there is an alarm, a column is named if its own evidence, or a change of two at once, reaches these.
-_NAMING_EVIDENCE = 2.0
+# Once there is an alarm, a column is named if it has this share of the evidence that raises one, or if it shows in a
+# scan of the latest rows at this chance.
+_NAMING_SHARE = 0.2
 _NAMING_CHANCE = 1e-3
 # Fewer rows of a series than the first count look like a shift, and fewer than the second may look like a trend.
 _FEWEST_JUDGED = 40
@@ -45,9 +46,9 @@ class Watch(NamedTuple):
 
     alpha: float
     seed: int
-    codes: tuple[Code, ...]
+    codes: tuple[ColumnCode, ...]
     progress: Progress
-    basis: Basis
+    basis: RowBasis
     learner: Learner
     urns: Urns
     history: History
@@ -58,7 +59,7 @@ class Watch(NamedTuple):
     @classmethod
     def of(
         cls,
-        codes: tuple[Code, ...],
+        codes: tuple[ColumnCode, ...],
         scores: np.ndarray,
         fitted: int,
         history: History,
@@ -69,7 +70,7 @@ class Watch(NamedTuple):
         """Start from the scores of independent reference rows in random order, of which the first are `fitted`."""
         described = [score for code in codes for score in code.scores]
         owners = np.arange(len(codes)).repeat([len(code.scores) for code in codes])
-        basis, rng = Basis.fit(scores[:fitted], owners), Stream.MONITOR.generator(seed, 0, 1)
+        basis, rng = RowBasis.fit(scores[:fitted], owners), Stream.MONITOR.generator(seed, 0, 1)
         z = basis.standardised(scores)
         learner = Learner.of(basis.terms(z[:fitted]))
         of_rows = [basis.fixed_scores(block) for block in np.array_split(z, len(z) // 4096 + 1)]
@@ -148,7 +149,7 @@ class Watch(NamedTuple):
         described: list[tuple[int, Score]] = [(i, score) for i, code in enumerate(self.codes) for score in code.scores]
         changes: dict[int, str] = {}
         for place in np.argsort(-evidence[: len(described)], kind="stable").tolist():
-            if evidence[place] < min(_NAMING_EVIDENCE, 1 / self.alpha):
+            if evidence[place] * self.alpha < _NAMING_SHARE:
                 break
             column, score = described[place]
             words = (WORDS_OF_FLAGS if score.is_flag else WORDS_OF_NUMBERS)[self.urns.wealth[place].argmax()]
@@ -175,7 +176,7 @@ class Watch(NamedTuple):
         return changes
 
 
-def scores_of(codes: tuple[Code, ...], columns: list[pd.Series]) -> np.ndarray:
+def scores_of(codes: tuple[ColumnCode, ...], columns: list[pd.Series]) -> np.ndarray:
     rows, width = len(columns[0]), sum(len(code.scores) for code in codes)
     check_room(f"Scoring {rows:,} rows", 40 * rows * width, "Give fewer rows at a time.")
     return np.hstack([code.transform(cells) for code, cells in zip(codes, columns, strict=True)])
@@ -194,7 +195,7 @@ def _may_be_a_slow_series(z: np.ndarray) -> bool:
     """
     if not 1 < len(z) < _FEWEST_FOR_TREND:
         return False
-    return bool(((np.diff(z, axis=0) ** 2).mean(0) / 2 < np.minimum(z.var(0), 1) / 2).any())
+    return bool(((np.diff(z, axis=0) ** 2).mean(0) / 2 < np.minimum(z.var(0), 1) / 2 - 1e-9).any())
 
 
 def _without_padding(recent: np.ndarray) -> np.ndarray:
