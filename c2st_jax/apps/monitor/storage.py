@@ -9,7 +9,7 @@ import pandas as pd
 from c2st_jax.apps.monitor.bets import Urns
 from c2st_jax.apps.monitor.columns import ColumnCode
 from c2st_jax.apps.monitor.history import History
-from c2st_jax.apps.monitor.joint import RowBasis, Learner
+from c2st_jax.apps.monitor.joint import Learner, RowBasis
 from c2st_jax.apps.monitor.watch import Progress, Watch
 from c2st_jax.core.archives import Archive, check_version, reading_archive, write_archive
 from c2st_jax.data.cells import CellReader

@@ -13,7 +13,7 @@ import pandas as pd
 from c2st_jax.apps.monitor.bets import WORDS_OF_FLAGS, WORDS_OF_NUMBERS, Urns
 from c2st_jax.apps.monitor.columns import ColumnCode, Score
 from c2st_jax.apps.monitor.history import History
-from c2st_jax.apps.monitor.joint import MOST_RANKED, WINDOWS, RowBasis, Learner
+from c2st_jax.apps.monitor.joint import MOST_RANKED, WINDOWS, Learner, RowBasis
 from c2st_jax.core.limits import check_room
 from c2st_jax.core.notes import note
 from c2st_jax.core.random import Stream
