@@ -64,6 +64,7 @@ nav:
   - Explain:
       - docs/explaining.md
       - Size and drift: docs/drift.md
+      - docs/monitor.md
       - "Notebook: a drift check": notebooks/drift.md
   - Study:
       - docs/studies.md
@@ -107,5 +108,6 @@ nav:
       - docs/evidence/papers.md
       - docs/evidence/modern.md
       - docs/evidence/applications.md
+      - docs/evidence/streams.md
       - docs/evidence/speed.md
       - docs/evidence/scale.md

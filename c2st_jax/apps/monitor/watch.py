@@ -86,38 +86,31 @@ class Watch(NamedTuple):
 
     def after(self, scores: np.ndarray, independent: bool) -> Self:
         """Return the state after a batch, which is given as its `scores_of`."""
-        watch = self
-        if not independent:
-            history, is_new = self.history.new_rows(scores)
-            watch, scores = self._replace(history=history), scores[is_new]
-        rows_seen = self.progress.rows_seen
-        while True:
-            rows = scores[-rows_seen % watch.progress.step :: watch.progress.step]
-            z = self.basis.standardised(rows)
-            recent = np.concatenate([watch.recent, z])
-            moved, evidence = watch._after_bets(rows, z)
-            # The stream may be more dependent than the reference was. That matters only when it looks like a change.
-            if independent or self.progress.alarm_row is not None or evidence.max() <= self.progress.evidence:
-                break
+        if independent:
+            return self._after_new_rows(scores, may_be_serial=False)
+        history, is_new = self.history.new_rows(scores)
+        return self._replace(history=history)._after_new_rows(scores[is_new], may_be_serial=True)
+
+    def _after_new_rows(self, scores: np.ndarray, may_be_serial: bool) -> Self:
+        before = self.progress
+        rows, rows_seen = scores[-before.rows_seen % before.step :: before.step], before.rows_seen + len(scores)
+        z = self.basis.standardised(rows)
+        recent = np.concatenate([self.recent, z])
+        watch, evidence = self._after_bets(rows, z)
+        # The stream may be more dependent than the reference was. That matters only when it looks like a change.
+        if may_be_serial and before.alarm_row is None and evidence.max() > before.evidence:
             latest = _without_padding(recent)
             if (step := _further_step(latest)) > 1:
-                watch = watch._thinned_further(step)
-                continue
-            if rows_seen + len(scores) < _FEWEST_JUDGED or _may_be_a_slow_series(latest):
+                return self._thinned_further(step)._after_new_rows(scores, may_be_serial)
+            if rows_seen < _FEWEST_JUDGED or _may_be_a_slow_series(latest):
                 note("The rows may differ, but they are still too few to tell that from serial dependence.")
                 evidence = np.zeros_like(evidence)
-            break
-        progress = moved.progress._replace(
-            rows_seen=rows_seen + len(scores), evidence=max(self.progress.evidence, float(evidence.max()))
-        )
-        moved = moved._replace(progress=progress, recent=recent[len(z) :].copy())
-        if progress.evidence * self.alpha < 1:
-            return moved
-        changes = moved._changes(evidence) | dict(progress.changes)
-        ordered = tuple(sorted(changes.items(), key=lambda item: item[0] not in dict(progress.changes)))
-        return moved._replace(
-            progress=progress._replace(alarm_row=progress.alarm_row or progress.rows_seen, changes=ordered)
-        )
+        progress = watch.progress._replace(rows_seen=rows_seen, evidence=max(before.evidence, float(evidence.max())))
+        watch = watch._replace(recent=recent[len(z) :].copy())
+        if progress.evidence * self.alpha >= 1:
+            changes = dict(before.changes) | watch._changes(evidence)
+            progress = progress._replace(alarm_row=before.alarm_row or rows_seen, changes=tuple(changes.items()))
+        return watch._replace(progress=progress)
 
     def _thinned_further(self, factor: int) -> Self:
         step = self.progress.step * factor
@@ -153,7 +146,8 @@ class Watch(NamedTuple):
                 break
             column, score = described[place]
             words = (WORDS_OF_FLAGS if score.is_flag else WORDS_OF_NUMBERS)[self.urns.wealth[place].argmax()]
-            changes.setdefault(column, score.words.replace("{}", words, 1))
+            if column not in changes or not score.fitted:  # A change of the value itself says more than a flag's.
+                changes[column] = score.words.replace("{}", words, 1)
         if evidence[len(described) :].max() * self.alpha < 1:
             return changes
         named = changes.keys() | dict(self.progress.changes)
