@@ -17,6 +17,7 @@ from c2st_jax.core.arguments import Data, MethodLike
 from c2st_jax.core.fields import NONE, at_least
 from c2st_jax.core.notes import note, taking_notes
 from c2st_jax.core.random import Seed
+from c2st_jax.data.labels import aligned
 from c2st_jax.data.prepared import prepare
 from c2st_jax.data.tables import as_numeric, in_pandas, is_table, listing, unusable
 from c2st_jax.inference.choice import DEFAULT_METHOD
@@ -49,8 +50,8 @@ def posterior_test(
     Args:
         theta: (simulations, parameters) drawn from the prior. Use fresh ones, on which q was not trained.
         x: the data that were simulated from each theta, or their summaries.
-        draws: for each x, one draw from q, in the shape of `theta`. It may be a function from rows of x to such draws,
-            which is then called only on the simulations that are tested.
+        draws: for each x, one draw from q, in the shape of `theta`. It may be a function that makes them. That gets
+            the rows of x that are tested, as a NumPy array or a pandas frame.
         at: an observation, like one row of x. The null is then that q is right for the simulations nearest to it.
         nearest: how many of those to test. By default it is a tenth of all, from 50 to 1,000.
         method: any method that takes pairs.
@@ -72,20 +73,21 @@ def posterior_test(
     (at_least(4) | NONE).check("nearest", nearest)
     if nearest is not None and at is None:
         raise ValueError("nearest is for a local check. Give the observation as at, or leave nearest out.")
-    truths, data = _as_frame(theta, "theta"), _as_frame(x, "x")
-    if len(truths) != len(data):
-        raise ValueError(f"theta has {len(truths):,} rows and x has {len(data):,}. Give one of each a simulation.")
     details: dict[str, object] = {}
     with taking_notes():
+        x = aligned(x, theta, "x", "theta")  # type: ignore[assignment]
+        truths, data = _as_frame(theta, "theta"), _as_frame(x, "x")
+        if len(truths) != len(data):
+            raise ValueError(f"theta has {len(truths):,} rows and x has {len(data):,}. Give one of each a simulation.")
         chosen = np.arange(len(data))
         if at is not None:
             chosen, reach = _nearest(data, _as_row(at, data), nearest)
             details = {"simulations": chosen, "reach": reach}
         if callable(draws):
-            rows = x if at is None else data.iloc[chosen] if is_table(x) else as_numeric(x, "x")[chosen]
+            rows = data.iloc[chosen] if is_table(x) else as_numeric(x, "x")[chosen]
             drawn = _like(truths.iloc[chosen], draws(rows))
         else:
-            drawn = _like(truths, draws).iloc[chosen]
+            drawn = _like(truths, aligned(draws, theta, "draws", "theta")).iloc[chosen]
         data = data.iloc[chosen].rename(columns=lambda label: f"x[{label}]" if label in truths else label)
         pair = [pd.concat([own, data], axis=1).set_axis(chosen) for own in (truths.iloc[chosen], drawn)]
         result = two_sample_test(pair[0], pair[1], method, rng=rng, paired=True, columns=list(pair[0]), **fields)  # type: ignore[arg-type]
@@ -110,26 +112,37 @@ def _like(truths: pd.DataFrame, draws: object) -> pd.DataFrame:
     if frame.shape != truths.shape:
         raise ValueError(
             f"draws needs one draw of the {truths.shape[1]} parameters for each of {len(truths):,} simulations; got "
-            f"shape {np.shape(draws)}. Of several draws for each, pass one, as with draws[:, 0]."  # type: ignore[call-overload]
+            f"shape {np.shape(draws)}. Of several draws for each, pass one."  # type: ignore[call-overload]
         )
     if (bad := unusable(frame).any(1)).any():
         raise ValueError(
             f"draws is missing or infinite in {bad.sum():,} rows, as no parameter can be. Mend the sampler."
         )
-    if set(frame) == set(truths):
-        frame = frame[list(truths)]
-    return frame.set_axis(truths.columns, axis=1).set_axis(truths.index)
+    return _in_columns_of(truths, frame, "draws", "theta").set_axis(truths.index)
+
+
+def _in_columns_of(model: pd.DataFrame, frame: pd.DataFrame, name: str, model_name: str) -> pd.DataFrame:
+    """Match columns by name, or by position if the two share no name."""
+    if set(frame) == set(model):
+        return frame[list(model)]
+    if set(frame) & set(model):
+        raise ValueError(
+            f"{name} has the columns {listing(frame)}, and {model_name} has {listing(model)}. Name them alike."
+        )
+    return frame.set_axis(model.columns, axis=1)
 
 
 def _as_row(at: object, data: pd.DataFrame) -> pd.DataFrame:
     """Return the observation as a frame with the columns of the data. Names are matched if it has them."""
-    if isinstance(at, pd.Series | dict) and set(at.keys()) == set(data):
-        at = pd.DataFrame([dict(at)])
-    is_named = is_table(at)
-    row = pd.DataFrame(in_pandas(at) if is_named else as_numeric(at, "at").reshape(1, -1))
+    if isinstance(at, pd.Series | dict) and not is_table(dict(at)):
+        row = pd.DataFrame([dict(at)])
+    elif isinstance(at, list | tuple) and is_table(at):  # Some of the values are text.
+        row = pd.DataFrame([at]).add_prefix("at ")
+    else:
+        row = _as_frame(at if is_table(at) else as_numeric(at, "at").reshape(1, -1), "at")
     if row.shape != (1, data.shape[1]):
         raise ValueError(f"at must be one observation, with the {data.shape[1]} values of a row of x; got {row.size}.")
-    row = row[list(data)] if is_named and set(row) == set(data) else row.set_axis(data.columns, axis=1)
+    row = _in_columns_of(data, row, "at", "x")
     if (is_bad := unusable(row).any(0) & ~unusable(data).any(0)).any():
         raise ValueError(f"at is missing or infinite in {listing(data.columns[is_bad])}, as no simulation is. Mend it.")
     return row

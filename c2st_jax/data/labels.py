@@ -18,7 +18,16 @@ from c2st_jax.data import weights as weighting
 from c2st_jax.data.blocks import are_exchangeable, as_blocks
 from c2st_jax.data.bookkeeping import ID_NAME
 from c2st_jax.data.cells import NUMBER, matching
-from c2st_jax.data.tables import Columns, also_excluding, as_frames, as_table, chosen_labels, is_table, listing
+from c2st_jax.data.tables import (
+    Columns,
+    also_excluding,
+    as_frames,
+    as_table,
+    chosen_labels,
+    in_pandas,
+    is_table,
+    listing,
+)
 
 _BY_ID = Message("If a column names the units, pair by it, as with ", Argument("paired", "id"), ".")
 
@@ -83,33 +92,29 @@ def find_labels(
     return samples, exclude, labels
 
 
-def find_weights(
-    samples: Mapping[str, object], exclude: Columns, choice: object
-) -> tuple[Mapping[str, object], Columns, list[object]]:
-    """Return the samples, `exclude` with the columns that hold weights, and each sample's weights or None.
+def find_weights(samples: Mapping[str, object], choice: object) -> tuple[Mapping[str, object], list[object]]:
+    """Return the samples without the columns that hold weights, and each sample's weights or None.
 
     A single name is the column of every sample that has it.
     """
-    tables = {name: as_table(sample, name) for name, sample in samples.items() if is_table(sample)}
+    tables = {name: pd.DataFrame(in_pandas(sample)) for name, sample in samples.items() if is_table(sample)}
     if not pd.api.types.is_list_like(choice):
         has_column = [name in tables and choice in tables[name] for name in samples]
         choice = [choice if has_it or not any(has_column) else None for has_it in has_column]
     if not isinstance(choice, tuple | list) or len(choice) != len(samples):
         form = "a pair (weights of x's rows, weights of y's rows)" if len(samples) == 2 else "each sample's weights"
         raise ValueError(f"weights must be {form}, with None for a sample that has none, or the name of a column.")
-    found, labels = [], []
+    found, left = [], dict(samples)
     for (name, sample), own in zip(samples.items(), choice, strict=True):
         if own is not None and not pd.api.types.is_list_like(own):
             if name not in tables or own not in tables[name]:
                 known = f"Name one of {listing(tables[name])}" if name in tables else "Give a weight for each row"
                 raise ValueError(Message(Argument("weights", own), f" is not a column of {name}. {known}."))
-            labels.append(own)
+            left[name] = tables[name].drop(columns=[own])
             found.append(tables[name][own])
         else:
             found.append(aligned(own, sample, f"the weights of {name}", name))
-    if labels:
-        samples, exclude = dict(samples) | tables, also_excluding(exclude, labels, tables.values())
-    return samples, exclude, found
+    return left, found
 
 
 def repeated_by_counts(
@@ -191,20 +196,13 @@ def arrange(
         own = [None if of_rows is None else of_rows[mask] for of_rows, mask in zip(weights, kept, strict=True)]
         if labels or len(rows) > 2:
             weighting.refuse_negative(own, " or ".join(labels) or "several samples")
-        own = list(own if independent or groups else weighting.dealt_out(rows, own, seed))
-        of_groups = () if groups is None else of_kept(separate_groups(groups, sizes))
-        masks = weighting.thinned(own, list(samples), seed, of_groups)
-        places = [every if mask is None else every[mask] for every, mask in zip(places, masks, strict=True)]
+        of_groups = [] if groups is None else of_kept(separate_groups(groups, sizes))
+        places, signs = weighting.chosen_rows(rows, own, list(samples), seed, of_groups, independent)
         left = [np.isin(np.arange(len(mask)), np.flatnonzero(mask)[at]) for mask, at in zip(kept, places, strict=True)]
-        found = arrange(
-            samples, _taken(rows, places), left, labels, False, seed, checks, _taken(runs, places) if runs else []
-        )
-        places = _taken(places, found.places)
-        signs = [
-            np.zeros(len(at), bool) if of_rows is None else of_rows[at] < 0
-            for of_rows, at in zip(own, places, strict=True)
-        ]
-        return found._replace(places=places, omitted=omitted, is_negative=signs if any(map(np.any, signs)) else ())
+        checks, runs = checks._replace(drops_copies=False), _taken(runs, places) if runs else []
+        found = arrange(samples, _taken(rows, places), left, labels, False, seed, checks, runs)
+        is_negative = _taken(signs, found.places) if any(map(np.any, signs)) else []
+        return found._replace(places=_taken(places, found.places), omitted=omitted, is_negative=is_negative)
     strata = of_kept(labels["strata"].checked(sizes)) if "strata" in labels else []
     group = None
     if groups is not None:
@@ -387,6 +385,10 @@ def _in_pairs(
             raise ValueError("The two rows of a pair must be in one group. Give both the same label.")
     if weights:
         weighting.refuse_negative(weights, "pairs")
+        if groups is None and not checks.independent:  # Copies go first, for the reason in `chosen_rows`.
+            sides = [own[mask.cumsum()[at[whole]] - 1] for own, mask, at in zip(rows, kept, partners, strict=True)]
+            whole = whole[dependence.of_pairs(sides, seed, None, thins=False).places[0]]
+            checks = checks._replace(drops_copies=False)
         of_rows = [None if own is None else own[at[whole]] for own, at in zip(weights, partners, strict=True)]
         of_groups = [] if groups is None else [numbers[0, whole]]
         (mask,) = weighting.thinned([weighting.of_pairs(of_rows)], ["the samples"], seed, of_groups, "pairs")

@@ -269,7 +269,7 @@ def laid_out(
         samples = {name: in_pandas(rows) if hasattr(rows, "columns") else rows for name, rows in samples.items()}
         ids = None if (label := pairing_column(samples, columns)) is None else [label]
     given, exclude, labels = find_labels(samples, exclude, groups=groups, strata=strata, paired=ids)
-    given, exclude, of_rows = (given, exclude, []) if weights is None else find_weights(given, exclude, weights)
+    given, of_rows = (given, []) if weights is None else find_weights(given, weights)
     indexes = [pandas_indexes(sample) for sample in given.values()]
     if features is not None:
         given, columns, exclude, keeps_all = encoded_by(features, given, columns, exclude, seed), None, None, True

@@ -108,6 +108,11 @@ def plainly_serial(stack: np.ndarray) -> np.ndarray:
     return (n * mixed - changes > _deviate(1e-3 / changes.size) * np.sqrt(n * mixed**2 + 4)).any(1)
 
 
+def is_sorted(rows: np.ndarray) -> bool:
+    """Return whether the rows were sorted by some of their columns."""
+    return bool(_sort_keys(np.ascontiguousarray(rows[:_MOST_ROWS].T))[0].any())
+
+
 def step_of_clusters(rows: np.ndarray, starts: np.ndarray) -> tuple[int, bool]:
     """Return the step for clusters that start at these rows, and whether dependence runs on from one to the next."""
     scores = _Series.of(rows, None).scores

@@ -14,6 +14,7 @@ from c2st_jax.core.errors import Argument, Message
 from c2st_jax.core.limits import MOST_ROWS, check_limit, check_room
 from c2st_jax.core.notes import note
 from c2st_jax.core.random import Stream
+from c2st_jax.data import dependence
 from c2st_jax.data.copies import row_hashes, too_often_split
 from c2st_jax.data.tables import OMIT_THEM, as_numeric, as_table
 
@@ -90,7 +91,34 @@ def refuse_negative(weights: Weights, design: str) -> None:
         )
 
 
-def dealt_out(rows: Sequence[np.ndarray], weights: Weights, seed: int) -> Weights:
+def chosen_rows(
+    rows: Sequence[np.ndarray],
+    weights: Weights,
+    names: Sequence[str],
+    seed: int,
+    groups: Sequence[np.ndarray],
+    independent: bool,
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return the positions of each sample's rows that thinning keeps, and which of those have negative weights.
+
+    Copies are dropped first. Afterwards they would be commonest among the heavy rows, and dropping them would bias it.
+    """
+    places = [np.arange(len(own)) for own in rows]
+    if not (independent or groups):
+        weights = _dealt_out(rows, weights, seed)
+        places = [every if own is None else every[own != 0] for every, own in zip(places, weights, strict=True)]
+        weighty = [own[at] for own, at in zip(rows, places, strict=True)]
+        distinct = dependence.of_samples(weighty, names, seed, None, thins=False).places
+        places = [at[own] for at, own in zip(places, distinct, strict=True)]
+    left = [None if own is None else own[at] for own, at in zip(weights, places, strict=True)]
+    masks = thinned(left, names, seed, groups)
+    places = [at if mask is None else at[mask] for at, mask in zip(places, masks, strict=True)]
+    return places, [
+        np.zeros(len(at), bool) if own is None else own[at] < 0 for own, at in zip(weights, places, strict=True)
+    ]
+
+
+def _dealt_out(rows: Sequence[np.ndarray], weights: Weights, seed: int) -> Weights:
     """Give each row that two samples share to one of them, on a coin, and there at twice its weight.
 
     One set of rows is often compared under two weightings, and the two samples are then far from independent.
@@ -124,7 +152,7 @@ def thinned(
             masks.append(None)
             continue
         rng = Stream.WEIGHTS.generator(seed, number)
-        chances = np.abs(own) / max(np.abs(own).max(), np.finfo(float).tiny)
+        chances = np.abs(own) / np.abs(own).max(initial=np.finfo(float).tiny)
         kept = _kept_groups(chances, groups[number], name, rng) if groups else _kept(chances, f"{noun} of {name}", rng)
         if len(weights) <= _MOST_NOTED and not (kept.all() and (own < 0).any()):
             note(f"Thinning by weight kept {kept.sum():,} of the {len(kept):,} {noun} of {name}.")

@@ -45,7 +45,7 @@ def test_a_fault_elsewhere_leaves_the_level_exact(trials, rng):
 def test_frames_are_matched_by_name_and_units_do_not_matter(gaussian):
     theta, x, draws = gaussian
     expected = cj.posterior_test(theta, x, draws, at=[1, 0], rng=0)
-    named = pd.DataFrame(theta, columns=["a", "b"]), pd.DataFrame(x * [1024, 1], np.arange(500)[::-1], ["a", "c"])
+    named = pd.DataFrame(theta, columns=["a", "b"]), pd.DataFrame(x * [1024, 1], columns=["a", "c"])
     turned = pd.DataFrame(draws[:, ::-1], columns=["b", "a"])
     for at in ({"c": 0, "a": 1024}, pd.Series({"c": 0, "a": 1024}), pd.DataFrame({"c": [0], "a": [1024]}), [[1024, 0]]):
         result = cj.posterior_test(*named, turned, at=at, rng=0)
@@ -63,7 +63,7 @@ def test_a_wide_window_is_noted(gaussian, rng):
     ("change", "message"),
     [
         ({"x": np.ones((499, 2))}, "theta has 500 rows and x has 499"),
-        ({"draws": np.ones((500, 7, 2))}, r"as with draws\[:, 0\]"),
+        ({"draws": np.ones((500, 7, 2))}, "Of several draws for each, pass one"),
         ({"draws": np.full((500, 2), np.nan)}, "draws is missing or infinite"),
         ({"at": [1, 2, 3]}, "at must be one observation"),
         ({"at": [np.nan, 0]}, r"at is missing or infinite in 'x\[0\]'"),
@@ -74,3 +74,16 @@ def test_a_wide_window_is_noted(gaussian, rng):
 def test_bad_input_is_refused(change, message, gaussian):
     with pytest.raises(ValueError, match=message):
         cj.posterior_test(**dict(zip(["theta", "x", "draws"], gaussian, strict=True)) | change)
+
+
+def test_an_index_aligns_the_rows_and_half_shared_names_are_refused(gaussian):
+    theta, x, draws = (
+        pd.DataFrame(rows, columns=list(names)) for rows, names in zip(gaussian, ("ms", "uv", "ms"), strict=True)
+    )
+    expected = cj.posterior_test(theta, x, draws, rng=0).pvalue
+    assert cj.posterior_test(theta, x[::-1], draws.sample(frac=1, random_state=0), rng=0).pvalue == expected
+    assert cj.posterior_test(theta, x.assign(site="a"), draws, at=[0, 0, "a"]).n == 50
+    with pytest.raises(ValueError, match="Name them alike"):
+        cj.posterior_test(theta, x, draws.rename(columns={"m": "M"}))
+    with pytest.raises(ValueError, match="Name them alike"):
+        cj.posterior_test(theta, x, draws, at=pd.Series({"v": 2, "U": -2}))

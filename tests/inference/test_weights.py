@@ -151,3 +151,26 @@ def test_the_command_line_takes_a_column_of_weights(rng, tmp_path, capsys):
         frame.to_parquet(tmp_path / f"{name}.parquet")
     main(["test", str(tmp_path / "x.parquet"), str(tmp_path / "y.parquet"), "--weights", "w", "--json"])
     assert json.loads(capsys.readouterr().out)["pvalue"] == cj.two_sample_test(*frames, weights="w", rng=0).pvalue
+
+
+@pytest.mark.parametrize("case", ["two samples", "three samples", "pairs"])
+def test_copies_do_not_distort_the_weighted_law(case, rng):
+    """Dropping the copies that thinning had kept would give the least p-value in each case."""
+    x = rng.normal(size=3000)
+    twice, above = rng.permutation(x.repeat(2)), rng.normal(size=6000)
+    weights = np.where(twice > 0, 0.1, 1)
+    if case == "two samples":
+        y = above[rng.random(6000) < np.where(above > 0, 0.1, 1)]
+        result = cj.two_sample_test(twice, y, "hotelling", weights=(weights, None), rng=0)
+    elif case == "three samples":
+        result = cj.k_sample_test([x] * 3, "hotelling", weights=[np.where(x > 0, 0.2, 1)] * 3, rng=0)
+    else:  # A tenth of the weight is on differences that are ten times as large, so their weighted mean is zero.
+        after = twice + np.where(twice > 0, 10, -1) * np.abs(np.sin(1e4 * twice))
+        result = cj.two_sample_test(twice, after, "hotelling", paired=True, weights=(weights, None), rng=0)
+    assert result.pvalue > 0.001
+
+
+def test_an_array_may_stand_beside_a_frame_with_a_column_of_weights(rng):
+    x, y, (weights, _) = weighted.survey(rng, 300, 200, 4)
+    expected = cj.two_sample_test(x, y, weights=(weights, None), rng=0).pvalue
+    assert cj.two_sample_test(pd.DataFrame(x).assign(w=weights), y, weights="w", rng=0).pvalue == expected

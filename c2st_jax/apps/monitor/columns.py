@@ -13,10 +13,11 @@ import pandas as pd
 from c2st_jax.core.column import FREE_TEXT, UNORDERED_KINDS
 from c2st_jax.core.notes import note
 from c2st_jax.data.cells import FEW_LEVELS, CellReader
-from c2st_jax.data.encoder import kind_of, level_name, pool_levels, present, seconds_from
+from c2st_jax.data.encoder import kind_of, level_name, present, seconds_from
 from c2st_jax.data.texts import TextCode, is_free_text
 
 LEVELS = "levels"
+_BOOLEANS = {"false": "0", "true": "1"}
 _MOST_COMMON_NUMBERS = 8
 # These are the shares of a column's level for its value and for its holes. Its other scores divide what is left.
 _VALUE_SHARE = 0.6
@@ -38,7 +39,7 @@ class ColumnCode(NamedTuple):
     """How the column `label`, at this `place` in the reference, is scored.
 
     `kind` is "numbers", "dates", "durations", `LEVELS` or `FREE_TEXT`. The `common` values have a flag each, and the
-    `rare` levels share one. Numbers that are `narrow` are rounded to float32, so that they tie at either precision.
+    `rare` levels share one. If it is `narrow`, fractions are rounded to float32, so that they tie at either precision.
     """
 
     label: Hashable
@@ -60,7 +61,8 @@ class ColumnCode(NamedTuple):
             code = cls(label, place, kind, reader)
             values = code._numbers(own)
             values = values[np.abs(values) < 1e38]
-            code = code._replace(narrow=bool(len(values) and np.abs(values).max() <= 1e4 * values.std()))
+            loses_nothing = len(np.unique(values.astype(np.float32))) == len(np.unique(values))
+            code = code._replace(narrow=bool(loses_nothing or np.abs(values).max() <= 1e4 * values.std()))
             distinct, counts = np.unique(code._numbers(own), return_counts=True)
             commonest = np.argsort(-counts, kind="stable")[:_MOST_COMMON_NUMBERS]
             return code._replace(common=tuple(distinct[commonest[counts[commonest] >= 3 + len(own) / 50]].tolist()))
@@ -105,9 +107,7 @@ class ColumnCode(NamedTuple):
             codes, distinct = pd.factorize(own.to_numpy(dtype=object))
             new = len(self.common) + bool(self.rare)
             slots = dict.fromkeys(self.rare, new - 1) | {level: slot for slot, level in enumerate(self.common)}
-            values = np.array([slots.get(level_name(cell, None), new) for cell in distinct])[codes, None] == np.arange(
-                new + 1
-            )
+            values = np.array([slots.get(_level(cell), new) for cell in distinct])[codes, None] == np.arange(new + 1)
         else:
             numbers = self._numbers(own)[:, None]
             # Rounding, and filling holes with a constant, hardly move a column's ranks. Float32 sets the tolerance.
@@ -135,6 +135,7 @@ class ColumnCode(NamedTuple):
             raise ValueError(
                 f"Column {self.label!r} held {self.kind} in the reference, and now holds {kind}. Convert it back."
             )
+        cells = cells.astype(object).map(lambda cell: _BOOLEANS.get(str(cell).strip().lower(), cell))
         return (self.reader or CellReader(self.kind))(cells)
 
     def _numbers(self, cells: pd.Series) -> np.ndarray:
@@ -143,13 +144,21 @@ class ColumnCode(NamedTuple):
         if self.kind != "numbers":
             return seconds_from(self.label, self.kind, 0, cells)[:, 0]
         values = cells.to_numpy(dtype=np.float64).clip(-np.finfo(float).max, np.finfo(float).max)
-        return (
-            np.where(np.abs(values) < 1e38, values.clip(-1e38, 1e38).astype(np.float32), values)
-            if self.narrow
-            else values
-        )
+        # Whole numbers are exact, and every value that is too large for float32 is one.
+        is_rounded = self.narrow & (values % 1 != 0)
+        return np.where(is_rounded, np.where(is_rounded, values, 0).astype(np.float32), values)
+
+
+def _level(cell: object) -> str:
+    """Give a level one name, whether it comes as text, as a boolean, or as a number of any precision."""
+    if isinstance(cell, float | np.floating) and cell % 1:
+        return str(np.float32(cell))
+    name = level_name(cell, None)
+    return _BOOLEANS.get(name.lower(), name)
 
 
 def _counted(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    levels = pool_levels([cells])
-    return levels.names, np.bincount(levels.numbers)
+    """Return the sorted names of the levels, and their counts."""
+    codes, distinct = pd.factorize(cells.to_numpy(dtype=object))
+    numbers, names = pd.factorize(np.array([_level(cell) for cell in distinct], object), sort=True)
+    return names, np.bincount(numbers[codes])

@@ -17,7 +17,7 @@ from c2st_jax.apps.monitor.joint import MOST_RANKED, WINDOWS, Learner, RowBasis
 from c2st_jax.core.limits import check_room
 from c2st_jax.core.notes import note
 from c2st_jax.core.random import Stream
-from c2st_jax.data.serial import find_thinning
+from c2st_jax.data.serial import find_thinning, is_sorted
 
 # The columns divide this share of alpha evenly, and the scores of whole rows divide the rest.
 _COLUMNS_SHARE = 0.6
@@ -89,7 +89,10 @@ class Watch(NamedTuple):
         if independent:
             return self._after_new_rows(scores, may_be_serial=False)
         history, is_new = self.history.new_rows(scores)
-        return self._replace(history=history)._after_new_rows(scores[is_new], may_be_serial=True)
+        scores = scores[is_new]
+        if is_sorted(self.basis.standardised(scores)):  # The order would pass for dependence, and bias any thinning.
+            scores = Stream.MONITOR.generator(self.seed, 2, self.progress.rows_seen).permutation(scores)
+        return self._replace(history=history)._after_new_rows(scores, may_be_serial=True)
 
     def _after_new_rows(self, scores: np.ndarray, may_be_serial: bool) -> Self:
         before = self.progress

@@ -231,3 +231,31 @@ def test_a_bad_reference_is_refused(reference, options, message):
 def test_columns_that_are_constant_or_empty_in_the_reference_are_watched():
     monitor = cj.Monitor(pd.DataFrame({"one": np.ones(90), "none": np.nan}), rng=0)
     assert monitor.update(pd.DataFrame({"one": np.full(60, 2.0), "none": "here"})).changes.keys() == {"one", "none"}
+
+
+@pytest.mark.parametrize(
+    ("values", "before", "after"),
+    [
+        ([51.5074, 51.5081, 51.5102], "float64", "float32"),
+        ([0.1], "float32", "float64"),
+        ([0.1, 0.2, 0.3], "category", "float32"),
+        ([True, False], "bool", str),
+        ([True, False], str, "bool"),
+    ],
+)
+def test_ties_survive_a_change_of_type(values, before, after, rng):
+    reference, batch = (pd.DataFrame({"a": rng.choice(values, 500)}).astype(kind) for kind in (before, after))
+    assert not cj.Monitor(reference, alpha=1e-3, rng=0).update(batch).alarm
+
+
+def test_sorted_batches_neither_hide_a_change_nor_bias_the_thinning(rng):
+    def batch(shift=0):
+        return pd.DataFrame({"a": rng.normal(shift, size=500), "shop": rng.choice(list("xyz"), 500)}).sort_values(
+            "shop"
+        )
+
+    monitor = cj.Monitor(batch(), alpha=1e-3, rng=0)
+    assert [monitor.update(batch(shift)).alarm for shift in (0, 0, 0.8)] == [False, False, True]
+    monitor = cj.Monitor(series(rng, 6000)[:, 0], alpha=1e-3, rng=0)
+    step = monitor._watch.progress.step
+    assert not any(monitor.update(np.sort(rng.normal(size=step))).alarm for _ in range(100))
