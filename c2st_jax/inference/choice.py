@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+import pandas as pd
 from pandas.api.types import is_list_like
 
 from c2st_jax.core.arguments import Estimator
@@ -12,7 +13,7 @@ from c2st_jax.core.fields import field_values, one_of, with_fields
 from c2st_jax.core.method import AbstractMethod, Method
 from c2st_jax.core.protocols import AddsUpFeatures, TakesShapedRows, WrapsCode
 from c2st_jax.data.samples import Samples
-from c2st_jax.data.tables import flatten_rows, is_table
+from c2st_jax.data.tables import flatten_rows, in_pandas, is_table
 from c2st_jax.engine.adapters import as_given
 from c2st_jax.inference.estimators import EstimatorTest
 from c2st_jax.kit.classifier import ClassifierTest
@@ -25,10 +26,7 @@ _THIRD_SAMPLE = (
     "Data were given where the method goes. For more than two samples, call k_sample_test on one list or dict of "
     "them, batch_test on many pairs, or rank_models to compare several with one reference."
 )
-_NO_WEIGHTS = (
-    "Sampling weights are not supported: rows of different weights are not exchangeable, so permuting them gives "
-    "p-values that are too small. If the samples were drawn at different rates from known strata, pass strata=."
-)
+_NO_WEIGHTS = "Rows are weighted by the argument weights, which two_sample_test, c2st, k_sample_test and Resample take."
 
 
 def as_method(method: object, fields: dict[str, object] | None = None) -> Method:
@@ -53,6 +51,15 @@ def as_method(method: object, fields: dict[str, object] | None = None) -> Method
     for name in ({"paired", "strata"} & fields.keys()) - field_values(method).keys():
         raise TypeError(Message(Argument(name), " is not taken here. Run two_sample_test on each two samples."))
     return with_fields(cast(Method, method), fields)
+
+
+def with_own_weights(method: Method, weights: object, *samples: object) -> tuple[Method, object]:
+    """Return the method and the rows' weights. A value such as "distance" may be an estimator's own field."""
+    if weights is None or is_list_like(weights) or "weights" not in field_values(method):
+        return method, weights
+    if any(is_table(sample) and weights in pd.DataFrame(in_pandas(sample)) for sample in samples):
+        return method, weights
+    return with_fields(method, {"weights": weights}), None
 
 
 def _is_sample(value: object) -> bool:

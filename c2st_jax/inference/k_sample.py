@@ -24,7 +24,7 @@ from c2st_jax.data.tables import Columns, also_excluding, as_frames, is_table, l
 from c2st_jax.engine.adapters import adapted_method
 from c2st_jax.engine.execution import Execution, Stack
 from c2st_jax.explain.explanation import Explanation, explain_several
-from c2st_jax.inference.choice import DEFAULT_METHOD, as_method, suited_to, with_flat_rows
+from c2st_jax.inference.choice import DEFAULT_METHOD, as_method, suited_to, with_flat_rows, with_own_weights
 from c2st_jax.inference.fitted import KeptTest
 from c2st_jax.inference.results import BaseResult, count_left_out, plain
 from c2st_jax.inference.run import USUAL_LEVEL, adjust, run, run_once, set_up, stack_of
@@ -145,6 +145,7 @@ def k_sample_test(
             exclude = also_excluding(exclude, [by], [frame])
             named, per_row = _split_by(frame, by, nan_policy, groups=groups, weights=weights)
         given = list(named.values())
+        chosen, row_weights = with_own_weights(chosen, per_row["weights"], *given)
         if features is None:
             chosen, given = with_flat_rows(chosen, *given)
         pooled = as_samples(
@@ -155,7 +156,7 @@ def k_sample_test(
             exclude=exclude,
             groups=per_row["groups"],
             paired=paired,
-            weights=per_row["weights"],
+            weights=row_weights,
             weight_type=weight_type,
             independent=independent,
             features=features,

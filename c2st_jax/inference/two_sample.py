@@ -16,7 +16,15 @@ from c2st_jax.data.samples import Samples, as_samples
 from c2st_jax.data.tables import Columns
 from c2st_jax.engine.reports import Results
 from c2st_jax.explain.explanation import explain
-from c2st_jax.inference.choice import DEFAULT_METHOD, as_classifier_test, as_method, label_of, suited_to, with_flat_rows
+from c2st_jax.inference.choice import (
+    DEFAULT_METHOD,
+    as_classifier_test,
+    as_method,
+    label_of,
+    suited_to,
+    with_flat_rows,
+    with_own_weights,
+)
 from c2st_jax.inference.fitted import KeptTest
 from c2st_jax.inference.results import C2STResult, Result, plain
 from c2st_jax.inference.run import run_once, set_up
@@ -83,7 +91,7 @@ def two_sample_test(
         >>> cj.two_sample_test(x, y, "ks").pvalue < 1e-6
         True
     """
-    chosen = as_method(method, fields)
+    chosen, row_weights = with_own_weights(as_method(method, fields), weights, x, y)
     chosen, given = with_flat_rows(chosen, x, y) if features is None else (chosen, [x, y])
     seed = as_seed(rng)
     with taking_notes() as notes:
@@ -95,7 +103,7 @@ def two_sample_test(
             groups=groups,
             paired=paired,
             strata=strata,
-            weights=weights,
+            weights=row_weights,
             weight_type=weight_type,
             independent=independent,
             features=features,

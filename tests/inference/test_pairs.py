@@ -146,13 +146,6 @@ def test_a_batch_of_paired_samples(rng):
     np.testing.assert_allclose(found, stats.ttest_rel(xs, ys, axis=1).pvalue, rtol=2e-3)
 
 
-def test_weights_are_refused_with_the_reason(rng):
-    x, y = rng.normal(size=(2, 40))
-    for call in (cj.two_sample_test, cj.c2st, cj.independence_test, lambda *s, **o: cj.k_sample_test(s, **o)):
-        with pytest.raises(TypeError, match="Sampling weights are not supported"):
-            call(x, y, weights=(x**2, y**2))
-
-
 def t_power(n, shift, correlation):
     effect, critical = shift * np.sqrt(n / (2 - 2 * correlation)), stats.t.isf(0.025, n - 1)
     return stats.nct.sf(critical, n - 1, effect) + stats.nct.sf(critical, n - 1, -effect)

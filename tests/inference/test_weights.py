@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.neighbors import KNeighborsClassifier
 from support import fewest_rejections, holds_level, most_rejections, study
 
 import c2st_jax as cj
@@ -174,3 +175,17 @@ def test_an_array_may_stand_beside_a_frame_with_a_column_of_weights(rng):
     x, y, (weights, _) = weighted.survey(rng, 300, 200, 4)
     expected = cj.two_sample_test(x, y, weights=(weights, None), rng=0).pvalue
     assert cj.two_sample_test(pd.DataFrame(x).assign(w=weights), y, weights="w", rng=0).pvalue == expected
+
+
+def test_other_names_and_calls_point_to_the_right_one(rng):
+    x, y = rng.normal(size=(2, 40))
+    for call, name in (cj.independence_test, "weights"), (cj.two_sample_test, "sample_weight"):
+        with pytest.raises(TypeError, match="Rows are weighted by the argument weights"):
+            call(x, y, **{name: (x**2, y**2)})
+
+
+def test_an_estimators_own_weights_are_still_a_field(rng):
+    x, y = rng.normal(size=(2, 200, 2))
+    by_field = cj.c2st(x, y, KNeighborsClassifier(), weights="distance", rng=0)
+    assert by_field.accuracy == cj.c2st(x, y, KNeighborsClassifier(weights="distance"), rng=0).accuracy
+    assert by_field.accuracy != cj.c2st(x, y, KNeighborsClassifier(), rng=0).accuracy
