@@ -115,10 +115,11 @@ def calls(run: Run, whole: bool = False) -> None:
         run.table("sweeps-of-whole-numbers", whole_number_sweeps(run))
 
 
-@script.part("gpu-figure1", "gpu-sweep", "gpu-speed")
+@script.part("gpu-studies", "gpu-speed", "gpu-sweep", "gpu-figure1")
 def times(run: Run) -> None:
-    """Time Figure 1, a sweep, and the rows of the speed table."""
+    """Time a study of each method, the rows of the speed table, a sweep, and Figure 1."""
     scale = scale_of_device(whole=False)
+    run.table("gpu-studies", study_times(scale))
     run.table("gpu-speed", speeds(scale.most_pairs))
     run.table("gpu-sweep", sweep_times(scale.sweep_trials))
     with tempfile.TemporaryDirectory() as store:
@@ -218,6 +219,19 @@ def holds_level(pvalues: np.ndarray) -> bool:
     if np.isnan(pvalues).any():
         return False
     return all((pvalues <= alpha).sum() <= stats.binom.isf(RISK, len(pvalues), alpha) for alpha in (0.05, 0.01))
+
+
+def study_times(scale: Scale) -> list[Row]:
+    """Time a warm study of each method of several features. The rows are drawn on the device."""
+    names = [name for name in cj.methods.NAMES if name not in UNIVARIATE] if scale.is_whole else ["auto"]
+    trials = min(scale.most_pairs, 512)
+
+    def study(methods: str | list[str]) -> None:
+        cj.power(cj.problems.MeanShift(2, 0.25), methods, n=scale.n, m=scale.m, trials=trials, rng=0, progress=False)
+
+    first = seconds_of(study, names)
+    rows: list[Row] = [{"Method": f"`{name}`", "ms a trial": 1e3 * seconds_of(study, name) / trials} for name in names]
+    return [*rows, {"Method": "All, with compiling", "ms a trial": 1e3 * first / trials}]
 
 
 def speeds(most_pairs: int) -> list[Row]:
