@@ -81,7 +81,7 @@ def scale_of_device(whole: bool) -> Scale:
     return scale._replace(of_designs=ACCELERATOR_SCALE.of_designs, is_whole=True) if whole else scale
 
 
-@script.part("gpu-methods")
+@script.part()
 def methods(run: Run, whole: bool = False) -> None:
     """Check each method on two independent samples."""
     scale = scale_of_device(whole)
@@ -91,7 +91,7 @@ def methods(run: Run, whole: bool = False) -> None:
     report_checks(run, "gpu-methods", rows)
 
 
-@script.part("gpu-designs")
+@script.part()
 def designs(run: Run, whole: bool = False) -> None:
     """Check the other designs, and two tests that hold a user's code."""
     scale = scale_of_device(whole)
@@ -115,7 +115,7 @@ def calls(run: Run, whole: bool = False) -> None:
         run.table("sweeps-of-whole-numbers", whole_number_sweeps(run))
 
 
-@script.part("gpu-studies", "gpu-speed", "gpu-sweep", "gpu-figure1")
+@script.part()
 def times(run: Run) -> None:
     """Time a study of each method, the rows of the speed table, a sweep, and Figure 1."""
     scale = scale_of_device(whole=False)
@@ -128,7 +128,7 @@ def times(run: Run) -> None:
 
 
 def report_checks(run: Run, table: str, rows: list[Row]) -> None:
-    run.table(table, rows, unpublished=["Passes"])
+    run.table(table, rows)
     failed = [str(row["Method"]) for row in rows if not row["Passes"]]
     run.check(not failed, f"These methods did not pass: {'; '.join(failed)}.")
 
