@@ -141,7 +141,9 @@ def figure1(run: Run, target: Path | None = None) -> None:
     rows = measure_all(
         [Trials(s.method, s.shape, 100 * len(group)) for s, group in zip(largest, groups, strict=True)], target
     )
-    run.table("gpu-figure1-launches", [{"Launches": f"{sum(row['Launches a chunk'] * row['Chunks'] for row in rows):,}"}])
+    run.table(
+        "gpu-figure1-launches", [{"Launches": f"{sum(row['Launches a chunk'] * row['Chunks'] for row in rows):,}"}]
+    )
 
 
 def published(row: Row) -> Row:
