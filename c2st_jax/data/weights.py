@@ -103,19 +103,18 @@ def chosen_rows(
 
     Copies are dropped first. Afterwards they would be commonest among the heavy rows, and dropping them would bias it.
     """
-    places = [np.arange(len(own)) for own in rows]
+    usable = [np.ones(len(own), bool) for own in rows]
     if not (independent or groups):
         weights = _dealt_out(rows, weights, seed)
-        places = [every if own is None else every[own != 0] for every, own in zip(places, weights, strict=True)]
-        weighty = [own[at] for own, at in zip(rows, places, strict=True)]
+        usable = [mask if own is None else own != 0 for mask, own in zip(usable, weights, strict=True)]
+        weighty = [own[mask] for own, mask in zip(rows, usable, strict=True)]
         distinct = dependence.of_samples(weighty, names, seed, None, thins=False).places
-        places = [at[own] for at, own in zip(places, distinct, strict=True)]
-    left = [None if own is None else own[at] for own, at in zip(weights, places, strict=True)]
-    masks = thinned(left, names, seed, groups)
-    places = [at if mask is None else at[mask] for at, mask in zip(places, masks, strict=True)]
-    return places, [
-        np.zeros(len(at), bool) if own is None else own[at] < 0 for own, at in zip(weights, places, strict=True)
-    ]
+        for mask, places in zip(usable, distinct, strict=True):
+            mask[mask] = np.isin(np.arange(mask.sum()), places)
+    left = [None if own is None else own * mask for own, mask in zip(weights, usable, strict=True)]
+    kept = [mask if own is None else own for mask, own in zip(usable, thinned(left, names, seed, groups), strict=True)]
+    signs = [np.zeros(mask.sum(), bool) if own is None else own[mask] < 0 for own, mask in zip(left, kept, strict=True)]
+    return [np.flatnonzero(mask) for mask in kept], signs
 
 
 def _dealt_out(rows: Sequence[np.ndarray], weights: Weights, seed: int) -> Weights:

@@ -47,6 +47,7 @@ def test_the_notes_count_the_rows_and_the_scale_does_not_matter(rng):
     assert result.notes == (f"Thinning by weight kept {kept} of the 1,000 rows of x.",)
     assert (result.n, result.details["rows_unused"], result.details["rows_omitted"]) == (1000, (1000 - kept, 0), (0, 0))
     assert cj.two_sample_test(x, y, weights=(1e300 * weights, None), rng=0).statistic == result.statistic
+    assert "kept 500 of the 1,000" in cj.two_sample_test(x, y, weights=(np.arange(1000) % 2, None)).notes[0]
     plain = cj.two_sample_test(x, y, rng=0)
     assert cj.two_sample_test(x, y, weights=(np.full(1000, 0.3), None), rng=0).statistic == plain.statistic
 

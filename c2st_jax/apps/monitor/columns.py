@@ -122,11 +122,7 @@ class ColumnCode(NamedTuple):
         """Read text as the reference's was. Among numbers or dates, a cell that holds none is a hole."""
         if isinstance(cells.dtype, pd.CategoricalDtype):
             cells = cells.astype(object)
-        kind = (
-            kind_of(self.label, present(cells))
-            if cells.dtype.kind not in "biuf" or self.kind != "numbers"
-            else "numbers"
-        )
+        kind = kind_of(self.label, present(cells))
         if self.kind in (LEVELS, FREE_TEXT):
             return cells if self.reader is None else self.reader(cells)
         if kind == self.kind or cells.isna().all():
