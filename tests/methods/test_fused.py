@@ -214,3 +214,9 @@ def test_detail_finer_than_the_landmarks_is_found_with_many_rows(rng):
         x, y = np.c_[along, wave], np.c_[rng.normal(size=2000), rng.permutation(wave)]
         pvalues.append(cj.two_sample_test(x, y, permutations=199, rng=rng).pvalue)
     assert np.median(pvalues) <= 0.05
+
+
+def test_a_blatant_shift_is_explained_as_one_of_location(rng):
+    x, y = rng.normal(size=(2, 500, 3))
+    found = cj.two_sample_test(x, y + np.array([3, 0, 0]), rng=0).explain(progress=False).differences
+    assert (found.kind[0], found["where"][0]) == ("location", "0")

@@ -238,7 +238,12 @@ def _explanation(batch: Batch, survey: Survey, evidence: Array, effect: Array) -
     """Return the witness, whose slopes are the gradient of the evidence in the gaps, and what `findings` reads."""
     basis, gaps, anchors = survey.basis, survey.gaps, survey.chosen[:BLOCK_ROWS]
 
-    shrunk = xp.sqrt(_EXPLAINED_EVIDENCE / xp.maximum(evidence, _EXPLAINED_EVIDENCE)) * gaps.gaps[:, 0]
+    kept = _EXPLAINED_EVIDENCE / xp.maximum(evidence, _EXPLAINED_EVIDENCE)
+    shrunk = xp.sqrt(kept) * gaps.gaps[:, 0]
+    # The neighbours' statistic is a square that no gap holds, so it is shrunk apart, toward its null mean.
+    usual = mean_along(gaps.neighbours, gaps.draws)
+    near = xp.concatenate([usual + kept * (gaps.neighbours[:, :1] - usual), gaps.neighbours[:, 1:]], axis=1)
+    survey = survey._replace(gaps=gaps._replace(neighbours=near))
     slopes = gradient(
         lambda observed: special.logsumexp(survey.with_observed(observed).weighted().evidence[:, 0]), shrunk
     )
