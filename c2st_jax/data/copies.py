@@ -49,7 +49,7 @@ def find_copies(samples: Sequence[np.ndarray], rng: np.random.Generator) -> Copi
         kept = [np.flatnonzero(~repeated[j] & ~shared[j]) for j in range(len(samples))]
         own, others = numbers[i][kept[i]], np.concatenate([numbers[j][kept[j]] for j in by_size[place + 1 :]])
         here, there = (np.bincount(part, minlength=len(pooled)) for part in (own, others))
-        if np.array_equal(here, there) or not too_often_split(here, there):
+        if np.array_equal(here, there) or not _too_often_split(here, there):
             continue
         # A sample that lies within the other is taken from it whole, ties included.
         common = there if (there <= here).all() else (here == 1) & (there == 1)
@@ -75,6 +75,16 @@ def copied_units(sides: Sequence[np.ndarray]) -> np.ndarray:
     if ties_whole and _are_resampled(rows, numbers, counts > 1):
         return _occurrence(numbers) > 0
     return _repeats(rows, numbers, counts, counts)
+
+
+def rows_in_both(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Mark the distinct rows that each of two samples holds once, unless chance would give as many.
+
+    The arguments have the number of each row among the distinct ones.
+    """
+    distinct = max(first.max(), second.max()) + 1
+    here, there = (np.bincount(numbers, minlength=distinct) for numbers in (first, second))
+    return (here == 1) & (there == 1) & _too_often_split(here, there)
 
 
 def are_the_same_rows(x: np.ndarray, y: np.ndarray) -> bool:
@@ -135,7 +145,7 @@ def _occurrence(numbers: np.ndarray) -> np.ndarray:
     return earlier
 
 
-def too_often_split(here: np.ndarray, there: np.ndarray) -> bool:
+def _too_often_split(here: np.ndarray, there: np.ndarray) -> bool:
     """Whatever the two laws, a row that occurs twice is split between the samples at most half the time."""
     twice = here + there == 2
     return too_many(np.count_nonzero(here[twice] == 1), np.count_nonzero(twice), 0.5)

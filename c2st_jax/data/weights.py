@@ -15,13 +15,16 @@ from c2st_jax.core.limits import MOST_ROWS, check_limit, check_room
 from c2st_jax.core.notes import note
 from c2st_jax.core.random import Stream
 from c2st_jax.data import dependence
-from c2st_jax.data.copies import row_hashes, too_often_split
+from c2st_jax.data.copies import row_hashes, rows_in_both
 from c2st_jax.data.tables import OMIT_THEM, as_numeric, as_table
 
 WEIGHT_TYPES = "sampling", "counts"
 # The largest weight stands in for the bound of the weights. That misses about one kept row's share of the weighted law.
 FEWEST_KEPT = 10
 _MOST_NOTED = 4  # samples
+# Each sample has the random stream of its own number. These two serve the steps that involve both samples.
+_DEALING = 2**20
+_MOVING = _DEALING + 1
 
 # None stands for a sample that has no weights.
 Weights = Sequence[np.ndarray | None]
@@ -86,8 +89,8 @@ def of_pairs(weights: Weights) -> np.ndarray:
 def refuse_negative(weights: Weights, design: str) -> None:
     if any(own is not None and (own < 0).any() for own in weights):
         raise ValueError(
-            f"Negative weights need two samples of independent rows, and cannot be used with {design}. Test the rows "
-            "that have positive weights, or two plain samples at a time."
+            f"Negative weights cannot be used with {design}. Test two samples of independent rows at a time. Do not "
+            "drop the negative rows, since that changes the distribution."
         )
 
 
@@ -129,12 +132,11 @@ def _dealt_out(rows: Sequence[np.ndarray], weights: Weights, seed: int) -> Weigh
     else:
         codes = pd.factorize(np.concatenate([row_hashes(own) for own in rows]))[0]
     of_x, of_y = np.split(codes, [len(rows[0])])
-    in_x, in_y = (np.bincount(own, minlength=codes.max() + 1) for own in (of_x, of_y))
-    if not too_often_split(in_x, in_y):
+    is_shared = rows_in_both(of_x, of_y)
+    if not is_shared.any():
         return weights
-    is_shared = (in_x == 1) & (in_y == 1)
     note(f"{is_shared.sum():,} rows are in both samples, and each was dealt to one of them at random.")
-    coins = Stream.WEIGHTS.generator(seed, 2**20).integers(2, size=len(in_x))
+    coins = Stream.WEIGHTS.generator(seed, _DEALING).integers(2, size=len(is_shared))
     factors = np.where(is_shared, 2 * coins, 1)[of_x], np.where(is_shared, 2 - 2 * coins, 1)[of_y]
     return [
         factor * (1.0 if own is None else own / np.abs(own).max()) for factor, own in zip(factors, weights, strict=True)
@@ -172,17 +174,17 @@ def _kept(chances: np.ndarray, subject: str, rng: np.random.Generator) -> np.nda
     return rng.random(len(chances)) < chances
 
 
-def _kept_groups(sizes: np.ndarray, labels: np.ndarray, name: str, rng: np.random.Generator) -> np.ndarray:
+def _kept_groups(chances: np.ndarray, labels: np.ndarray, name: str, rng: np.random.Generator) -> np.ndarray:
     """Keep groups by their mean weight. If the weights vary within them, each gives one row, chosen by weight."""
     codes = pd.factorize(labels)[0]
-    means = np.bincount(codes, sizes) / np.bincount(codes)
+    means = np.bincount(codes, chances) / np.bincount(codes)
     kept = _kept(means / means.max(), f"groups of {name}", rng)[codes]
-    if np.allclose(sizes, means[codes], rtol=1e-6, atol=0):
+    if np.allclose(chances, means[codes], rtol=1e-6, atol=0):
         return kept
     note(f"The weights vary within the groups of {name}, so each group that was kept gave one row.")
     # The first of several exponential waits to end is each one with a chance in proportion to its rate.
-    winners = pd.Series(sizes / rng.exponential(size=len(sizes))).groupby(codes).idxmax()
-    return kept & np.isin(np.arange(len(sizes)), winners)
+    winners = pd.Series(chances / rng.exponential(size=len(chances))).groupby(codes).idxmax()
+    return kept & np.isin(np.arange(len(chances)), winners)
 
 
 def with_negatives_moved(is_negative: Sequence[np.ndarray], names: Sequence[str], seed: int) -> list[np.ndarray]:
@@ -195,7 +197,7 @@ def with_negatives_moved(is_negative: Sequence[np.ndarray], names: Sequence[str]
     the mix, and here the mix has none. A side is cut to the size at which the two errors are equal, which by the delta
     method is Kish's effective size of the sample that gave the negative rows.
     """
-    rng, starts = Stream.WEIGHTS.generator(seed, 2**20 + 1), (0, len(is_negative[0]))
+    rng, starts = Stream.WEIGHTS.generator(seed, _MOVING), (0, len(is_negative[0]))
     positives, negatives = (
         [start + rng.permutation(np.flatnonzero(own == wanted)) for start, own in zip(starts, is_negative, strict=True)]
         for wanted in (False, True)

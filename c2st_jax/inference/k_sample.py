@@ -119,7 +119,7 @@ def k_sample_test(
         exclude: the columns to leave out, in the same form.
         groups: a list or dict with the labels of each sample's rows, or a column's name, when rows are dependent.
         paired: for repeated measures, True if row i of every sample is of one subject, or the name of a column of ids.
-        weights: a list or dict with the weights of each sample's rows, or a column's name. None may be negative.
+        weights: a list or dict with the weights of each sample's rows, or a column's name. They must not be negative.
         weight_type: as in `two_sample_test`.
         independent: as in `two_sample_test`.
         features: as in `two_sample_test`.

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from c2st_jax.core.notes import note
-from c2st_jax.data.copies import CHANCE, copied_units, row_hashes, too_often_split
+from c2st_jax.data.copies import CHANCE, copied_units, row_hashes, rows_in_both
 
 MOST_BATCHES = 2**14
 MOST_ROWS = 2**16
@@ -43,11 +43,10 @@ class History(NamedTuple):
             note(f"{(~is_new).sum():,} rows are copies of others in the batch, and were left out.")
         # Fewer rows than this could never be too many.
         if is_new.sum() > -np.log2(CHANCE) and pd.Index(self.rows).isin(hashes).any():
-            earlier = self.rows[self.rows > 0]
-            codes, distinct = pd.factorize(np.r_[hashes[is_new], earlier])
-            here, there = (np.bincount(own, minlength=len(distinct)) for own in np.split(codes, [is_new.sum()]))
-            if too_often_split(here, there):
-                is_old = ((here == 1) & (there == 1))[codes[: is_new.sum()]]
+            codes = pd.factorize(np.r_[hashes[is_new], self.rows[self.rows > 0]])[0]
+            of_batch, of_earlier = np.split(codes, [is_new.sum()])
+            is_old = rows_in_both(of_batch, of_earlier)[of_batch]
+            if is_old.any():
                 note(f"{is_old.sum():,} rows were given before, and were not counted again.")
                 is_new[is_new] = ~is_old
         return self._with(digest, hashes[is_new]), is_new

@@ -45,12 +45,11 @@ class RowBasis(NamedTuple):
     @classmethod
     def fit(cls, scores: np.ndarray, owners: np.ndarray) -> Self:
         """Fit it to (rows, scores) values in random order. `owners` has the rising number of each score's column."""
-        values = np.ma.masked_invalid(np.where(np.abs(scores) < 1e150, scores, np.nan))
-        ordered = np.sort(values.filled(np.nan), axis=0)
-        ends = np.take_along_axis(ordered, (np.array([[0.02], [0.98]]) * values.count(0)).astype(int), axis=0)
-        central = np.ma.masked_invalid(
-            np.where(ends[1] > ends[0], values.filled(np.nan).clip(*ends), values.filled(np.nan))
-        )
+        # Means and deviations are taken with each score clipped to its central 96%, unless that leaves it constant.
+        values = np.where(np.abs(scores) < 1e150, scores, np.nan)
+        places = (np.array([[0.02], [0.98]]) * np.count_nonzero(~np.isnan(values), axis=0)).astype(int)
+        low, high = np.take_along_axis(np.sort(values, axis=0), places, axis=0)
+        central = np.ma.masked_invalid(np.where(high > low, values.clip(low, high), values))
         centres, spreads = central.mean(0).filled(0), central.std(0).filled(0)
         varying = np.flatnonzero(spreads > 1e-12 * np.abs(centres))
         features = varying[:: math.ceil(len(varying) / _MOST_FEATURES)] if len(varying) else np.zeros(1, int)
@@ -108,11 +107,12 @@ class RowBasis(NamedTuple):
         first, second = np.c_[[own, own], [own, own], self.pairs, self.pairs, self.pairs]
         largest = np.zeros(len(first))
         before = self._moments(reference)
+        usual, spreads = before.mean(0), np.maximum(before.var(0), 0.5)
         for rows in dict.fromkeys(min(rows, len(recent)) for rows in (16, *WINDOWS)):
             after = self._moments(recent[-rows:])
             # The second term is from Bernstein's bound, and allows for the long tail that a rare flag gives.
-            gaps = np.abs(after.mean(0) - before.mean(0))
-            variances = (np.maximum(before.var(0), 0.5) + _FAR * gaps / 3) * (1 / len(before) + 1 / rows)
+            gaps = np.abs(after.mean(0) - usual)
+            variances = (spreads + _FAR * gaps / 3) * (1 / len(before) + 1 / rows)
             largest = np.maximum(largest, gaps / np.sqrt(variances))
         found = zip(largest.tolist(), self.features[first].tolist(), self.features[second].tolist(), strict=True)
         return [line for line in found if line[1] not in known and line[2] not in known]

@@ -1,7 +1,8 @@
 """All that a monitor knows, as plain data, and how a batch of rows changes it.
 
-Each score has its own martingale. They rank the same rows, so their mean is none, and alpha is instead divided among
-them by Bonferroni's rule. The evidence is the highest wealth, times its share, that any has ever had.
+Each score has its own martingale. One score's ranks say something of another's, so the mean of the martingales need
+not be a martingale. Alpha is instead divided among them by Bonferroni's rule. The evidence is the highest wealth,
+times its share, that any has ever had.
 """
 
 import math
@@ -76,8 +77,9 @@ class Watch(NamedTuple):
         of_rows = [basis.fixed_scores(block) for block in np.array_split(z, len(z) // 4096 + 1)]
         ranked = np.c_[scores, np.concatenate(of_rows), np.zeros((len(z), len(WINDOWS)))]
         ranked[:fitted, [score.fitted for score in described] + [True] * len(basis.shares)] = np.nan
-        ones = np.ma.masked_invalid(scores[:fitted] * 0 + (scores[:fitted] == 1)).mean(0).filled(0)
-        flag_shares = np.r_[np.where([score.is_flag for score in described], ones, np.nan), np.nan * basis.shares]
+        is_flag = np.array([score.is_flag for score in described])
+        flag_shares = np.full(ranked.shape[1], np.nan)
+        flag_shares[np.flatnonzero(is_flag)] = np.ma.masked_invalid(scores[:fitted, is_flag]).mean(0).filled(0)
         shares = [_COLUMNS_SHARE / len(codes) * score.share for score in described]
         shares += ((1 - _COLUMNS_SHARE) * basis.shares).tolist()
         urns, recent = Urns.of(ranked, flag_shares, rng), np.full((WINDOWS[-1], z.shape[1]), np.nan)
@@ -180,7 +182,10 @@ def scores_of(codes: tuple[ColumnCode, ...], columns: list[pd.Series]) -> np.nda
 
 
 def _further_step(rows: np.ndarray) -> int:
-    """Return the step of a test, if the rows are also dependent within short stretches, as a change leaves them not."""
+    """Return the step by which a test would thin the rows, or 1 if they are independent within short stretches.
+
+    A change also makes neighbours alike, but only over long stretches, and must not be thinned away.
+    """
     is_dependent = find_thinning([rows], [np.arange(len(rows)) // _FEWEST_JUDGED])[0].step > 1
     return find_thinning([rows])[0].step if is_dependent else 1
 
